@@ -7,14 +7,14 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from attacks.budgets import distance
 from attacks.goals import Goal
-from attacks.slopes import Loss
+from attacks.search.budgets import distance
+from attacks.search.slopes import Loss
 from certify.contradiction import mean_has_lost, vote_has_lost
 from certify.evidence import Evidence
-from certify.noise import Stream
 from certify.rivals import Rivals
-from certify.smoothing import Smoothing
+from certify.sampling.noise import Stream
+from certify.sampling.smoothing import Smoothing
 from cig_core.retriever import BoundQuery
 
 JUDGE_SAMPLES = 256

@@ -5,7 +5,7 @@ import io
 from PIL import Image
 from torch import Tensor
 
-from cig_core.preprocessing import to_image, to_tensor
+from cig_core.data.preprocessing import to_image, to_tensor
 
 JPEG_QUALITY = 75
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from cig_audit.inputs import read_inputs
-from cig_audit.plans import demo_plan
-from cig_audit.provenance import hardware
-from cig_audit.session import Session
+from cig_audit.config.plans import demo_plan
+from cig_audit.execute.provenance import hardware
+from cig_audit.execute.session import Session
+from cig_audit.prepare.inputs import read_inputs
 
 FIGURES = []
 

@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 from benchmarks.measuring import cost
 from benchmarks.test_sampling_speed import sampler
 from cig_audit import certify_samples
-from cig_audit.work.auditor import Auditor
+from cig_audit.audit.auditor import Auditor
 
 SIGMA = 0.25
 

@@ -4,7 +4,7 @@ import foolbox
 import pytest
 import torch
 
-from cig_audit.work.auditor import Auditor
+from cig_audit.audit.auditor import Auditor
 
 STEPS = 20
 
@@ -34,7 +34,7 @@ def test_ours_breaks_at_least_as_many(benchmark, note, demo_session, k, l2, linf
     jobs = [session.job(position) for position in session.inputs.order]
     auditor = Auditor(session.subject, session.context)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("cig_audit.work.attacker.Attacker.smoothed", lambda *_: None)  # only the plain one is compared
+        patch.setattr("cig_audit.audit.attacker.Attacker.smoothed", lambda *_: None)  # only the plain one is compared
         results = benchmark.pedantic(lambda: [auditor.audit(job).result for job in jobs], rounds=1)
     model = foolbox.PyTorchModel(TargetAgainstKthRival(session, jobs, k).eval(), bounds=(0, 1), device="cpu")
     images, labels = torch.stack([job.request.reference for job in jobs]), torch.zeros(len(jobs), dtype=torch.long)

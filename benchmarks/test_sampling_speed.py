@@ -6,12 +6,12 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.measuring import fastest
-from certify.noise import Stream
-from certify.smoothing import Smoothing
-from cig_audit.settings import SearchSettings
-from cig_audit.work.subject import Subject
-from cig_core.encoders.shortcuts import cpu_has_bf16
-from cig_core.inversion.network import InversionNetwork
+from certify.sampling.noise import Stream
+from certify.sampling.smoothing import Smoothing
+from cig_audit.config.settings import SearchSettings
+from cig_audit.prepare.subject import Subject
+from cig_core.models.encoders.shortcuts import cpu_has_bf16
+from cig_core.models.inversion.network import InversionNetwork
 from cig_core.retriever import Request
 
 GFLOP_AN_IMAGE = 8.8

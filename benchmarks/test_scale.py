@@ -9,9 +9,10 @@ from scipy.special import ndtr
 from torch.nn.functional import normalize
 
 from benchmarks.measuring import cost
-from cig_audit import certify_samples, runner
-from cig_audit.plans import demo_plan
-from cig_audit.work.auditor import Auditor
+from cig_audit import certify_samples
+from cig_audit.audit.auditor import Auditor
+from cig_audit.config.plans import demo_plan
+from cig_audit.execute import runner
 from tests.support.reference import quantile_levels
 
 ITEMS, DIMENSION, N, K = 123_403, 512, 10_000, 5

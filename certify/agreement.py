@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from certify.rivals import Rivals, Vectors
-from cig_core.task import Rows
+from cig_core.data.task import Rows
 
 SERVING_SAMPLES = (8, 32, 128)
 _MOST_TRIALS = 25

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from certify.rivals import Floats, Rivals
-from cig_core.task import Rows
+from cig_core.data.task import Rows
 
 _SCORES_AT_ONCE = 2**22
 _BLOCKS = (8, 1)

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cig_core.data.task import Rows
 from cig_core.errors import InputError
-from cig_core.task import Rows
 
 Floats = NDArray[np.float64]
 

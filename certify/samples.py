@@ -14,11 +14,11 @@ from certify.evidence import Evidence
 from certify.methods import METHODS, vote
 from certify.methods.bound import Bound
 from certify.rivals import Rivals, Vectors
-from certify.sharing import SharedStage
-from certify.smoothing import Smoothing
+from certify.sampling.sharing import SharedStage
+from certify.sampling.smoothing import Smoothing
+from cig_core.data.task import Rows
 from cig_core.errors import QueryError
 from cig_core.retriever import BoundQuery
-from cig_core.task import Rows
 
 PILOT = 128
 

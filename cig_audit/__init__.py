@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from certify.certificate import Certificate, certify_samples
     from cig_audit.api import assert_gate, figure, figure_data, results
-    from cig_audit.serving import SmoothedRetriever
+    from cig_audit.serve.smoothed import SmoothedRetriever
     from cig_core.retriever import RankingService, Retriever
 
 __all__ = [
@@ -30,7 +30,7 @@ __all__ = [
 _HOMES = {
     "certify.certificate": ("Certificate", "certify_samples"),
     "cig_core.retriever": ("Retriever", "RankingService"),
-    "cig_audit.serving": ("SmoothedRetriever",),
+    "cig_audit.serve.smoothed": ("SmoothedRetriever",),
     "cig_audit.api": ("assert_gate", "figure", "figure_data", "results"),
 }
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cig_audit import gate
-from cig_audit.settings import validated
-from cig_audit.store import read_run
+from cig_audit.config.settings import validated
+from cig_audit.gate import judge as gate
+from cig_audit.storage.store import read_run
 from cig_core.errors import InputError
 from reports.views import views
 
@@ -35,7 +35,7 @@ def figure_data(runs: Folder | Sequence[Folder], name: str, *, scope: str = "gal
 
 
 def _chart(runs: Folder | Sequence[Folder], name: str, scope: str) -> "Chart":
-    from cig_audit.outputs import read_runs
+    from cig_audit.storage.outputs import read_runs
     from reports import figures
 
     folders = [runs] if isinstance(runs, str | os.PathLike) else runs

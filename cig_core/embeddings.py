@@ -16,9 +16,9 @@ from PIL import Image
 from torch import Tensor
 
 from cig_core.batches import Batches
+from cig_core.data.pictures import Picture
 from cig_core.digests import digest, tensor_digest
 from cig_core.errors import InputError, QueryError, refuse
-from cig_core.pictures import Picture
 from cig_core.retriever import Model, unit
 
 Entry = tuple[str, NDArray[np.float32]]  # a digest of the preprocessed pixels, and their embedding

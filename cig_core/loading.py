@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from cig_core.composers.simple import ImageOnly, Sum, TextOnly
 from cig_core.demo import FILES
-from cig_core.encoders import load_encoder
-from cig_core.encoders.base import Encoder
 from cig_core.errors import InputError
+from cig_core.models.composers.simple import ImageOnly, Sum, TextOnly
+from cig_core.models.encoders import load_encoder
+from cig_core.models.encoders.base import Encoder
 from cig_core.retriever import Model
 from cig_core.spec import ModelSpec
 
 if TYPE_CHECKING:
-    from cig_core.generator.pipeline import Pipeline
-    from cig_core.inversion.inverter import Inverter
+    from cig_core.models.generator.pipeline import Pipeline
+    from cig_core.models.inversion.inverter import Inverter
 
 _FULL_GRADIENT_STEPS = 8
 
@@ -50,7 +50,7 @@ class Parts:
         spec = self.spec
         with_cig = spec.composer in ("cig", "cig-frozen")
         if spec.retriever:
-            from cig_core.plugins import Plugin
+            from cig_core.connectors.plugins import Plugin
 
             model: Model = Plugin(spec.retriever, self.device)
         else:
@@ -77,7 +77,7 @@ class Parts:
 
     @cached_property
     def pipeline(self) -> "Pipeline":
-        from cig_core.generator.presets import load_pipeline, preset_of
+        from cig_core.models.generator.presets import load_pipeline, preset_of
 
         spec = self.spec
         names = spec.prompt_model or preset_of(spec).prompt_models
@@ -94,7 +94,7 @@ class Parts:
         return load_pipeline(spec, inverters)
 
     def _with_cig(self, base: Model) -> Model:
-        from cig_core.composers.cig import Cig
+        from cig_core.models.composers.cig import Cig
 
         spec = self.spec
         pipeline = None if spec.pseudo_targets else self.pipeline
@@ -104,26 +104,26 @@ class Parts:
 
 
 def _inverter(encoder: Encoder, weights: Path) -> "Inverter":
-    from cig_core.inversion.inverter import Inverter
+    from cig_core.models.inversion.inverter import Inverter
 
     return Inverter.load(encoder, weights)
 
 
 def _inversion(parts: Parts) -> Model:
-    from cig_core.composers.inversion import Inversion
+    from cig_core.models.composers.inversion import Inversion
 
     return Inversion(parts.inverter, parts.spec.inversion)
 
 
 def _gme(parts: Parts) -> Model:
-    from cig_core.composers.gme import Gme
+    from cig_core.models.composers.gme import Gme
 
     spec = parts.spec
     return Gme(spec.model, spec.instruction, spec.image_size, parts.device, spec.precision)
 
 
 def _cirevl(parts: Parts) -> Model:
-    from cig_core.composers.cirevl import Cirevl
+    from cig_core.models.composers.cirevl import Cirevl
 
     return Cirevl(parts.encoder, parts.spec.captioner, parts.spec.rewriter)
 

@@ -116,7 +116,7 @@ class Model(ABC):
 
     image_size: int
     device: torch.device
-    pixels: str = "float"  # what the retriever accepts; see cig_core.pixels
+    pixels: str = "float"  # what the retriever accepts; see cig_core.data.pixels
     uses_text: bool = True
     thread_safe: bool = False  # h may run in several threads at once
     ranks_only: bool = False  # a RankingService: bind() gives a BoundSearch, and there are no embeddings

@@ -3,25 +3,20 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import model_validator
+
+from cig_core.options import Options, location, option
 
 BaseComposer = Literal["image", "text", "sum", "inversion", "gme", "cirevl"]
 
 
-def option(default: Any, panel: str, text: str, **limits: Any) -> Any:
-    """A field that is also a flag, listed under `panel` in --help."""
-    return Field(default=default, description=text, json_schema_extra={"panel": panel}, **limits)
-
-
-class ModelSpec(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    model: str = option(
+class ModelSpec(Options):
+    model: str = location(
         "ViT-B-32",
         "Retriever",
         "An open_clip name, a hub id, a folder, timm:NAME, transformers:NAME, an ONNX file, or demo.",
     )
-    pretrained: str | None = option(
+    pretrained: str | None = location(
         None, "Retriever", "A tag, a checkpoint file, or random. Default: OpenAI's weights."
     )
     image_size: int | None = option(None, "Retriever", "Input side in pixels, if not the model's own.", gt=0, le=4096)
@@ -29,29 +24,31 @@ class ModelSpec(BaseModel):
         None, "Retriever", "How image and text combine. Default: sum, or image for a model with no text tower."
     )
     text_weight: float = option(1.0, "Retriever", "The length of the text vector in the sum composer.", ge=0)
-    retriever: str | None = option(None, "Retriever", "Your own: path/to/file.py:factory or package.module:factory.")
+    retriever: str | None = location(None, "Retriever", "Your own: path/to/file.py:factory or package.module:factory.")
     pixels: Literal["float", "clip", "8bit"] | None = option(
         None,
         "Retriever",
         "Clip noisy images to [0, 1], or round them to 8 bits too. Default: what the retriever asks for.",
     )
-    device: str = option("auto", "Retriever", "cpu, cuda or cuda:N. auto takes CUDA where there is one.")
+    device: str = option(
+        "auto", "Retriever", "cpu, cuda or cuda:N. auto takes CUDA where there is one.", may_change=True
+    )
     precision: Literal["float32", "bf16"] = option("float32", "Retriever", "Part of the certified function.")
 
     inversion: Literal["searle", "lincir", "pic2word"] = option(
         "lincir", "CIG", "Whose prompt template and preprocessing the inversion composer uses."
     )
-    inversion_weights: Path | None = option(None, "CIG", "The inversion network's checkpoint.")
+    inversion_weights: Path | None = location(None, "CIG", "The inversion network's checkpoint.")
     base: BaseComposer = option("inversion", "CIG", "The composer that CIG adds to, unless --retriever is given.")
     generator: Literal["sd15", "sdxl", "sdxl-turbo", "demo"] | None = option(
         None, "CIG", "The diffusion pipeline. Default: demo for the demo model, else sdxl-turbo."
     )
-    generator_path: str | None = option(None, "CIG", "A diffusers folder or hub id, in place of the published one.")
-    unet: Path | None = option(None, "CIG", "A folder with a fine-tuned UNet.")
-    prompt_model: tuple[str, ...] = option(
+    generator_path: str | None = location(None, "CIG", "A diffusers folder or hub id, in place of the published one.")
+    unet: Path | None = location(None, "CIG", "A folder with a fine-tuned UNet.")
+    prompt_model: tuple[str, ...] = location(
         (), "CIG", "The CLIP models that condition the generator, as NAME or NAME@WEIGHTS. Default: the pipeline's own."
     )
-    prompt_inversion: tuple[Path, ...] = option((), "CIG", "An inversion checkpoint for each of those CLIP models.")
+    prompt_inversion: tuple[Path, ...] = location((), "CIG", "An inversion checkpoint for each of those CLIP models.")
     generator_steps: int | None = option(None, "CIG", "Denoising steps. Default: the pipeline's.", gt=0)
     guidance: float | None = option(None, "CIG", "Classifier-free guidance scale. Default: the pipeline's.", ge=0)
     generator_gradient: Literal["auto", "full", "none"] = option(
@@ -59,15 +56,15 @@ class ModelSpec(BaseModel):
     )
     fusion: Literal["text", "token", "image"] = option("text", "CIG", "Where the pseudo-target joins the query.")
     fusion_weight: float = option(0.5, "CIG", "λ, the pseudo-target's weight.", ge=0)
-    pseudo_targets: Path | None = option(None, "CIG", "A folder of pseudo-targets named by query id, for cig-frozen.")
+    pseudo_targets: Path | None = location(None, "CIG", "A folder of pseudo-targets named by query id, for cig-frozen.")
 
     instruction: str = option(
         "Find the image that shows this one with the change described.",
         "GME and CIReVL",
         "GME's instruction for queries.",
     )
-    captioner: str = option("Salesforce/blip2-flan-t5-xl", "GME and CIReVL", "CIReVL's transformers captioner.")
-    rewriter: str = option("Qwen/Qwen2.5-1.5B-Instruct", "GME and CIReVL", "CIReVL's transformers instruction model.")
+    captioner: str = location("Salesforce/blip2-flan-t5-xl", "GME and CIReVL", "CIReVL's transformers captioner.")
+    rewriter: str = location("Qwen/Qwen2.5-1.5B-Instruct", "GME and CIReVL", "CIReVL's transformers instruction model.")
 
     @model_validator(mode="before")
     @classmethod

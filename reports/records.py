@@ -29,6 +29,7 @@ class QueryRecord(Record):
     attacked: bool = False  # whether it is among the queries chosen for attacks
     error: str | None = None
     notice: str = ""
+    trained_on: bool = False  # the student saw its reference in training
     samples: int = 0  # drawn for bounds
     sampling_seconds: float = 0.0
     seconds: float = 0.0
@@ -42,6 +43,15 @@ class Agreement(Record):
     trials: int
     same_top: int  # the same K items
     same_verdict: int  # the target is in the top K in both, or in neither
+
+
+class ServedAnswers(Record):
+    """Real requests for the clean image, each with fresh noise, to the served retriever for one K."""
+
+    k: int
+    requests: int
+    hits: int  # those that returned the target
+    top: tuple[str, ...]  # the first one's results
 
 
 class RankingRecord(Record):
@@ -59,6 +69,8 @@ class RankingRecord(Record):
     offset_norm: float | None = None
     agreement: tuple[Agreement, ...] = ()
     index_agrees: dict[int, bool] = {}  # by K: an approximate index returned the exact top K
+    served: tuple[ServedAnswers, ...] = ()  # on the smoothed retriever's record
+    text_only_rank: int | None = None  # on the plain one's: the target's place if the picture is ignored
 
 
 class CertificateRecord(Record):
@@ -76,6 +88,7 @@ class CertificateRecord(Record):
     alpha: float  # spent on this row
     margin: float | None  # None where it is infinite
     margin_lower: float | None
+    upload_steps: float | None = None  # the radius in 8-bit steps of the upload; None where the resize is not covered
 
 
 class AttackRecord(Record):
@@ -111,6 +124,30 @@ class QueryResult(Record):
     attacks: tuple[AttackRecord, ...] = ()
 
 
+class MethodRecord(Record):
+    """A way to certify, as the run that used it described it."""
+
+    name: str
+    certifies: Literal["mean", "majority", "served"]  # which smoothed retriever
+    summary: str  # one sentence for a reader
+
+
+_METHODS_OF_VERSION_1 = (
+    MethodRecord(name="quantile", certifies="mean", summary="Uses how tightly the noisy scores cluster."),
+    MethodRecord(name="text-margin", certifies="mean", summary="Uses the mean embedding's margin, with the text's."),
+    MethodRecord(name="retrievalguard", certifies="mean", summary="The baseline. Uses the mean embedding's margin."),
+    MethodRecord(name="vote", certifies="majority", summary="Counts the noisy copies that keep the right result."),
+)
+
+
+class StudentRecord(Record):
+    """The small network that replaces the image tower on the smoothed side of a hardened run."""
+
+    architecture: str
+    training_pictures: int
+    summary: str  # how well it matched its teacher on pictures held out of training
+
+
 class Provenance(Record):
     started: str
     retriever: str  # in words
@@ -130,6 +167,17 @@ class Provenance(Record):
     probe_texts: tuple[str, ...] = ()
     probe: tuple[float, ...] = ()  # answers for fixed pictures and those texts; they reveal changes that no hash can
     notices: tuple[str, ...] = ()
+    method_properties: tuple[MethodRecord, ...] = _METHODS_OF_VERSION_1
+    headline_method: str | None = None  # fixed before sampling; None: the stop method, or else the first of `methods`
+    smoothed_image_size: int | None = None  # where the smoothed side's input is not of `image_size`
+    resize_not_covered: str = "this run was made before radii were given in the upload's pixels"  # why; or empty
+    student: StudentRecord | None = None
+    model_details: dict[str, str] = {}  # what the loader settled on: mean, std, resize, pooling and the like
+    serving_index: str = ""  # in words, with its search settings, where `served` was ranked by the user's own index
+    given_up: tuple[str, ...] = ()  # what --time-limit cut, in sentences
+
+    def method(self, name: str) -> MethodRecord:
+        return next(each for each in self.method_properties if each.name == name)
 
 
 @dataclass(frozen=True)

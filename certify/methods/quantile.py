@@ -14,7 +14,7 @@ from certify.evidence import Evidence
 from certify.methods.band import Band, band
 from certify.methods.bound import Bound, retrieved_by_mean
 from certify.rivals import Floats
-from cig_core.task import Rows
+from cig_core.data.task import Rows
 
 
 def bound(evidence: Evidence, k: int, alpha: float) -> Bound:

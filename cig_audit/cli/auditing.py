@@ -8,10 +8,10 @@ import typer
 
 from cig_audit.cli.exits import BROKEN, resumable
 from cig_audit.cli.flags import with_flags
-from cig_audit.outputs import EXPORTS, REPORT, read_runs, write_outputs, write_report
-from cig_audit.plans import Plan, demo_plan, run_plan
+from cig_audit.config.plans import Plan, demo_plan, run_plan
+from cig_audit.config.settings import Settings
 from cig_audit.progress import say
-from cig_audit.settings import Settings
+from cig_audit.storage.outputs import EXPORTS, REPORT, read_runs, write_outputs, write_report
 from reports import verdict
 from reports.records import Run
 from reports.views import views
@@ -58,7 +58,7 @@ def report(
 
 
 def _carry_out(plan: Plan) -> None:
-    from cig_audit import runner
+    from cig_audit.execute import runner
 
     several = len(plan.runs) > 1
     with resumable():

@@ -10,6 +10,8 @@ import typer
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from cig_core.options import role
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
@@ -37,12 +39,11 @@ def _parameter(name: str, field: FieldInfo, show_default: bool) -> inspect.Param
         text, kind = f"{text} One of: {', '.join(get_args(kind))}.", str
     if show_default and not field.is_required() and kind is not bool and field.default not in (None, ()):
         text += f" Default: {', '.join(map(str, field.default)) if several else field.default}."
-    assert isinstance(field.json_schema_extra, dict)
     option = typer.Option(
         f"{flag}/--no-{flag[2:]}" if kind is bool else flag,
         help=text + " May be repeated." * several,
         metavar=None if kind is bool else {Path: "PATH", int: "N", float: "X"}.get(kind, "NAME"),
-        rich_help_panel=str(field.json_schema_extra["panel"]),
+        rich_help_panel=role(field).panel,
         show_default=False,
     )
     kind = str if kind is Path else kind  # Path would turn an empty value into "."

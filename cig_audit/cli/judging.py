@@ -7,9 +7,9 @@ import typer
 
 from cig_audit.cli.exits import BROKEN, FAILED
 from cig_audit.cli.flags import with_flags
-from cig_audit.gate import Rule, judge, read_rules
-from cig_audit.settings import Settings
-from cig_audit.store import read_run, write_whole
+from cig_audit.config.settings import Settings
+from cig_audit.gate.judge import Rule, judge, read_rules
+from cig_audit.storage.store import read_run, write_whole
 from cig_core.errors import InputError
 from reports.gate_files import Check, Verdict
 
@@ -62,7 +62,7 @@ def verify(
 
     The other flags say where the run's inputs lie on this machine.
     """
-    from cig_audit.verify import verify as recompute
+    from cig_audit.execute.verify import verify as recompute
 
     verdict = recompute(folder, query or [], count, flags)
     for line in [*verdict.lines()][:-1]:

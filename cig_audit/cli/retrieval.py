@@ -8,9 +8,9 @@ import typer
 
 from cig_audit.cli.exits import resumable
 from cig_audit.cli.flags import with_flags
-from cig_audit.settings import SearchSettings, TaskSettings, combine
-from cig_audit.store import write_whole
-from cig_audit.train import TrainSettings
+from cig_audit.config.settings import SearchSettings, TaskSettings, combine
+from cig_audit.execute.train import TrainSettings
+from cig_audit.storage.store import write_whole
 from cig_core.demo import FILES
 from cig_core.errors import InputError
 
@@ -39,7 +39,7 @@ def search(
 ) -> None:
     """Run one query on the plain retriever."""
     settings = combine(SearchSettings, config, _with_demo_files(config, flags))
-    from cig_audit import evaluate as plain
+    from cig_audit.execute import evaluate as plain
     from reports.contact_sheet import contact_sheet
 
     found = plain.search(settings, reference, text, top)
@@ -70,7 +70,7 @@ def evaluate(
 ) -> None:
     """Measure the plain retriever with no attacker: Recall@K, mAP@K and the CLIP score."""
     settings = combine(TaskSettings, config, _with_demo_files(config, flags))
-    from cig_audit import evaluate as plain
+    from cig_audit.execute import evaluate as plain
 
     _print(plain.evaluate(settings, out), as_json)
 
@@ -82,7 +82,7 @@ def score(
     as_json: AsJson = False,
 ) -> None:
     """Score a submission file. It needs no images and no model."""
-    from cig_core.benchmarks import BENCHMARKS, score_submission
+    from cig_core.data.benchmarks import BENCHMARKS, score_submission
 
     if dataset not in BENCHMARKS:
         raise InputError(f'unknown dataset "{dataset}"; choose from {", ".join(BENCHMARKS)}')
@@ -92,7 +92,7 @@ def score(
 @with_flags(TrainSettings)
 def train(**flags: Any) -> None:
     """Fine-tune CIG's generator, or train an inversion network, on image-caption pairs."""
-    from cig_audit import train as training
+    from cig_audit.execute import train as training
 
     with resumable():
         typer.echo(f"Saved {training.train(combine(TrainSettings, None, flags))}")

@@ -4,11 +4,11 @@ from statistics import fmean
 
 import torch
 
+from cig_core.data.gallery import scan
+from cig_core.data.queries import read_queries
 from cig_core.demo import FILES
 from cig_core.demo.wardrobe import LOOKS, Look
-from cig_core.gallery import scan
 from cig_core.loading import Parts
-from cig_core.queries import read_queries
 from cig_core.retriever import Request, unit
 from cig_core.spec import ModelSpec
 

@@ -9,7 +9,7 @@ from diffusers import DDPMScheduler
 from torch import Tensor
 
 from cig_core.errors import InputError
-from cig_core.generator.pipeline import Condition, Pipeline
+from cig_core.models.generator.pipeline import Condition, Pipeline
 from cig_core.training.loop import Plan, optimise
 from cig_core.training.pairs import Draw
 

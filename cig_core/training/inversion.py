@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
-from cig_core.encoders.base import Encoder
-from cig_core.inversion.network import InversionNetwork
-from cig_core.inversion.prompts import PREFIX, TextTower
+from cig_core.models.encoders.base import Encoder
+from cig_core.models.inversion.network import InversionNetwork
+from cig_core.models.inversion.prompts import PREFIX, TextTower
 from cig_core.retriever import unit
 from cig_core.training.loop import Plan, optimise
 from cig_core.training.pairs import Draw

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cig_core.data.gallery import scan
+from cig_core.data.pictures import Picture
+from cig_core.data.preprocessing import Preprocessing
+from cig_core.data.tables import decode, read_bytes, read_table
 from cig_core.digests import digest
 from cig_core.errors import refuse
-from cig_core.gallery import scan
-from cig_core.pictures import Picture
-from cig_core.preprocessing import Preprocessing
-from cig_core.tables import decode, read_bytes, read_table
 from cig_core.training.keywords import Masked, mask
 
 _IMAGE, _CAPTION = ("image", "file_name", "filepath", "path"), ("caption", "text", "title")

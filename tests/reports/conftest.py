@@ -5,8 +5,8 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from cig_audit.plans import run_plan
-from cig_audit.runner import audit
+from cig_audit.config.plans import run_plan
+from cig_audit.execute.runner import audit
 from tests.support.world import TOYS, World
 
 HOSTILE = [

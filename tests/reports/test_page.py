@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from cig_audit.store import read_run
+from cig_audit.storage.store import read_run
 from reports import verdict
 from reports.views import views
 from tests.reports.conftest import HOSTILE

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from cig_core.demo.recipe.data import Garments, captioned
 from cig_core.demo.recipe.loop import log
-from cig_core.encoders import load_encoder
+from cig_core.models.encoders import load_encoder
 from cig_core.training.inversion import train_inversion
 from cig_core.training.loop import Plan
 

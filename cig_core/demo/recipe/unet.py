@@ -14,9 +14,9 @@ from torch import Tensor
 from cig_core.demo.recipe.data import Garments, with_noise
 from cig_core.demo.recipe.loop import fit
 from cig_core.demo.wardrobe import CHANGES, SIZE, dye
-from cig_core.encoders import load_encoder
-from cig_core.generator.pipeline import Pipeline
-from cig_core.inversion.inverter import Inverter
+from cig_core.models.encoders import load_encoder
+from cig_core.models.generator.pipeline import Pipeline
+from cig_core.models.inversion.inverter import Inverter
 from cig_core.training.generator import denoising_loss
 
 

@@ -1,0 +1,1 @@
+"""Optimisers. They know a loss and a budget, and nothing of retrievers."""

@@ -1,0 +1,1 @@
+"""Noise, the front that applies it, offsets, and when to stop drawing."""

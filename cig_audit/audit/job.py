@@ -1,0 +1,74 @@
+"""What goes to a worker, and what comes back."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from certify.samples import Contest
+from cig_audit.config.settings import Settings
+from cig_core.data.task import Query
+from cig_core.retriever import Request
+from reports.records import QueryRecord, QueryResult
+
+SHOWN = 5  # results kept for the report, at the least
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all the jobs of a run share."""
+
+    settings: Settings
+    ids: Sequence[str]
+    vectors: NDArray[np.float32] | None  # None for a ranking service
+    images: Sequence[str] | None  # equal where two items have the same image
+    planned: int
+    differentiable: dict[str, bool]  # by retriever: plain, smoothed
+    promoted: int | None
+
+
+@dataclass(frozen=True)
+class Job:
+    position: int
+    query: Query
+    request: Request
+    pool: Sequence[Tensor] = ()  # gallery images for the text offset
+    attacked: bool = False
+    shares_reference: bool = False  # with another query of the run
+
+    def contests(self, gallery_size: int) -> dict[str, Contest]:
+        query = self.query
+        return {scope: Contest(query.candidates(scope, gallery_size), query.targets) for scope in query.scopes}
+
+
+def query_record(query: Query, position: int, attacked: bool, ids: Sequence[str]) -> QueryRecord:
+    return QueryRecord(
+        id=query.id,
+        position=position,
+        reference=query.reference_name,
+        text=" | ".join(query.texts),
+        targets=tuple(ids[row] for row in query.targets),
+        scopes=tuple(query.scopes),
+        group=query.group,
+        attacked=attacked,
+    )
+
+
+@dataclass
+class Done:
+    result: QueryResult
+    blobs: dict[str, bytes] = field(default_factory=dict)
+    plain_vector: NDArray[np.float32] | None = None  # for the driver to put to an approximate index
+
+
+def as_npy(tensor: Tensor) -> bytes:
+    file = io.BytesIO()
+    np.save(file, tensor.detach().cpu().numpy())
+    return file.getvalue()
+
+
+def offset_name(position: int, sigma: float, mode: str) -> str:
+    return f"offset/{position}/{sigma!r}/{mode}"

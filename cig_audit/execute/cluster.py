@@ -1,0 +1,146 @@
+"""Spreads queries over Ray actors. No disk is shared: code, weights and pixels all travel through Ray."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from cig_audit.audit.auditor import Auditor
+from cig_audit.audit.job import Done, Job
+from cig_audit.execute import shipping
+from cig_audit.execute.provenance import weights_hash
+from cig_audit.execute.session import Session
+from cig_audit.prepare.subject import Subject
+from cig_core.errors import InputError, RunError
+
+_RESTARTS = 3
+_CLUSTER_CONFIG = "ray_bootstrap_config.yaml"
+_PACKAGES = ("cig_audit", "cig_core", "certify", "attacks", "reports")
+_OTHER_WEIGHTS = (
+    "a Ray worker loaded other weights than the driver did. Send every file that the retriever reads with --ray-file; "
+    "weights that it computes as it loads must come out the same on every machine"
+)
+
+
+class Worker:
+    def __init__(self, shared: list[Any], weights: str, threads: int, drivers_threads: int) -> None:
+        import ray
+
+        context, parcel = ray.get(shared)
+        self.folder = TemporaryDirectory(prefix="cig-audit-")
+        settings = parcel.unpack(context.settings, Path(self.folder.name))
+        torch.set_num_threads(drivers_threads)  # weights that a factory computes are rounded by the thread count
+        self.auditor: Auditor | str  # or why there is none: raising here would make Ray try again, and bury the cause
+        try:
+            subject = Subject.load(settings, settings.denoiser)
+            self.auditor = Auditor(subject, context) if weights_hash(subject) == weights else _OTHER_WEIGHTS
+        except InputError as error:
+            self.auditor = f"a Ray worker could not load the retriever: {error}. If it lacks a file, see --ray-file"
+        torch.set_num_threads(threads)
+
+    def audit(self, job: Job) -> Done | str:
+        return self.auditor if isinstance(self.auditor, str) else self.auditor.audit(job)
+
+
+def spread(session: Session, jobs: Iterable[Job]) -> Iterator[Done]:
+    """Results as they finish. An actor that dies is started again, and repeats its query."""
+    try:
+        import ray
+    except ImportError as error:
+        raise InputError("--ray needs the ray package") from error
+    _connect(ray, session.context.settings.ray or "local")
+    try:
+        settings = session.context.settings.model_copy(update={"device": session.device})
+        # Held here to the end, since an actor that starts again needs them again.
+        shared = [ray.put(replace(session.context, settings=settings)), ray.put(shipping.pack(settings))]
+        yield from _gather(ray, _actors(ray, session, shared), iter(jobs))
+    except ray.exceptions.RayError as error:
+        raise RunError(f"a Ray worker failed; the same command resumes the run. {str(error)[-1500:]}") from error
+    finally:
+        ray.shutdown()
+
+
+def _connect(ray: Any, address: str) -> None:
+    options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    try:
+        if address == "local":
+            with kept_on_this_machine():
+                ray.init("local", include_dashboard=False, **options)
+        else:
+            ray.init(address, runtime_env={"py_modules": [sys.modules[name] for name in _PACKAGES]}, **options)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise InputError(f"could not reach Ray at {address}: {error}") from error
+
+
+@contextmanager
+def kept_on_this_machine() -> Iterator[None]:
+    """The environment in which to start a Ray head that contacts nobody, and listens only on loopback.
+
+    Even with usage statistics off, a head asks the cloud providers' metadata services where it runs, unless its home
+    folder has a cluster configuration. So it gets a home that has an empty one, and links to all of the real home.
+
+    Ray replaces 127.0.0.1 by the network card's address, unless its switch for clusters is off. This process read that
+    switch when it imported Ray; the head's processes read it from the environment.
+    """
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    with (
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False, create=True),
+        patch.dict(os.environ, HOME=_head_home(Path.home()).name, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
+    ):
+        yield
+
+
+@cache  # it must live as long as the cluster does
+def _head_home(real: Path) -> TemporaryDirectory[str]:
+    folder = TemporaryDirectory(prefix="cig-audit-ray-")
+    Path(folder.name, _CLUSTER_CONFIG).write_text("{}")
+    with suppress(OSError):  # there may be no home to link to
+        (real / ".cache").mkdir(exist_ok=True)  # so that downloaded models land in their usual place
+    for entry in real.glob("*"):
+        if entry.name not in (_CLUSTER_CONFIG, ".ray"):  # the cluster makes a token of its own in .ray
+            Path(folder.name, entry.name).symlink_to(entry)
+    return folder
+
+
+def _actors(ray: Any, session: Session, shared: list[Any]) -> list[Any]:
+    settings, resources = session.context.settings, ray.cluster_resources()
+    device, cpus = session.device, int(resources.get("CPU", 0))
+    available = int(resources.get("GPU", 0)) if device == "cuda" else cpus
+    if device == "cpu" and settings.device == "auto" and resources.get("GPU"):
+        raise InputError("the cluster has GPUs, but this machine has none; say --device cuda or --device cpu")
+    count = min(settings.ray_workers or available, session.context.planned)
+    if not 0 < count <= available:
+        raise InputError(f"the cluster has room for {available} workers on {device}")
+    smallest_node = min(int(node["Resources"]["CPU"]) for node in ray.nodes() if node["Resources"].get("CPU"))
+    threads = max(1, min(cpus // count, smallest_node))
+    actor = ray.remote(
+        num_cpus=1,
+        num_gpus=int(device == "cuda"),
+        max_restarts=_RESTARTS,
+        max_task_retries=_RESTARTS,
+        scheduling_strategy="SPREAD",
+    )(Worker)
+    weights = weights_hash(session.subject)
+    return [actor.remote(shared, weights, threads, torch.get_num_threads()) for _ in range(count)]
+
+
+def _gather(ray: Any, actors: list[Any], jobs: Iterator[Job]) -> Iterator[Done]:
+    running = {actor.audit.remote(job): actor for actor, job in zip(actors, islice(jobs, len(actors)), strict=False)}
+    while running:
+        (ready,), _ = ray.wait(list(running))
+        actor = running.pop(ready)
+        if isinstance(done := ray.get(ready), str):
+            raise InputError(done)
+        yield done
+        if (job := next(jobs, None)) is not None:
+            running[actor.audit.remote(job)] = actor

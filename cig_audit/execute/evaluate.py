@@ -1,0 +1,161 @@
+"""The plain retriever's results with no attacker: metrics and submissions for a task, or one search."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from certify.rivals import TIE, Vectors
+from cig_audit.config.settings import SearchSettings, TaskSettings
+from cig_audit.execute.session import request_for, require_text
+from cig_audit.prepare.gallery_vectors import gallery_vectors
+from cig_audit.prepare.inputs import Shelf, read_inputs, read_shelf
+from cig_audit.prepare.subject import Subject
+from cig_audit.progress import Progress, say
+from cig_audit.storage.store import write_whole
+from cig_core.data.benchmarks import BENCHMARKS
+from cig_core.data.benchmarks.base import Entry
+from cig_core.data.benchmarks.metrics import mean_average_precision
+from cig_core.data.pictures import Picture
+from cig_core.data.preprocessing import resized, to_image
+from cig_core.data.task import Query, Rows
+from cig_core.errors import InputError, QueryError, did_you_mean
+from cig_core.models.composers.cig import Cig
+from cig_core.retriever import BoundQuery, Request, unit
+
+_DEPTH = 50
+
+
+class _Searcher:
+    def __init__(self, settings: SearchSettings, shelf: Shelf) -> None:
+        self.subject = Subject.load(settings)
+        self.model = self.subject.model
+        if self.model.ranks_only:
+            raise InputError("this command needs embeddings, and the retriever returns only ranked ids")
+        embedded = gallery_vectors(self.subject, shelf, settings)
+        self.gallery = Vectors(embedded.vectors, embedded.images)
+
+    def ask(self, request: Request) -> tuple[BoundQuery, Tensor]:
+        request = request.to(self.model.device)
+        bound = self.subject.behind_front(self.model.bind(request), None)
+        vector = unit(bound.vectors(request.reference[None])[0]).double()
+        if len(vector) != self.gallery.raw.shape[1]:
+            raise InputError(f"the query has dimension {len(vector)}, but the gallery has {self.gallery.raw.shape[1]}")
+        return bound, vector
+
+    def clip_score(self, request: Request, picture: Tensor) -> float:
+        """The paper's Table 6a: the cosine between a picture and the composed embedding without CIG."""
+        assert isinstance(self.model, Cig)
+        request = request.to(self.model.device)
+        composed = unit(self.model.base.bind(request).vectors(request.reference[None]))
+        return float(composed[0] @ unit(self.model.embed_gallery(resized(picture[None], self.model.image_size)))[0])
+
+    def ties_against(self, ranked: Rows, query: Query) -> Rows:
+        """The ranking with each target moved behind the items that it ties with."""
+        v, images, order = self.gallery.unit(ranked), self.gallery.images[ranked], np.arange(len(ranked), dtype=float)
+        for place in np.flatnonzero(np.isin(ranked, query.targets)):
+            tied = ((v - v[place]).norm(dim=1) <= TIE).cpu().numpy() | (images == images[place])
+            order[place] = np.flatnonzero(tied).max() + 0.5
+        return ranked[np.argsort(order, kind="stable")]
+
+
+@torch.no_grad()
+def evaluate(settings: TaskSettings, out: Path | None) -> dict[str, float]:
+    inputs = read_inputs(settings)
+    for notice in inputs.task.notices:
+        say(f"Note: {notice}")
+    queries, ids = [inputs.task.queries[position] for position in sorted(inputs.order)], inputs.shelf.gallery.ids
+    if not any(query.targets for query in queries) and not (out and settings.dataset):
+        raise InputError(
+            "no query has a target, so there is nothing to score"
+            + "; --out writes the submission" * bool(settings.dataset)
+        )
+    searcher = _Searcher(settings, inputs.shelf)
+    require_text(searcher.model, inputs)
+    rankings: dict[str, dict[str, list[str]]] = {}
+    clip_scores = []
+    with Progress("Evaluating", len(queries), "queries") as progress:
+        for query in queries:
+            try:
+                request = request_for(searcher.model, inputs, query)
+                bound, vector = searcher.ask(request)
+            except QueryError as error:
+                raise InputError(f'query "{query.id}": {error}') from error
+            for scope in query.scopes:
+                ranked = searcher.gallery.best(vector, query.candidates(scope, len(ids)), 2 * _DEPTH)
+                rankings.setdefault(scope, {})[query.id] = [
+                    ids[row] for row in searcher.ties_against(ranked, query)[:_DEPTH]
+                ]
+            if bound.pseudo_target is not None:
+                clip_scores.append(searcher.clip_score(request, bound.pseudo_target))
+            progress.advance()
+
+    entries = [entry for entry in inputs.entries if entry.id in rankings["gallery"]]
+    files, scores = {"rankings.json": rankings["gallery"]}, {}
+    if settings.dataset:
+        benchmark = BENCHMARKS[settings.dataset]
+        files = benchmark.submissions(entries, rankings, settings.split)
+        scores = benchmark.score(entries, rankings) if entries[0].targets else {}
+        if out and len(entries) < len(inputs.entries):
+            say("Note: the submission lacks some queries, so a server will refuse it.")
+    else:
+        scores = _own_scores(
+            [Entry(q.id, "", q.texts, tuple(ids[r] for r in q.targets)) for q in queries if q.targets],
+            rankings["gallery"],
+        )
+    scores |= {"CLIP score": fmean(clip_scores)} if clip_scores else {}
+    for name, content in (files | {"metrics.json": scores}).items() if out else ():
+        assert out is not None
+        write_whole(out / name, json.dumps(content, separators=(",", ":")))  # CIRR's server takes 5 MB at most
+    return scores
+
+
+def _own_scores(entries: list[Entry], ranked: dict[str, list[str]]) -> dict[str, float]:
+    """A user's targets are all alike, so any of them is a hit."""
+    scores = {
+        f"Recall@{k}": fmean(not set(e.targets).isdisjoint(ranked[e.id][:k]) for e in entries) for k in (1, 5, 10, 50)
+    }
+    return scores | {f"mAP@{k}": mean_average_precision(entries, ranked, k) for k in (5, 10, 25, 50)}
+
+
+@dataclass(frozen=True)
+class Found:
+    reference: Image.Image
+    pseudo_target: Image.Image | None
+    results: list[tuple[str, float, Image.Image | None]]  # id, cosine, picture
+
+
+@torch.no_grad()
+def search(settings: SearchSettings, reference: str, text: str, top: int) -> Found:
+    shelf = read_shelf(settings)
+    ids, pictures, row = shelf.gallery.ids, shelf.gallery.pictures, shelf.gallery.find(reference)
+    if Path(reference).is_file():
+        picture = Picture(Path(reference))
+        row = next((i for i, each in enumerate(pictures or ()) if each.path.samefile(reference)), None)
+    elif row is not None and pictures is not None:
+        picture = pictures[row]
+    else:
+        raise InputError(
+            f'the reference "{reference}" is neither a file nor in the gallery{did_you_mean(reference, ids)}'
+        )
+    if settings.pseudo_targets:
+        raise InputError("search generates its own pseudo-target; leave out --pseudo-targets")
+    image, searcher = picture.load(), _Searcher(settings, shelf)
+    try:
+        bound, vector = searcher.ask(Request((text,), searcher.model.preprocess(image)))
+    except QueryError as error:
+        raise InputError(str(error)) from error
+    if bound.notice:
+        say(f"Note: {bound.notice}")
+    candidates = np.flatnonzero(np.arange(len(ids)) != (-1 if settings.keep_reference or row is None else row))
+    best = searcher.gallery.best(vector, candidates, top)
+    cosines = (searcher.gallery.unit(best) @ vector).tolist()
+    results = [
+        (ids[i], cosine, pictures[i].load() if pictures else None) for i, cosine in zip(best, cosines, strict=True)
+    ]
+    return Found(image, None if bound.pseudo_target is None else to_image(bound.pseudo_target), results)

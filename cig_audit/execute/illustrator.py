@@ -1,0 +1,39 @@
+"""Makes the pictures that a query's rows in the report will need, so that the store alone can rebuild the report."""
+
+from contextlib import suppress
+
+from certify.sampling.noise import Stream
+from certify.sampling.smoothing import Smoothing
+from cig_audit.audit import thumbnails
+from cig_audit.execute.session import Session
+from cig_core.data.pictures import Picture
+from cig_core.data.preprocessing import to_image
+from cig_core.errors import InputError, QueryError
+from reports.records import QueryResult, item_picture, noise_picture, reference_picture
+
+
+class Illustrator:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.drawn: set[str] = set()
+
+    def pictures(self, result: QueryResult) -> dict[str, bytes]:
+        inputs, position = self.session.inputs, result.query.position
+        gallery, reference = inputs.shelf.gallery, inputs.task.queries[position].reference
+        wanted: dict[str, Picture] = {reference_picture(position): reference}
+        if gallery.pictures is not None:
+            names = [*result.query.targets]
+            names += [name for ranking in result.rankings for name in (ranking.target, *ranking.top[:5])]
+            names += [name for attack in result.attacks for name in attack.top_after]
+            wanted |= {item_picture(name): gallery.pictures[gallery.rows[name]] for name in names}
+        blobs = {}
+        for name in wanted.keys() - self.drawn:
+            with suppress(InputError, QueryError):  # the report does without a picture that cannot be read
+                blobs[name] = thumbnails.encode(to_image(self.session.subject.model.preprocess(wanted[name].load())))
+        self.drawn.update(blobs)
+        if position == inputs.order[0] and not result.query.error:
+            x = self.session.subject.model.preprocess(reference.load())
+            for sigma in (0.0, *self.session.context.settings.sigma):
+                noisy = Smoothing(sigma, 0, self.session.subject.batches).perturb(x, Stream.of("shown"), range(1))[0]
+                blobs[noise_picture(sigma)] = thumbnails.exact(to_image(noisy[0]))
+        return blobs

@@ -1,0 +1,55 @@
+"""The settings and the driver of `cig-audit train`."""
+
+from pathlib import Path
+from typing import Literal
+
+from cig_audit.progress import Progress
+from cig_core.digests import digest
+from cig_core.options import option
+from cig_core.spec import ModelSpec
+
+_RATES = {"generator": 1e-6, "inversion": 1e-4}  # the first is the paper's
+
+
+class TrainSettings(ModelSpec):
+    data: Path = option(
+        ..., "Training", "A table with the columns image and caption, or a folder with x.txt beside x.jpg."
+    )
+    out: Path = option(..., "Training", "The folder for the result. The same command resumes it.")
+    part: Literal["generator", "inversion"] = option("generator", "Training", "CIG's UNet, or an inversion network.")
+    steps: int = option(10_000, "Training", "Optimiser steps in all.", ge=1)
+    batch_size: int = option(16, "Training", "Pairs a step, in each process.", ge=1)
+    learning_rate: float | None = option(None, "Training", "Default: 1e-6 for the generator, 1e-4 for inversion.", gt=0)
+    save_every: int = option(500, "Training", "Steps between checkpoints.", ge=1)
+    seed: int = option(0, "Training", "Seeds the batches and the noise.", ge=0)
+
+
+def train(settings: TrainSettings) -> Path:
+    from accelerate import PartialState
+
+    from cig_core.data.preprocessing import Preprocessing
+    from cig_core.loading import Parts, choose_device
+    from cig_core.training.generator import train_generator
+    from cig_core.training.inversion import train_inversion
+    from cig_core.training.loop import Plan
+    from cig_core.training.pairs import Pairs
+
+    pairs = Pairs(settings.data)
+    if settings.device == "auto":  # under `accelerate launch`, each process has a GPU of its own
+        device = PartialState(cpu=choose_device("auto").type == "cpu").device
+        settings = settings.model_copy(update={"device": str(device)})
+    parts, of_generator = Parts(settings), settings.part == "generator"
+    inputs = digest(settings.part, pairs.digest(), (parts.pipeline if of_generator else parts.encoder).digest())
+    with Progress("Training", settings.steps, "steps") as progress:
+
+        def report(step: int, loss: float) -> None:
+            progress.skip_to(step - 1)
+            progress.advance(note=f"loss {loss:.4f}")
+
+        rate = settings.learning_rate or _RATES[settings.part]
+        plan = Plan(
+            settings.out, settings.steps, settings.batch_size, rate, settings.seed, settings.save_every, inputs, report
+        )
+        if of_generator:
+            return train_generator(parts.pipeline, pairs.drawer(Preprocessing(parts.pipeline.size)), plan)
+        return train_inversion(parts.encoder, pairs.drawer(parts.encoder.preprocessing), plan)

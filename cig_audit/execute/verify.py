@@ -1,0 +1,113 @@
+"""Recomputes a run's certificates from its seed, for a second party who has the same inputs."""
+
+import json
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from cig_audit.audit.auditor import Auditor
+from cig_audit.audit.job import query_record
+from cig_audit.config.settings import Settings, anchored, validated
+from cig_audit.execute import provenance
+from cig_audit.execute.session import Session
+from cig_audit.prepare.inputs import read_inputs
+from cig_audit.progress import say
+from cig_audit.storage.outputs import RESULTS
+from cig_audit.storage.store import read_run
+from cig_core.errors import InputError, did_you_mean, refuse
+from reports.gate_files import Check, Verdict
+from reports.records import CertificateRecord, QueryResult, Run
+
+_TOLERANCE = {"float32": 2e-3, "bf16": 5e-2}  # in units of σ: rounding differs between machines and batch sizes
+
+
+def verify(folder: Path, names: Sequence[str], count: int, moved: Mapping[str, Any]) -> Verdict:
+    """`moved` has the inputs that lie elsewhere on this machine."""
+    run = read_run(folder)
+    given = anchored(Settings, {key: value for key, value in moved.items() if value is not None}, Path())
+    for key in ("retriever", "denoiser"):  # a run from someone else must not choose what code runs here
+        if (code := run.settings.get(key)) and key not in given and not code.startswith("diffusers:"):
+            raise InputError(f"this run used the code {code}; to run it, name your copy with --{key}")
+    overrides = {"attack": "none", "promote": None, "ray": None, "cache": False, "device": run.provenance.device}
+    settings = validated(Settings, run.settings | overrides | given)
+    chosen = _choose(run, names, count)
+    session = Session.open(settings, read_inputs(settings))
+    here = provenance.describe(session)
+    if differences := provenance.content_differences(run.provenance, here, settings.precision):
+        raise InputError(f"these are not the run's inputs: {'; '.join(differences)}")
+    auditor, tolerance = Auditor(session.subject, session.context), _TOLERANCE[settings.precision]
+    checks = [_queries_agree(run, session), *_files_agree(run, folder)]
+    for stored in chosen:
+        say(f'Recomputing query "{stored.query.id}"')
+        checks.append(_compare(stored, auditor.audit(session.job(stored.query.position)).result, tolerance))
+    notes = [
+        f"{len(chosen)} of {len(run.results)} queries were recomputed.",
+        *provenance.version_differences(run.provenance, here),
+    ]
+    return Verdict(run.name, checks, notes)
+
+
+def _choose(run: Run, names: Sequence[str], count: int) -> list[QueryResult]:
+    done = {result.query.id: result for result in run.results if result.certificates}
+    refuse(
+        [
+            f'the run has no certificate for query "{name}"{did_you_mean(name, done)}'
+            for name in names
+            if name not in done
+        ]
+    )
+    if not done:
+        raise InputError("the run has no certificates")
+    # Not by the run's seed: its author must not know which queries will be checked.
+    return [done[name] for name in names or random.SystemRandom().sample(list(done), min(count, len(done)))]
+
+
+def _queries_agree(run: Run, session: Session) -> Check:
+    """Recomputing a result proves little unless every query is there once, as the inputs have it."""
+    queries, named = session.inputs.task.queries, {"id", "position", "reference", "text", "targets", "scopes"}
+    asked = {
+        query_record(queries[position], position, False, session.context.ids).model_dump_json(include=named)
+        for position in session.inputs.order
+    }
+    stored = {result.query.model_dump_json(include=named) for result in run.results}
+    same = stored <= asked and len(stored) == len(run.results) and run.provenance.planned == len(asked)
+    return Check("the stored queries", same, f"They are {'' if same else 'not '}those of the inputs, each once.")
+
+
+def _files_agree(run: Run, folder: Path) -> Iterator[Check]:
+    if (folder / RESULTS).exists():
+        try:
+            rows = json.loads((folder / RESULTS).read_bytes())["certificates"]
+            same = [CertificateRecord.model_validate(row) for row in rows] == [
+                c for r in run.results for c in r.certificates
+            ]
+        except (ValueError, KeyError, TypeError):
+            same = False
+        yield Check(RESULTS, same, f"Its certificates are {'' if same else 'not '}those of the store.")
+
+
+def _compare(stored: QueryResult, fresh: QueryResult, tolerance: float) -> Check:
+    name = f'query "{stored.query.id}"'
+    if fresh.query.error:
+        return Check(name, False, f"It failed here: {fresh.query.error}")
+    measured = {"radius", "status", "margin", "margin_lower"}
+    again = {row.model_dump_json(exclude=measured): row for row in fresh.certificates}
+    largest = 0.0
+    for row in stored.certificates:
+        twin = again.pop(row.model_dump_json(exclude=measured), None)
+        where = f"{row.method}, σ = {row.sigma:g}, K = {row.k}, n = {row.n}"
+        if twin is None or len(fresh.certificates) != len(stored.certificates):
+            return Check(name, False, f"The stored rows are not those that its settings give ({where}).")
+        largest = max(largest, abs(twin.radius - row.radius))
+        if abs(twin.radius - row.radius) > tolerance * row.sigma or (
+            twin.status != row.status and not twin.radius + row.radius
+        ):
+            return Check(
+                name,
+                False,
+                f"{where}: stored {row.status} {row.radius:.6g}, recomputed {twin.status} {twin.radius:.6g}.",
+            )
+    return Check(
+        name, True, f"{len(stored.certificates)} certificates agree; the largest difference in radius is {largest:.2g}."
+    )

@@ -1,0 +1,1 @@
+"""From settings to checked inputs and a loaded, checked retriever."""

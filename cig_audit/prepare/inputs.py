@@ -1,0 +1,125 @@
+"""Reads the user's files and finds what is wrong with them, before any model loads."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from cig_audit.config.settings import SearchSettings, TaskSettings
+from cig_core.data.benchmarks import load_benchmark
+from cig_core.data.benchmarks.base import Entry
+from cig_core.data.gallery import Gallery, scan
+from cig_core.data.pictures import Picture
+from cig_core.data.queries import read_queries
+from cig_core.data.task import Query, Task
+from cig_core.digests import digest
+from cig_core.errors import InputError, refuse
+from cig_core.indexes.files import Index, read_ids, read_index
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """The gallery as it lies on disk."""
+
+    gallery: Gallery
+    index: Index | None = None
+
+    @cached_property
+    def files(self) -> list[str]:
+        """A digest of each picture; none without pictures."""
+        return [picture.digest() for picture in self.gallery.pictures or ()]
+
+    def digest(self) -> str:
+        return digest(self.gallery.ids, self.files)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    shelf: Shelf
+    task: Task
+    order: list[int]  # positions in task.queries, in the seeded random order in which they are audited
+    pseudo_targets: dict[str, Picture]  # by query id
+    entries: list[Entry]  # a benchmark's annotations
+
+    @cached_property
+    def shared_references(self) -> set[Picture]:
+        uses = Counter(self.task.queries[position].reference for position in self.order)
+        return {picture for picture, count in uses.items() if count > 1}
+
+    def digest(self) -> str:
+        def describe(query: Query) -> object:
+            scopes = {name: None if rows is None else digest(rows.tolist()) for name, rows in query.scopes.items()}
+            supplied = self.pseudo_targets[query.id].digest() if self.pseudo_targets else None
+            return query.id, query.reference.digest(), query.texts, query.targets, query.excluded, scopes, supplied
+
+        return digest([describe(self.task.queries[position]) for position in self.order])
+
+
+def read_shelf(settings: SearchSettings) -> Shelf:
+    folder = scan(settings.gallery) if settings.gallery else None
+    index = read_index(settings.index) if settings.index else None
+    ids = read_ids(settings.ids, len(index.vectors) if index else None) if settings.ids else index and index.labels
+    if not ids:
+        if index:
+            raise InputError("--index needs --ids, the id of each row")
+        if folder is None:
+            raise InputError("give --gallery, a folder of images")
+        return Shelf(folder)
+    if folder is None:
+        return Shelf(Gallery(ids, None), index)
+    assert folder.pictures is not None
+    rows = {name: folder.find(name) for name in ids}
+    refuse([f'"{name}" has no image in {settings.gallery}' for name, row in rows.items() if row is None])
+    return Shelf(Gallery(ids, [folder.pictures[row] for row in rows.values() if row is not None]), index)
+
+
+def read_inputs(settings: TaskSettings) -> Inputs:
+    if settings.dataset:
+        assert settings.data_root is not None
+        task, entries = load_benchmark(
+            settings.dataset, settings.data_root, settings.split, settings.category, settings.skip_missing
+        )
+        shelf, problems = Shelf(task.gallery), []
+    else:
+        assert settings.queries is not None
+        shelf, entries = read_shelf(settings), []
+        problems = unreadable(shelf.gallery.pictures or ())
+        try:
+            task = read_queries(settings.queries, shelf.gallery, settings.keep_reference, settings.encoding)
+        except InputError as error:
+            raise InputError("\n  ".join([str(error), *problems[:100]])) from error
+    order = np.random.default_rng(settings.seed).permutation(len(task.queries))[: settings.subset].tolist()
+    chosen = [task.queries[position] for position in order]
+    supplied = {}
+    if settings.pseudo_targets:
+        folder = scan(settings.pseudo_targets)
+        assert folder.pictures is not None
+        rows = {query.id: folder.find(query.id) for query in chosen}
+        supplied = {name: folder.pictures[row] for name, row in rows.items() if row is not None}
+        problems += [
+            f'{settings.pseudo_targets} has no image for query "{name}"' for name in rows if name not in supplied
+        ]
+    refuse(problems + unreadable(supplied.values()))
+    notices = (*task.notices, *_duplicates(shelf, chosen), *(shelf.index.notices if shelf.index else ()))
+    return Inputs(shelf, replace(task, notices=notices), order, supplied, entries)
+
+
+def unreadable(pictures: Iterable[Picture]) -> list[str]:
+    return [problem for picture in pictures if (problem := picture.problem())]
+
+
+def _duplicates(shelf: Shelf, queries: list[Query]) -> list[str]:
+    rows = defaultdict(list)
+    for row, file in enumerate(shelf.files):
+        rows[file].append(row)
+    targets = {row for query in queries for row in query.targets}
+    groups = sorted((group for group in rows.values() if len(group) > 1), key=targets.isdisjoint)
+    if not groups:
+        return []
+    named = "; ".join(" = ".join(shelf.gallery.ids[row] for row in group[:4]) for group in groups[:5])
+    return [
+        f"The gallery has {len(groups)} set(s) of duplicate images: {named}{'; …' * (len(groups) > 5)}. "
+        "A duplicate ties with a target, and ties count against it."
+    ]

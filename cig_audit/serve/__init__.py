@@ -1,0 +1,1 @@
+"""Answers requests with the retriever that a run certified."""

@@ -1,0 +1,1 @@
+"""What belongs to the user: plug-ins and HTTP services."""

@@ -1,0 +1,125 @@
+"""Fits a user's retriever to the audit."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from cig_core.data.preprocessing import Preprocessing
+from cig_core.digests import digest
+from cig_core.errors import InputError, QueryError
+from cig_core.factories import describe, holdings, holdings_digest, make, require_eval_mode
+from cig_core.models.composers.base import phrasings
+from cig_core.retriever import BoundQuery, BoundSearch, Model, Request
+
+
+class Plugin(Model):
+    """A user's Retriever or RankingService."""
+
+    uses_text = False  # it may; only its maker knows, so a missing text column is no error
+
+    def __init__(self, spec: str, device: torch.device) -> None:
+        self.spec, self.device = spec, device
+        self._takes: dict[str, torch.device] = {}  # by method: where it wants its images, once that is known
+        self.own, source_digest = make(spec)
+        self.ranks_only = hasattr(self.own, "search") and not hasattr(self.own, "embed_query")
+        needed = ("image_size", "search") if self.ranks_only else ("image_size", "embed_gallery", "embed_query")
+        if missing := [name for name in needed if not hasattr(self.own, name)]:
+            raise InputError(f"{spec} made a {type(self.own).__name__}, which lacks {', '.join(missing)}")
+        self.image_size, self.pixels = self.own.image_size, getattr(self.own, "pixels", "float")
+        if not isinstance(self.image_size, int) or self.image_size < 1:
+            raise InputError(f"{spec}: image_size must be one whole number, not {self.image_size!r}")
+        if self.pixels not in ("float", "clip", "8bit"):
+            raise InputError(f'{spec}: pixels must be "float", "clip" or "8bit", not {self.pixels!r}')
+        require_eval_mode(self.own, spec)
+        for item in holdings(self.own):
+            if isinstance(item, nn.Module):
+                item.to(device)
+        self._digest = digest(source_digest, holdings_digest(self.own), getattr(self.own, "fingerprint", None))
+
+    def weights_digest(self) -> str:
+        return self._digest
+
+    def preprocess(self, image: Image.Image) -> Tensor:
+        if not hasattr(self.own, "preprocess"):
+            return Preprocessing(self.image_size)(image)
+        pixels = self._tensor("preprocess", self._call("preprocess", image)).float().cpu()
+        if pixels.shape != (3, self.image_size, self.image_size):
+            size = self.image_size
+            raise InputError(f"preprocess returned shape {tuple(pixels.shape)}, and should return (3, {size}, {size})")
+        if not (pixels.min() >= 0 and pixels.max() <= 1):
+            raise InputError("preprocess must return values in [0, 1]; apply mean and std inside the embed methods")
+        return pixels
+
+    def embed_gallery(self, images: Tensor) -> Tensor:
+        return self._embeddings("embed_gallery", images)
+
+    def bind(self, request: Request) -> BoundQuery:
+        text = phrasings(request.texts)[0]
+        w, guide = self._vector("text_vector", text), self._vector("guide", text)
+        guide = w if guide is None and w is not None and w.any() else guide
+        return BoundQuery(lambda images, _: self._embeddings("embed_query", images, text), w, guide)
+
+    def bind_search(self, request: Request) -> BoundSearch:
+        text = phrasings(request.texts)[0]
+
+        def search(images: Tensor, k: int) -> Sequence[Sequence[str]]:
+            lists = self._on_images("search", images, text, k)
+            if len(lists) != len(images) or any(isinstance(ids, str) for ids in lists):
+                raise QueryError(f"search must return one list of ids for each of the {len(images)} images")
+            return [[str(item) for item in ids] for ids in lists]
+
+        return BoundSearch(search)
+
+    def _embeddings(self, method: str, images: Tensor, *rest: str) -> Tensor:
+        embeddings = self._tensor(method, self._on_images(method, images, *rest))
+        if embeddings.ndim != 2 or len(embeddings) != len(images):
+            raise QueryError(f"{method} returned shape {tuple(embeddings.shape)} for {len(images)} images, not (B, d)")
+        return embeddings
+
+    def _vector(self, method: str, text: str) -> Tensor | None:
+        if not hasattr(self.own, method):
+            return None
+        vector = self._tensor(method, self._call(method, text)).detach().clone()
+        if vector.ndim != 1:
+            raise QueryError(f"{method} returned shape {tuple(vector.shape)}, not (d,)")
+        if not vector.isfinite().all():
+            raise QueryError(f"{method} returned NaN or infinity")
+        return vector
+
+    def _on_images(self, method: str, images: Tensor, *rest: Any) -> Any:
+        """A method that fails on its first images from a GPU, and works on the CPU, gets them there from then on."""
+
+        def call(device: torch.device) -> Any:
+            # A copy, since a method that normalises in place would otherwise change the image under audit.
+            value = self._call(method, images.to(device, copy=True), *rest)
+            self._takes[method] = device
+            return value
+
+        try:
+            return call(self._takes.get(method, self.device))
+        except QueryError as error:
+            if method in self._takes or self.device.type == "cpu":
+                raise
+            with suppress(QueryError):
+                return call(torch.device("cpu"))
+            raise QueryError(f"{error}. If only a part of it moves to the GPU, say --device cpu") from error
+
+    def _tensor(self, method: str, value: Any) -> Tensor:
+        try:
+            tensor = (value if isinstance(value, Tensor) else torch.tensor(np.asarray(value))).to(self.device)
+        except (TypeError, ValueError) as error:
+            raise QueryError(f"{method} returned a {type(value).__name__}, not a tensor or an array") from error
+        return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self.own, method)(*arguments)
+        except (torch.OutOfMemoryError, InputError):
+            raise
+        except Exception as error:
+            raise QueryError(f"the retriever raised {describe(error)}") from error

@@ -1,0 +1,1 @@
+"""Pictures, galleries, tables, queries and benchmarks, read as users save them."""

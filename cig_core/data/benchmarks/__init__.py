@@ -1,0 +1,43 @@
+"""The four benchmarks of composed image retrieval, in their published layouts."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from cig_core.data.benchmarks import circo, cirr, fashioniq, genecis
+from cig_core.data.benchmarks.base import Entry, published_form, to_task
+from cig_core.data.tables import read_json
+from cig_core.data.task import Task
+from cig_core.errors import InputError, did_you_mean, refuse
+
+BENCHMARKS = {"cirr": cirr.CIRR, "circo": circo.CIRCO, "fashioniq": fashioniq.FASHIONIQ, "genecis": genecis.GENECIS}
+
+
+def load_benchmark(
+    name: str, root: Path, split: str = "val", categories: Sequence[str] = (), skip_missing: bool = False
+) -> tuple[Task, list[Entry]]:
+    benchmark = BENCHMARKS[name]
+    known = benchmark.categories
+    refuse([f'{name} has no category "{each}"{did_you_mean(each, known)}' for each in categories if each not in known])
+    entries, pictures = benchmark.read_split(root, split, [each for each in known if each in (categories or known)])
+    return to_task(entries, pictures, benchmark.keeps_reference, skip_missing), entries
+
+
+def score_submission(name: str, annotations: Path, submission: Path) -> dict[str, float]:
+    benchmark = BENCHMARKS[name]
+    entries = benchmark.read_entries(annotations)
+    if not entries or not all(entry.targets for entry in entries):
+        raise InputError(f"{annotations} has no targets; only the benchmark's server can score a test split")
+    with published_form(submission, f"a {name} submission"):
+        rankings = benchmark.read_submission(read_json(submission), entries)
+        known, problems = {entry.id: None for entry in entries}, []
+        for ranked in rankings.values():
+            problems += [f"query {key} has no ranking" for key in known if key not in ranked]
+            for key, names in ranked.items():
+                if key not in known:
+                    problems.append(f"query {key} is not in {annotations.name}")
+                elif not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+                    problems.append(f"query {key} should have a list of image names")
+                elif len(set(names)) < len(names):
+                    problems.append(f"query {key} lists an image twice")
+    refuse([f"{submission.name}: {problem}" for problem in problems])
+    return benchmark.score(entries, rankings)

@@ -1,0 +1,113 @@
+"""A benchmark's annotations in one common form, and the step from that form to a task."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cig_core.data.gallery import Gallery
+from cig_core.data.pictures import Picture
+from cig_core.data.task import Query, Rows, Task
+from cig_core.errors import InputError, refuse
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One annotated query, with images named as the benchmark names them."""
+
+    id: str
+    reference: str
+    texts: tuple[str, ...]
+    targets: tuple[str, ...]  # the main one first; none in a test split
+    scopes: Mapping[str, Sequence[str] | None] = field(default_factory=lambda: {"gallery": None})
+    group: str = ""
+    aspects: tuple[str, ...] = ()
+    source: Any = None  # the row as published
+
+
+Rankings = Mapping[str, Mapping[str, Sequence[str]]]  # scope -> query id -> names, best first
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    read_entries: Callable[[Path], list[Entry]]  # of one annotations file
+    read_split: Callable[[Path, str, Sequence[str]], tuple[list[Entry], dict[str, Picture]]]  # root, split, categories
+    score: Callable[[Sequence[Entry], Rankings], dict[str, float]]
+    read_submission: Callable[[Any, Sequence[Entry]], Rankings]
+    submissions: Callable[[Sequence[Entry], Rankings, str], dict[str, Any]]  # file name -> JSON, for a split
+    keeps_reference: bool
+    categories: tuple[str, ...] = ()
+
+
+@contextmanager
+def published_form(path: Path, what: str) -> Iterator[None]:
+    """Turns the errors of reading JSON of another shape into one that names the file."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+        cause = f"it lacks the field {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"{path}: not {what} in the published form ({cause})") from error
+
+
+def first_existing(*paths: Path) -> Path:
+    """The first path that exists, or else the first, so that the error names the usual place."""
+    return next((path for path in paths if path.exists()), paths[0])
+
+
+def to_task(
+    entries: Sequence[Entry], pictures: Mapping[str, Picture], keeps_reference: bool, skip_missing: bool
+) -> Task:
+    named = {name for entry in entries for name in (entry.reference, *entry.targets)}
+    named.update(name for names in _distinct_scopes(entries).values() for name in names)
+    missing = {name: f'"{name}" is in the annotations but not in the split' for name in sorted(named - set(pictures))}
+    missing |= {name: problem for name, picture in pictures.items() if (problem := picture.problem())}
+    if missing and not skip_missing:
+        head = (
+            f"{len(missing)} images are missing or unreadable; --skip-missing leaves them out, which changes the "
+            "benchmark"
+        )
+        refuse([head, *missing.values()])
+    ids = [name for name in pictures if name not in missing]
+    gallery = Gallery(ids, [pictures[name] for name in ids])
+    rows = gallery.rows
+    shared: dict[int, Rows] = {
+        key: np.array([rows[name] for name in names if name in rows], dtype=np.intp)
+        for key, names in _distinct_scopes(entries).items()
+    }
+    queries = [
+        Query(
+            entry.id,
+            pictures[entry.reference],
+            entry.reference,
+            entry.texts,
+            tuple(rows[name] for name in entry.targets),
+            () if keeps_reference else (rows[entry.reference],),
+            rows[entry.reference],
+            {scope: None if names is None else shared[id(names)] for scope, names in entry.scopes.items()},
+            entry.group,
+        )
+        for entry in entries
+        if missing.keys().isdisjoint((entry.reference, *entry.targets))
+    ]
+    if not queries:
+        raise InputError("no query has all its images; check --data-root")
+    notices = []
+    if missing:
+        listed = ", ".join(list(missing)[:50]) + ", …" * (len(missing) > 50)
+        notices.append(
+            f"Skipped {len(missing)} missing images and {len(entries) - len(queries)} queries, so the figures "
+            f"are not the benchmark's: {listed}."
+        )
+    if not any(query.targets for query in queries):
+        notices.append("This split has no targets.")
+    return Task(gallery, queries, keeps_reference, notices=tuple(notices))
+
+
+def _distinct_scopes(entries: Sequence[Entry]) -> dict[int, Sequence[str]]:
+    """By identity, since thousands of queries share one list of thousands of names."""
+    return {id(names): names for entry in entries for names in entry.scopes.values() if names is not None}

@@ -1,0 +1,58 @@
+"""CIRCO (Baldrati et al., 2023). A query has several targets, and its reference stays in the gallery."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cig_core.data.benchmarks.base import Benchmark, Entry, Rankings, published_form
+from cig_core.data.benchmarks.metrics import mean_average_precision, recalls
+from cig_core.data.pictures import Picture
+from cig_core.data.tables import read_json
+
+_KS = (5, 10, 25, 50)
+
+
+def read_entries(path: Path) -> list[Entry]:
+    with published_form(path, "CIRCO's annotations"):
+        return [
+            Entry(
+                str(row["id"]),
+                str(row["reference_img_id"]),
+                (row["relative_caption"],),
+                tuple(map(str, dict.fromkeys([row["target_img_id"], *row["gt_img_ids"]])))
+                if "gt_img_ids" in row
+                else (),
+                aspects=tuple(row.get("semantic_aspects", ())),
+            )
+            for row in read_json(path)
+        ]
+
+
+def read_split(root: Path, split: str, _: Sequence[str]) -> tuple[list[Entry], dict[str, Picture]]:
+    entries = read_entries(root / "annotations" / f"{split}.json")
+    coco = root / "COCO2017_unlabeled"
+    listing = coco / "annotations" / "image_info_unlabeled2017.json"
+    with published_form(listing, "COCO's image list"):
+        images = read_json(listing)["images"]
+        return entries, {str(image["id"]): Picture(coco / "unlabeled2017" / image["file_name"]) for image in images}
+
+
+def score(entries: Sequence[Entry], rankings: Rankings) -> dict[str, float]:
+    ranked = rankings["gallery"]
+    scores = {f"mAP@{k}": mean_average_precision(entries, ranked, k) for k in _KS} | recalls(entries, ranked, _KS)
+    for aspect in sorted({aspect for entry in entries for aspect in entry.aspects}):
+        scores[f"{aspect}/mAP@10"] = mean_average_precision([e for e in entries if aspect in e.aspects], ranked, 10)
+    return scores
+
+
+def read_submission(content: Any, _: Sequence[Entry]) -> Rankings:
+    return {"gallery": {key: [str(int(name)) for name in names] for key, names in content.items()}}
+
+
+def submissions(entries: Sequence[Entry], rankings: Rankings, split: str) -> dict[str, Any]:
+    return {
+        f"circo-{split}.json": {e.id: [int(name) for name in rankings["gallery"][e.id][: max(_KS)]] for e in entries}
+    }
+
+
+CIRCO = Benchmark(read_entries, read_split, score, read_submission, submissions, keeps_reference=True)

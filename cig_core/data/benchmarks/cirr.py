@@ -1,0 +1,67 @@
+"""CIRR (Liu et al., 2021). The reference is removed, and each query is also ranked within its set of six."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cig_core.data.benchmarks.base import Benchmark, Entry, Rankings, first_existing, published_form
+from cig_core.data.benchmarks.metrics import recalls
+from cig_core.data.pictures import Picture
+from cig_core.data.tables import read_json
+
+_METRICS = {"gallery": ("recall", (1, 5, 10, 50)), "subset": ("recall_subset", (1, 2, 3))}
+
+
+def read_entries(path: Path) -> list[Entry]:
+    with published_form(path, "CIRR's captions"):
+        return [
+            Entry(
+                str(row["pairid"]),
+                row["reference"],
+                (row["caption"],),
+                (row["target_hard"],) if "target_hard" in row else (),
+                {"gallery": None, "subset": row["img_set"]["members"]},
+            )
+            for row in read_json(path)
+        ]
+
+
+def read_split(root: Path, split: str, _: Sequence[str]) -> tuple[list[Entry], dict[str, Picture]]:
+    split = "test1" if split == "test" else split
+    home = root if (root / "captions").is_dir() else root / "cirr"
+    entries = read_entries(home / "captions" / f"cap.rc2.{split}.json")
+    listing = home / "image_splits" / f"split.rc2.{split}.json"
+    with published_form(listing, "CIRR's image split"):
+        paths = read_json(listing)
+        top = Path(next(iter(paths.values()))).parts[0]
+        images = first_existing(home / "img_raw" / top, root / top, home.parent / top).parent
+        return entries, {name: Picture(images / path) for name, path in paths.items()}
+
+
+def score(entries: Sequence[Entry], rankings: Rankings) -> dict[str, float]:
+    scores: dict[str, float] = {}
+    for scope, ranked in rankings.items():
+        metric, ks = _METRICS[scope]
+        without = {entry.id: [name for name in ranked[entry.id] if name != entry.reference] for entry in entries}
+        scores |= recalls(entries, without, ks, metric.capitalize())
+    return scores
+
+
+def read_submission(content: Any, _: Sequence[Entry]) -> Rankings:
+    scopes = {metric: scope for scope, (metric, _) in _METRICS.items()}
+    if content["metric"] not in scopes:
+        raise ValueError(f"its metric is {content['metric']!r}, and should be {' or '.join(scopes)}")
+    return {
+        scopes[content["metric"]]: {key: names for key, names in content.items() if key not in ("version", "metric")}
+    }
+
+
+def submissions(entries: Sequence[Entry], rankings: Rankings, split: str) -> dict[str, Any]:
+    return {
+        f"cirr-{split}-{metric}.json": {"version": "rc2", "metric": metric}
+        | {entry.id: rankings[scope][entry.id][: max(ks)] for entry in entries}
+        for scope, (metric, ks) in _METRICS.items()
+    }
+
+
+CIRR = Benchmark(read_entries, read_split, score, read_submission, submissions, keeps_reference=False)

@@ -1,0 +1,65 @@
+"""FashionIQ (Wu et al., 2021). A query has two captions, and searches its category's split, reference included."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cig_core.data.benchmarks.base import Benchmark, Entry, Rankings, first_existing, published_form
+from cig_core.data.benchmarks.metrics import by_category
+from cig_core.data.pictures import Picture
+from cig_core.data.tables import read_json
+
+CATEGORIES = ("dress", "shirt", "toptee")
+
+
+def read_entries(path: Path) -> list[Entry]:
+    category = next((name for name in CATEGORIES if name in path.name), "all")
+    with published_form(path, "FashionIQ's captions"):
+        return [
+            Entry(
+                f"{category}/{number}",
+                row["candidate"],
+                tuple(row["captions"]),
+                (row["target"],) if "target" in row else (),
+                group=category,
+                source=row,
+            )
+            for number, row in enumerate(read_json(path))
+        ]
+
+
+def read_split(root: Path, split: str, categories: Sequence[str]) -> tuple[list[Entry], dict[str, Picture]]:
+    entries: list[Entry] = []
+    pictures = {}
+    for category in categories:
+        listing = root / "image_splits" / f"split.{category}.{split}.json"
+        with published_form(listing, "FashionIQ's image split"):
+            names = list(dict.fromkeys(read_json(listing)))
+            for name in names:
+                pictures[name] = Picture(first_existing(*(root / "images" / (name + end) for end in (".jpg", ".png"))))
+        captions = root / "captions" / f"cap.{category}.{split}.json"
+        entries += [replace(entry, scopes={"gallery": names}) for entry in read_entries(captions)]
+    return entries, pictures
+
+
+def score(entries: Sequence[Entry], rankings: Rankings) -> dict[str, float]:
+    return by_category(entries, rankings["gallery"], (10, 50))
+
+
+def read_submission(content: Any, entries: Sequence[Entry]) -> Rankings:
+    if [row["candidate"] for row in content] != [entry.reference for entry in entries]:
+        raise ValueError("its rows are not those of the annotations, in their order")
+    return {"gallery": {entry.id: row["ranking"] for entry, row in zip(entries, content, strict=True)}}
+
+
+def submissions(entries: Sequence[Entry], rankings: Rankings, split: str) -> dict[str, Any]:
+    return {
+        f"{group}.{split}.pred.json": [
+            entry.source | {"ranking": rankings["gallery"][entry.id]} for entry in entries if entry.group == group
+        ]
+        for group in dict.fromkeys(entry.group for entry in entries)
+    }
+
+
+FASHIONIQ = Benchmark(read_entries, read_split, score, read_submission, submissions, True, CATEGORIES)

@@ -1,0 +1,87 @@
+"""GeneCIS (Vaze et al., 2023). Each query has a small gallery of its own, of whole images or of crops."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cig_core.data.benchmarks.base import Benchmark, Entry, Rankings, first_existing, published_form
+from cig_core.data.benchmarks.metrics import by_category
+from cig_core.data.pictures import Picture
+from cig_core.data.tables import read_json
+from cig_core.errors import InputError
+
+TASKS = ("focus_attribute", "change_attribute", "focus_object", "change_object")
+_DILATION = 0.7
+
+
+def _name(image: dict[str, Any]) -> str:
+    if "val_image_id" in image:
+        return str(int(image["val_image_id"]))
+    return f"{image['image_id']}@{','.join(format(float(value), 'g') for value in image['instance_bbox'])}"
+
+
+def _named(row: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The target, then the distractors. An image that is listed twice stays twice, so a repeated target ties."""
+    images: dict[str, dict[str, Any]] = {}
+    for image in (row["target"], *row["gallery"]):
+        name = _name(image)
+        while name in images:
+            name += "+"
+        images[name] = image
+    return images
+
+
+def read_entries(path: Path) -> list[Entry]:
+    with published_form(path, "a GeneCIS task"):
+        return [
+            Entry(
+                f"{path.stem}/{number}",
+                _name(row["reference"]),
+                (row["condition"],),
+                (_name(row["target"]),),
+                {"gallery": list(_named(row))},
+                path.stem,
+                source=row,
+            )
+            for number, row in enumerate(read_json(path))
+        ]
+
+
+def read_split(root: Path, split: str, tasks: Sequence[str]) -> tuple[list[Entry], dict[str, Picture]]:
+    if split not in ("val", "test"):
+        raise InputError(f'GeneCIS has one split, and no "{split}"')
+    coco = first_existing(root / "val2017", root / "coco" / "val2017")
+    genome = [root / name for name in ("VG_100K", "VG_100K_2", "VG_100K_all")]
+
+    def picture(image: dict[str, Any]) -> Picture:
+        if "val_image_id" in image:
+            return Picture(coco / f"{int(image['val_image_id']):012}.jpg")
+        x, y, w, h = map(float, image["instance_bbox"])  # as published, the box grows only to the left and upwards
+        box = (max(0.0, x - _DILATION * w), max(0.0, y - _DILATION * h), (1 + _DILATION) * w, (1 + _DILATION) * h)
+        return Picture(first_existing(*(folder / f"{image['image_id']}.jpg" for folder in genome)), box)
+
+    files = [first_existing(root / "genecis" / f"{task}.json", root / f"{task}.json") for task in tasks]
+    entries = [entry for file in files for entry in read_entries(file)]
+    images: dict[str, dict[str, Any]] = {}
+    for entry in entries:
+        images |= {entry.reference: entry.source["reference"], **_named(entry.source)}
+    return entries, {name: picture(image) for name, image in images.items()}
+
+
+def score(entries: Sequence[Entry], rankings: Rankings) -> dict[str, float]:
+    return by_category(entries, rankings["gallery"], (1, 2, 3))
+
+
+def read_submission(content: Any, _: Sequence[Entry]) -> Rankings:
+    return {"gallery": dict(content)}
+
+
+def submissions(entries: Sequence[Entry], rankings: Rankings, _: str) -> dict[str, Any]:
+    """GeneCIS has no server, so this form is ours."""
+    return {
+        f"genecis-{task}.json": {entry.id: rankings["gallery"][entry.id] for entry in entries if entry.group == task}
+        for task in dict.fromkeys(entry.group for entry in entries)
+    }
+
+
+GENECIS = Benchmark(read_entries, read_split, score, read_submission, submissions, True, TASKS)

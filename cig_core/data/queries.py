@@ -1,0 +1,165 @@
+"""Turns a user's queries file into queries over a gallery, or into a list of all that is wrong with it."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from cig_core.data.gallery import Gallery
+from cig_core.data.pictures import Picture
+from cig_core.data.tables import NESTED, Cell, Row, read_table
+from cig_core.data.task import Query, Task
+from cig_core.errors import InputError, did_you_mean, refuse
+
+MAX_TEXT = 5_000
+_SUGGESTIONS = 10  # each costs a pass over the gallery's ids
+_NAMES = {
+    "id": "id query_id pair_id qid",
+    "reference": "reference ref reference_image reference_img reference_id reference_img_id reference_path ref_image "
+    "image image_path query_image source source_image candidate",
+    "text": "text caption captions relative_caption modification modification_text instruction query_text prompt",
+    "target": "target targets target_image target_images target_img target_id target_ids target_img_id target_path "
+    "target_hard ground_truth",
+    "exclude": "exclude excluded excludes exclude_ids",
+}
+_FIELDS = {name.replace("_", ""): field for field, names in _NAMES.items() for name in names.split()}
+
+
+def _key(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading.casefold())
+
+
+def _header_score(cells: Sequence[str]) -> int:
+    fields = {_FIELDS.get(_key(cell)) for cell in cells} - {None}
+    return len(fields) if "reference" in fields or len(fields) > 1 else 0
+
+
+def read_queries(path: Path, gallery: Gallery, keep_reference: bool = False, encoding: str | None = None) -> Task:
+    table = read_table(path, _header_score, encoding)
+    if not table.rows and not table.problems:
+        raise InputError(
+            f'{path}: no queries found; it needs the heading "reference" (and "text", "target") over its rows'
+        )
+    headings = list(dict.fromkeys(heading for row in table.rows for heading in row.cells))
+    fields = {_FIELDS.get(_key(heading)) for heading in headings}
+    unknown = [heading for heading in headings if _key(heading) not in _FIELDS]
+    for heading in unknown:  # a misspelt "target" would silently turn recall into stability
+        if hint := did_you_mean(_key(heading), _NAMES.keys() - fields):
+            table.problems.append(f'{path.name}: unknown column "{heading}"{hint}')
+    if unknown:
+        table.notices.append(f"{path.name}: ignored the columns {', '.join(unknown)}.")
+    if "target" not in fields:
+        table.notices.append(f'{path.name} has no "target" column, so the audit is of the top result\'s stability.')
+
+    reader = _RowReader(path.parent, gallery, keep_reference, table.problems)
+    queries = [query for number, row in enumerate(table.rows, 1) if (query := reader.read(row, number))]
+    refuse(list(dict.fromkeys(table.problems)))
+    return Task(gallery, queries, keep_reference, "text" in fields, tuple(table.notices))
+
+
+class _RowReader:
+    def __init__(self, folder: Path, gallery: Gallery, keep_reference: bool, problems: list[str]) -> None:
+        self.folder, self.gallery, self.keep_reference, self.problems = folder, gallery, keep_reference, problems
+        self.first_use: dict[str, str] = {}
+
+    def read(self, row: Row, number: int) -> Query | None:
+        try:
+            cells = _by_field(row)
+        except InputError as error:
+            self.problems.append(f"{row.where}: {error}")
+            return None
+        found: list[str] = []
+        query_id = " ".join(_parts(cells.get("id", ""))) or str(number)
+        if self.first_use.setdefault(query_id, row.where) != row.where:
+            found.append(f'the id "{query_id}" is already used in {self.first_use[query_id]}')
+        texts = tuple(
+            unicodedata.normalize("NFC", text).replace("\xa0", " ") for text in _parts(cells.get("text", ""))
+        ) or ("",)
+        if max(sum(map(len, texts)), len(query_id)) > MAX_TEXT:
+            found.append(f"the text or id has more than {MAX_TEXT:,} characters")
+        targets = self._rows(cells, "target", found)
+        excluded = self._rows(cells, "exclude", found)
+        found += [f'"{self.gallery.ids[r]}" is both a target and excluded' for r in set(targets) & set(excluded)]
+        query = None
+        try:
+            name, picture, own_row = self._reference(_parts(cells.get("reference", "")))
+            if own_row is not None and not self.keep_reference:
+                if own_row in targets:
+                    raise InputError(
+                        "the target is the reference, which is left out of its ranking; see --keep-reference"
+                    )
+                excluded = tuple(dict.fromkeys((*excluded, own_row)))
+            if len(excluded) == len(self.gallery):
+                raise InputError("every gallery item is excluded")
+            query = Query(query_id, picture, name, texts, targets, excluded, own_row)
+        except InputError as error:
+            found.append(str(error))
+        self.problems += [f"{row.where}: {problem}" for problem in found]
+        return query
+
+    def _reference(self, names: list[str]) -> tuple[str, Picture, int | None]:
+        if len(names) != 1:
+            raise InputError(f"needs one reference, and has {len(names) or 'none'}")
+        row, file = self._locate(names[0])
+        if row is not None and self.gallery.pictures is not None:
+            return self.gallery.ids[row], self.gallery.pictures[row], row
+        if file is None and row is not None:
+            raise InputError(f'reference "{names[0]}" is in the index, but its image is needed; give --gallery too')
+        if file is None:
+            raise InputError(f'reference "{names[0]}" is neither in the gallery nor a file{self._hint(names[0])}')
+        if problem := Picture(file).problem():
+            raise InputError(problem)
+        return names[0].replace("\\", "/"), Picture(file), row
+
+    def _rows(self, cells: dict[str, Cell], field: str, found: list[str]) -> tuple[int, ...]:
+        cell = cells.get(field, "")
+        rows = []
+        for name in _parts(cell if isinstance(cell, list) or cell in self.gallery.rows else cell.split("|")):
+            try:
+                row, _ = self._locate(name)
+                if row is None:
+                    raise InputError(f'{field} "{name[:200]}" is not in the gallery{self._hint(name)}')
+                rows.append(row)
+            except InputError as error:
+                found.append(str(error))
+        return tuple(dict.fromkeys(rows))
+
+    def _locate(self, name: str) -> tuple[int | None, Path | None]:
+        """The gallery row and the file beside the queries that `name` means; either may be missing."""
+        row, file = self.gallery.find(name), self.folder / name.replace("\\", "/")
+        if not os.path.isfile(file):
+            return row, None
+        if self.gallery.pictures is None:
+            return row, file
+        if row is not None and Picture(file).digest() != self.gallery.pictures[row].digest():
+            raise InputError(f'"{name}" names both a gallery item and another image, {file}; rename one')
+        return (self._rows_by_file.get(os.path.realpath(file)) if row is None else row), file
+
+    @cached_property
+    def _rows_by_file(self) -> dict[str, int]:
+        return {os.path.realpath(picture.path): row for row, picture in enumerate(self.gallery.pictures or ())}
+
+    def _hint(self, name: str) -> str:
+        if re.fullmatch(r"\d[.,]?\d*[eE]\+\d+", name):
+            return " (a spreadsheet seems to have rounded it; format the column as text)"
+        if re.search(r"[,;]", name):
+            return ' (join several with "|")'
+        return did_you_mean(name[:200], self.gallery.ids) if len(self.problems) < _SUGGESTIONS else ""
+
+
+def _by_field(row: Row) -> dict[str, Cell]:
+    headings: dict[str, str] = {}
+    for heading, cell in row.cells.items():
+        if (field := _FIELDS.get(_key(heading))) is None:
+            continue
+        if headings.setdefault(field, heading) != heading:
+            raise InputError(f'"{headings[field]}" and "{heading}" could both be the {field}; rename one')
+        if cell == NESTED:
+            raise InputError(f'"{heading}" is nested too deeply; use text or a list of texts')
+    return {field: row.cells[heading] for field, heading in headings.items()}
+
+
+def _parts(cell: Cell) -> list[str]:
+    return [part.strip() for part in ([cell] if isinstance(cell, str) else cell) if part.strip()]

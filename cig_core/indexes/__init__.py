@@ -1,0 +1,1 @@
+"""Where the gallery's vectors are kept and searched."""

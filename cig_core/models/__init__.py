@@ -1,0 +1,1 @@
+"""Encoders, composers, inversion, the generator, denoisers and students."""

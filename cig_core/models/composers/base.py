@@ -1,0 +1,42 @@
+"""What the composers that stand on one encoder share."""
+
+from PIL import Image
+from torch import Tensor
+
+from cig_core.models.encoders.base import Encoder
+from cig_core.retriever import Model, unit
+
+TRUNCATED = "The text is longer than the model reads, and was cut."
+
+
+class EncoderModel(Model):
+    thread_safe = True
+
+    def __init__(self, encoder: Encoder) -> None:
+        self.encoder, self.preprocessing = encoder, encoder.preprocessing
+        self.image_size, self.device = encoder.preprocessing.size, encoder.device
+
+    def preprocess(self, image: Image.Image) -> Tensor:
+        return self.preprocessing(image)
+
+    def embed_gallery(self, images: Tensor) -> Tensor:
+        return self.encoder.encode_image(images)
+
+    def weights_digest(self) -> str:
+        return self.encoder.digest()
+
+    def gallery_digest(self) -> str:
+        return self.encoder.digest() + repr(self.preprocessing)
+
+
+def phrasings(texts: tuple[str, ...]) -> list[str]:
+    """One text as it is. Several, as FashionIQ's two captions are usually read: trimmed, and joined in both orders."""
+    if len(texts) == 1:
+        return [texts[0]]
+    parts = [part for text in texts if (part := text.strip(".?, "))]
+    return list(dict.fromkeys([" and ".join(parts), " and ".join(reversed(parts))]))
+
+
+def text_direction(encoder: Encoder, texts: tuple[str, ...]) -> Tensor | None:
+    """The unit text embedding, or None for a model with no text tower."""
+    return unit(unit(encoder.encode_text(phrasings(texts))).mean(0)) if encoder.reads_text else None

@@ -1,0 +1,96 @@
+"""CIG (Wang et al., 2025): generate a picture of the target, and add it to any composer's query."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from cig_core.data.preprocessing import resized
+from cig_core.digests import digest
+from cig_core.errors import InputError
+from cig_core.models.composers.base import phrasings
+from cig_core.models.composers.inversion import Inversion
+from cig_core.models.generator.pipeline import Pipeline
+from cig_core.retriever import BoundQuery, Generators, Model, Request, fixed_generators, unit
+
+HELD_CONSTANT = "gradients treat the pseudo-target as a constant"
+
+
+class Cig(Model):
+    """With `frozen`, the pseudo-target is made once from the clean reference, and certificates are conditional."""
+
+    def __init__(
+        self, base: Model, pipeline: Pipeline | None, fusion: str, weight: float, frozen: bool, through_generator: bool
+    ) -> None:
+        if fusion == "token" and not isinstance(base, Inversion):
+            raise InputError("--fusion token needs the inversion composer; use text or image")
+        if base.ranks_only:
+            raise InputError("CIG adds to a query vector, and this retriever returns only ranked ids")
+        self.base, self.pipeline, self.fusion, self.weight = base, pipeline, fusion, weight
+        self.frozen, self.through_generator = frozen, through_generator
+        self.image_size, self.device, self.pixels = base.image_size, base.device, base.pixels
+        self.thread_safe = base.thread_safe
+
+    def preprocess(self, image: Image.Image) -> Tensor:
+        return self.base.preprocess(image)
+
+    def embed_gallery(self, images: Tensor) -> Tensor:
+        return self.base.embed_gallery(images)
+
+    def gallery_digest(self) -> str:
+        return self.base.gallery_digest()
+
+    def weights_digest(self) -> str:
+        return digest(self.base.weights_digest(), self.pipeline.digest() if self.pipeline else None)
+
+    def bind(self, request: Request) -> BoundQuery:
+        base = self.base.bind(request)
+        caption = phrasings(request.texts)[0]
+
+        def generate(images: Tensor, generators: Generators) -> Tensor:
+            assert self.pipeline is not None
+            with torch.set_grad_enabled(torch.is_grad_enabled() and self.through_generator):
+                return self.pipeline.generate(self.pipeline.condition(images, [caption]), generators)
+
+        shown = request.pseudo_target
+        if shown is None:
+            shown = generate(request.reference[None], fixed_generators(1))[0]
+        own, other, finish = self._parts(base, request)
+        bound = replace(base, w=None, pseudo_target=shown)
+        if self.frozen:
+            added = self.weight * other(resized(shown[None], self.image_size), fixed_generators(1))
+            if self.fusion == "token":  # the text tower stands between the frozen part and the query vector
+                return replace(bound, h=lambda images, g: finish(own(images, g) + added), conditional=True)
+            return replace(bound, h=own, w=added[0], conditional=True)
+
+        def h(images: Tensor, generators: Generators) -> Tensor:
+            generators = list(generators)
+            pseudo = resized(generate(images, generators), self.image_size)
+            return finish(own(images, generators) + self.weight * other(pseudo, generators))
+
+        return replace(bound, h=h, approximation="" if self.through_generator else HELD_CONSTANT)
+
+    def _parts(self, base: BoundQuery, request: Request) -> tuple["_Part", "_Part", Callable[[Tensor], Tensor]]:
+        """The paper's Table 7. The query is finish(own(reference) + λ other(pseudo-target))."""
+        if self.fusion == "token":
+            inversion = self.base
+            assert isinstance(inversion, Inversion)
+            prompts = inversion.prompts(request.texts)
+
+            def words(images: Tensor, _: Generators) -> Tensor:
+                return inversion.inverter.words(images)
+
+            return words, words, lambda total: inversion.compose(prompts, total / (1 + self.weight))
+
+        def composed(images: Tensor, generators: Generators) -> Tensor:
+            return unit(base.vectors(images, generators))
+
+        def pictured(images: Tensor, _: Generators) -> Tensor:
+            return unit(self.base.embed_gallery(images))
+
+        return composed, composed if self.fusion == "text" else pictured, lambda total: total
+
+
+_Part = Callable[[Tensor, Generators], Tensor]

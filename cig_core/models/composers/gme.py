@@ -1,0 +1,72 @@
+"""GME-Qwen2-VL: one language model embeds an image and a text together, as its last token's state."""
+
+import torch
+import transformers
+from PIL import Image
+from torch import Tensor
+
+from cig_core.data.preprocessing import Preprocessing
+from cig_core.digests import digest, module_digest
+from cig_core.errors import InputError
+from cig_core.models.composers.base import phrasings
+from cig_core.models.encoders.transformers_models import load_whole
+from cig_core.retriever import BoundQuery, Model, Request
+
+GALLERY_INSTRUCTION = "You are a helpful assistant."  # the model was trained with this one on gallery items
+
+
+class Gme(Model):
+    def __init__(self, name: str, instruction: str, size: int | None, device: torch.device, precision: str) -> None:
+        dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        self.network = load_whole(transformers.Qwen2VLForConditionalGeneration, name, dtype).model.to(device)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        self.processor = transformers.Qwen2VLImageProcessor.from_pretrained(name)
+        self.image_size, self.device, self.instruction = size or 224, device, instruction
+        if self.image_size % (cell := self.processor.patch_size * self.processor.merge_size):
+            raise InputError(f"{name} needs an --image-size that is a multiple of {cell}")
+
+    def preprocess(self, image: Image.Image) -> Tensor:
+        return Preprocessing(self.image_size)(image)
+
+    def weights_digest(self) -> str:
+        return digest(module_digest(self.network), self.processor.image_mean, self.processor.image_std)
+
+    def embed_gallery(self, images: Tensor) -> Tensor:
+        return self._embed(images, GALLERY_INSTRUCTION, "")
+
+    def bind(self, request: Request) -> BoundQuery:
+        text = phrasings(request.texts)[0]
+        guide = self._embed(None, self.instruction, text)[0]
+        return BoundQuery(lambda images, _: self._embed(images, self.instruction, text), guide=guide)
+
+    def patches(self, images: Tensor) -> Tensor:
+        """What transformers' processor makes of an image that needs no resize, but differentiable."""
+        processor = self.processor
+        mean, std = (images.new_tensor(each).view(3, 1, 1) for each in (processor.image_mean, processor.image_std))
+        sizes = (processor.patch_size, processor.merge_size, processor.temporal_patch_size)
+        return processor.patchify((images - mean) / std, *sizes)[0].flatten(0, 1)
+
+    def _embed(self, images: Tensor | None, instruction: str, text: str) -> Tensor:
+        side, count = self.image_size // self.processor.patch_size, 1 if images is None else len(images)
+        slots = "<|image_pad|>" * (side // self.processor.merge_size) ** 2
+        pieces = (
+            f"<|im_start|>system\n{instruction}<|im_end|>\n<|im_start|>user\n",
+            "" if images is None else f"<|vision_start|>{slots}<|vision_end|>",
+            text,
+            "<|im_end|>\n<|im_start|>assistant\n<|endoftext|>",
+        )
+        # The user's text stays text, even where it spells a special token.
+        encoded = (
+            self.tokenizer.encode(piece, add_special_tokens=False, split_special_tokens=i == 2)
+            for i, piece in enumerate(pieces)
+        )
+        tokens = torch.tensor([token for piece in encoded for token in piece], device=self.device).repeat(count, 1)
+        self.network.rope_deltas = None  # it would carry one call's positions into the next
+        pictures = {}
+        if images is not None:
+            pictures = {
+                "pixel_values": self.patches(images),
+                "image_grid_thw": tokens.new_tensor([[1, side, side]] * count),
+                "mm_token_type_ids": (tokens == self.network.config.image_token_id).int(),
+            }
+        return self.network(input_ids=tokens, use_cache=False, **pictures).last_hidden_state[:, -1].float()

@@ -1,0 +1,51 @@
+"""SEARLE, LinCIR and Pic2Word: the query is the text embedding of a prompt that holds the image as a word."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from cig_core.models.composers.base import TRUNCATED, EncoderModel, phrasings, text_direction
+from cig_core.models.inversion.inverter import Inverter
+from cig_core.models.inversion.prompts import Prompts
+from cig_core.retriever import BoundQuery, Request, Staged, unit
+
+
+@dataclass(frozen=True)
+class Preset:
+    joint: str  # "a photo of <word> <joint> <caption>"
+    phrasings: Callable[[tuple[str, ...]], list[str]]
+    pad_ratio: float | None = None
+
+
+PRESETS = {
+    "searle": Preset("that", phrasings, pad_ratio=1.25),
+    "lincir": Preset("that", phrasings),
+    "pic2word": Preset(",", lambda texts: [" and ".join(reversed(texts))]),
+}
+
+
+class Inversion(EncoderModel):
+    def __init__(self, inverter: Inverter, preset: str) -> None:
+        super().__init__(inverter.encoder)
+        self.inverter, self.preset = inverter, PRESETS[preset]
+        self.preprocessing = replace(self.preprocessing, pad_ratio=self.preset.pad_ratio)
+
+    def prompts(self, texts: tuple[str, ...]) -> list[Prompts]:
+        return [self.inverter.tower.prompts([text], self.preset.joint) for text in self.preset.phrasings(texts)]
+
+    def compose(self, prompts: list[Prompts], words: Tensor) -> Tensor:
+        return torch.stack([unit(self.inverter.tower.pooled(prompt, words)) for prompt in prompts]).mean(0)
+
+    def bind(self, request: Request) -> BoundQuery:
+        prompts = self.prompts(request.texts)
+        return BoundQuery(
+            Staged(self.inverter.words, partial(self.compose, prompts)),
+            guide=text_direction(self.encoder, request.texts),
+            notice=TRUNCATED if any(prompt.truncated for prompt in prompts) else "",
+        )
+
+    def weights_digest(self) -> str:
+        return self.inverter.digest()

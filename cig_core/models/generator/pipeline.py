@@ -1,0 +1,116 @@
+"""Stable Diffusion and SDXL, conditioned on a composed prompt.
+
+The denoising loop is ours because diffusers' pipelines run without gradients. It is tested against theirs.
+"""
+
+import copy
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from cig_core.data.preprocessing import resized
+from cig_core.digests import digest, module_digest
+from cig_core.errors import InputError
+from cig_core.models.inversion.inverter import Inverter
+from cig_core.retriever import Generators
+
+_PIXELS_AT_ONCE = 4 * 512 * 512
+_RECOMPUTE_ABOVE = 128  # for larger pictures, the backward pass recomputes each step to save memory
+
+
+@dataclass(frozen=True)
+class Condition:
+    sequence: Tensor  # (B, L, width)
+    pooled: Tensor  # (B, d); only SDXL reads it
+
+    def __getitem__(self, rows: slice) -> "Condition":
+        return Condition(self.sequence[rows], self.pooled[rows])
+
+
+class Pipeline:
+    def __init__(
+        self,
+        unet: Any,
+        vae: Any,
+        scheduler: Any,
+        inverters: Sequence[Inverter],
+        size: int,
+        steps: int,
+        guidance: float,
+        pad: int,
+    ) -> None:
+        self.device, self.autocast = inverters[0].encoder.device, inverters[0].encoder.autocast
+        self.unet, self.vae = (module.eval().requires_grad_(False).to(self.device) for module in (unet, vae))
+        self.scheduler, self.inverters = scheduler, inverters
+        self.size, self.steps, self.guidance, self.pad = size, steps, guidance, pad
+        self.xl = unet.config.addition_embed_type == "text_time"
+        widths = [inverter.tower.width for inverter in inverters]
+        if sum(widths) != unet.config.cross_attention_dim:
+            raise InputError(
+                f"the UNet reads prompts of width {unet.config.cross_attention_dim}, but the text towers give "
+                f"{' + '.join(map(str, widths))}; see --prompt-model"
+            )
+
+    def digest(self) -> str:
+        schedule = {key: value for key, value in self.scheduler.config.items() if not key.startswith("_")}
+        return digest(module_digest(self.unet, self.vae), schedule, [each.digest() for each in self.inverters])
+
+    def condition(self, images: Tensor, captions: Sequence[str]) -> Condition:
+        """The prompt "a photo of <image> that <caption>", with one caption for all images or one for each."""
+        states = []
+        for inverter in self.inverters:
+            words = inverter.words(resized(images, inverter.encoder.preprocessing.size))
+            states.append(inverter.tower.states(inverter.tower.prompts(captions, pad=self.pad), words))
+        sequence = torch.cat([state.penultimate if self.xl else state.last for state in states], dim=-1)
+        return Condition(sequence, states[-1].pooled)
+
+    def predict(self, latents: Tensor, timestep: Tensor, condition: Condition) -> Tensor:
+        extra = None
+        if self.xl:  # original size, crop corner, target size
+            sizes = latents.new_tensor([self.size, self.size, 0, 0, self.size, self.size])
+            extra = {"text_embeds": condition.pooled, "time_ids": sizes.expand(len(latents), -1)}
+        with self.autocast():
+            return self.unet(latents, timestep, condition.sequence, added_cond_kwargs=extra).sample.float()
+
+    def generate(self, condition: Condition, generators: Generators) -> Tensor:
+        """(B, 3, size, size) in [0, 1]. Each picture's randomness comes from its own generator alone."""
+        seeded = [torch.Generator().manual_seed(int(generator.integers(2**32))) for generator in generators]
+        chunk = max(1, _PIXELS_AT_ONCE // self.size**2)
+        parts = [self.denoise(condition[i : i + chunk], seeded[i : i + chunk]) for i in range(0, len(seeded), chunk)]
+        return torch.cat(parts)
+
+    def denoise(self, condition: Condition, generators: list[torch.Generator]) -> Tensor:
+        scheduler = copy.deepcopy(self.scheduler)  # it keeps state between steps
+        side = self.size // 2 ** (len(self.vae.config.block_out_channels) - 1)
+        scheduler.set_timesteps(self.steps, device=self.device)
+        shape = (1, self.unet.config.in_channels, side, side)
+        latents = torch.cat([torch.randn(shape, generator=generator) for generator in generators]).to(self.device)
+        latents = latents * scheduler.init_noise_sigma
+        options = {"generator": generators} if "generator" in inspect.signature(scheduler.step).parameters else {}
+        blank = self._blank(condition) if self.guidance > 1 else None
+        for timestep in scheduler.timesteps:
+            scaled = scheduler.scale_model_input(latents, timestep)
+            output = self._step(scaled, timestep, condition)
+            if blank is not None:
+                output = torch.lerp(self._step(scaled, timestep, blank), output, self.guidance)
+            latents = scheduler.step(output, timestep, latents, **options).prev_sample
+        with self.autocast():
+            decoded = self.vae.decode(latents / self.vae.config.scaling_factor).sample
+        return (decoded.float() / 2 + 0.5).clamp(0, 1)
+
+    def _step(self, latents: Tensor, timestep: Tensor, condition: Condition) -> Tensor:
+        if torch.is_grad_enabled() and self.size > _RECOMPUTE_ABOVE:
+            return checkpoint(self.predict, latents, timestep, condition, use_reentrant=False)
+        return self.predict(latents, timestep, condition)
+
+    def _blank(self, like: Condition) -> Condition:
+        """What guidance steers away from: zeros for SDXL, the empty prompt for SD."""
+        sequence = torch.zeros_like(like.sequence)
+        if not self.xl:
+            sequence = self.inverters[0].tower.empty(self.pad).last.expand_as(sequence)
+        return Condition(sequence, torch.zeros_like(like.pooled))

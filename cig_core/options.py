@@ -1,0 +1,38 @@
+"""Settings that are both a flag and a key of audit.toml. Each field declares how the program must treat it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.fields import FieldInfo
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+@dataclass(frozen=True)
+class Role:
+    panel: str  # under which --help lists it
+    may_change: bool  # a run may be resumed with another value
+    is_location: bool  # it may name a file or folder, which a hash of its content stands for
+
+
+def option(default: Any, panel: str, text: str, *, may_change: bool = False, **limits: Any) -> Any:
+    """`may_change` is for what cannot change a result beyond rounding."""
+    return _field(default, text, Role(panel, may_change, is_location=False), limits)
+
+
+def location(default: Any, panel: str, text: str) -> Any:
+    """An input that may move between a run and its resumption, its check or its serving. Its content must be hashed."""
+    return _field(default, text, Role(panel, may_change=True, is_location=True), {})
+
+
+def role(field: FieldInfo) -> Role:
+    return next(each for each in field.metadata if isinstance(each, Role))
+
+
+def _field(default: Any, text: str, declared: Role, limits: dict[str, Any]) -> Any:
+    field = Field(default=default, description=text, **limits)
+    field.metadata.append(declared)
+    return field

@@ -1,0 +1,201 @@
+"""Queries and images, as people and programs save them."""
+
+import json
+import os
+
+import numpy as np
+import openpyxl
+import pytest
+from PIL import Image
+
+from cig_core.credentials import redact
+from cig_core.data import pictures
+from cig_core.data.gallery import scan
+from cig_core.data.pictures import Picture
+from cig_core.data.queries import read_queries
+from cig_core.errors import InputError
+from tests.support.world import save
+
+ROWS = [
+    ["id", "reference", "text", "target"],
+    ["1", "007", 'is "red", café', "sub/b.png"],
+    ["2", "sub/b", "NA", "007|c"],
+]
+RECORDS = [dict(zip(ROWS[0], row, strict=True)) for row in ROWS[1:]]
+CSV = 'id,reference,text,target\n1,007,"is ""red"", café",sub/b.png\n2,sub/b,NA,007|c\n'
+EXPECTED = [("1", "007.png", ('is "red", café',), (2,)), ("2", "sub/b.png", ("NA",), (0, 1))]
+
+
+@pytest.fixture
+def read(tmp_path):
+    for i, name in enumerate(("007.png", "c.JPG", "sub/b.png")):
+        save(np.full((4, 4, 3), 50 * i), tmp_path / "gallery" / name)
+
+    def read_(content, name="queries.csv", **options):
+        if content is not None:
+            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        task = read_queries(tmp_path / name, scan(tmp_path / "gallery"), **options)
+        return [(query.id, query.reference_name, query.texts, query.targets) for query in task.queries]
+
+    return read_
+
+
+FORMS = {
+    "clean.csv": CSV,
+    "windows.csv": ("\ufeff" + CSV.replace("\n", "\r\n").replace("sub/", "SUB\\")),
+    "old-mac.csv": CSV.replace("\n", "\r"),
+    "utf16.txt": "\n".join("\t".join(row) for row in ROWS).encode("utf-16"),
+    "western.csv": CSV.encode("cp1252"),
+    "semicolons.csv": "sep=;\n" + "\n".join(";".join(row) + ";;" for row in ROWS),
+    "title.csv": "My audit, March\n\n,,,\n" + CSV.replace("\n2", "\n,,,\n\n2") + "\n\n",
+    "other-names.csv": CSV.replace("id,reference,text,target", " ID ,Reference Image,Caption,TARGETS"),
+    "pasted.csv": CSV.replace(", caf", ",\xa0caf"),
+    "numbers.csv": CSV.replace("1,007", "1,7.0").replace("007|", "7 | "),
+    "paths.csv": CSV.replace("1,007", "1,gallery/007.png"),
+    "list.json": json.dumps(
+        [RECORDS[0] | {"id": 1, "reference": 7}, RECORDS[1] | {"target": ["007", "c"], "notes": {"a": [{}]}}]
+    ),
+    "wrapped.json": json.dumps({"version": 1, "queries": RECORDS}, indent=2),
+    "lines.jsonl": "\n\n".join(map(json.dumps, RECORDS)),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_each_form_gives_the_clean_result(read, name):
+    assert read(FORMS[name], name) == EXPECTED
+
+
+def test_a_workbook(read, tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes on another sheet"])
+    sheet = book.create_sheet("Queries")
+    for row in (["A title"], [], ROWS[0], [1, 7, *ROWS[1][2:]], [], [2.0, *ROWS[2][1:]]):
+        sheet.append(row)
+    book.save(tmp_path / "queries.xlsx")
+    assert read(None, "queries.xlsx") == EXPECTED
+    sheet["D4"] = '=CONCAT("sub/", "b")'
+    book.save(tmp_path / "queries.xlsx")
+    with pytest.raises(InputError, match="row 4 has a formula with no saved value"):
+        read(None, "queries.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no queries found"),
+        ("1,007,red,c\n", 'needs the heading "reference"'),
+        ("reference,text,taget\n007,x,c\n", 'unknown column "taget" \\(did you mean "target"'),
+        ("reference,text,caption\n007,x,y\n", "could both be the text"),
+        ("reference,text,text\n007,x,y\n", "two columns"),
+        ("reference,text\n007,red, and long\n", "row 2: .* under no heading"),
+        ('reference,text\n007,"never closed\nc,x\n', "row 2: bad quoting"),
+        ("reference,text\n1.23E+11,x\n", "spreadsheet seems to have rounded"),
+        ("reference,target\n007,007\n", "--keep-reference"),
+        ("reference,target,exclude\n007,c,c\n", "both a target and excluded"),
+        ("reference,text\n007," + "x" * 5001, "more than 5,000 characters"),
+        ("reference,text\n007,красное\n".encode("cp1251"), "line 2: not utf-8 text"),
+        ('[{"reference": "007", "text": [["deep"]]}]', "nested too deeply"),
+        ('{"a":' * 100_000, "nested too deeply"),
+        ('[{"reference": "007", "reference": "c"}]', "repeats a key"),
+        ('[{"reference": "007"},\n]', "line 2: not valid JSON"),
+        (b"PK\x03\x04 broken", "not a readable xlsx"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_an_ambiguous_or_broken_file_names_the_cause(read, content, message):
+    with pytest.raises(InputError, match=message):
+        read(content)
+
+
+def test_an_encoding_can_be_named(read):
+    assert read("reference,text\n007,красное\n".encode("cp1251"), encoding="cp1251")[0][2] == ("красное",)
+
+
+def test_a_name_that_fits_two_images_is_refused(read, tmp_path):
+    save(np.zeros((4, 4, 3)), tmp_path / "gallery" / "c.png")
+    save(np.ones((4, 4, 3)), tmp_path / "007.png")
+    with pytest.raises(InputError, match=r'(?s)could be "c\.JPG" or "c\.png".*names both a gallery item and another'):
+        read("reference\nc\n007.png\n")
+
+
+def test_all_problems_are_listed_before_the_model_loads(cli, world):
+    world.ask("a,ref-0.png,x,item-0", "a,nowhere.png,x,item-01")
+    (world.gallery / "broken.jpg").write_bytes(b"not an image")
+    (world.gallery / "empty.png").touch()
+    ran = cli("run", world.flags("absent.py:make"))
+    assert ran.code == 2
+    for part in (
+        'queries.csv, row 2: target "item-0" is not in the gallery (did you mean "item-',
+        "already used",
+        "nowhere.png",
+        "broken.jpg",
+        "is empty",
+    ):
+        assert part in ran.err
+
+
+def test_a_truncated_image_is_named(cli, world):
+    path = world.gallery / "item-09.png"
+    path.write_bytes(path.read_bytes()[:100])
+    ran = cli("run", world.flags())
+    assert (ran.code, "item-09.png: not a readable image" in ran.err) == (2, True)
+
+
+def test_a_gallery_has_nested_folders_and_no_stray_files(tmp_path):
+    for name in ("b/deep/x.WEBP", "a.JPEG", ".hidden/y.png", "__MACOSX/z.png"):
+        save(np.zeros((4, 4, 3)), tmp_path / name)
+    for name in (".DS_Store", "._a.JPEG", "Thumbs.db", "notes.txt"):
+        (tmp_path / name).write_bytes(b"\0")
+    os.symlink(tmp_path, tmp_path / "b" / "loop")
+    assert scan(tmp_path).ids == ["a.JPEG", "b/deep/x.WEBP"]
+    (tmp_path / "phone.HEIC").touch()
+    with pytest.raises(InputError, match="not supported"):
+        scan(tmp_path)
+
+
+def palette(transparent):
+    image = Image.new("P", (4, 4), 1)
+    image.putpalette([0, 0, 0, 10, 20, 30])
+    image.info = {"transparency": 1} if transparent else {}
+    return image
+
+
+@pytest.mark.parametrize(
+    ("name", "image", "colour"),
+    [
+        ("grey.png", Image.new("L", (4, 4), 90), (90, 90, 90)),
+        ("deep.png", Image.new("I;16", (4, 4), 90 * 257), (90, 90, 90)),
+        ("deep.tif", Image.new("I;16", (4, 4), 90 * 257), (90, 90, 90)),
+        ("clear.png", Image.new("RGBA", (4, 4), (9, 9, 9, 0)), (255, 255, 255)),
+        ("half.png", Image.new("LA", (4, 4), (0, 51)), (204, 204, 204)),
+        ("palette.png", palette(False), (10, 20, 30)),
+        ("clear-palette.png", palette(True), (255, 255, 255)),
+        ("print.jpg", Image.new("CMYK", (4, 4), (0, 255, 255, 0)), (255, 0, 0)),
+    ],
+)
+def test_images_are_read_as_a_viewer_shows_them(tmp_path, name, image, colour):
+    image.save(tmp_path / name)
+    assert Picture(tmp_path / name).load().getpixel((1, 1)) == colour
+
+
+def test_exif_rotation(tmp_path):
+    image, exif = Image.new("RGB", (4, 2)), Image.Exif()
+    image.putpixel((0, 0), (255, 0, 0))
+    exif[0x0112] = 6  # turn clockwise to view
+    image.save(tmp_path / "turned.png", exif=exif)
+    upright = Picture(tmp_path / "turned.png").load()
+    assert (upright.size, upright.getpixel((1, 0))) == ((2, 4), (255, 0, 0))
+
+
+def test_the_limits_on_an_image(tmp_path, monkeypatch):
+    monkeypatch.setattr(pictures, "MAX_PIXELS", 1000)
+    for size, message in (((40, 40), "more than 1,000 pixels"), ((500, 1), "200 times")):
+        Image.new("1", size).save(tmp_path / "odd.png")
+        assert message in Picture(tmp_path / "odd.png").problem()
+
+
+def test_credentials_are_hidden(monkeypatch):
+    monkeypatch.setenv("SERVICE_TOKEN", "swordfish-1")
+    text = redact("swordfish-1 https://ann:pw0@host/a?sig=pw1 Bearer pw2 {'api_key': 'pw3'} but not this")
+    assert not any(secret in text for secret in ("swordfish", "pw0", "pw1", "pw2", "pw3"))
+    assert text.endswith("but not this")

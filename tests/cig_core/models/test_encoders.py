@@ -1,0 +1,155 @@
+"""Loaders, preprocessing and the fast paths, against the libraries' own code."""
+
+import numpy as np
+import open_clip
+import pytest
+import timm
+import torch
+import transformers
+from PIL import Image
+from safetensors.torch import save_file
+
+from cig_core.data.preprocessing import Preprocessing
+from cig_core.errors import InputError
+from cig_core.models.composers.simple import Sum, TextOnly
+from cig_core.models.encoders import load_encoder, shortcuts
+from cig_core.models.inversion.prompts import TextTower
+from cig_core.retriever import Request
+from tests.support import tiny
+
+CPU = torch.device("cpu")
+STANDARD = [torch.tensor(each).view(3, 1, 1) for each in (open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD)]
+
+
+def stock(model, images):
+    return model.encode_image((images - STANDARD[0]) / STANDARD[1])
+
+
+def photo(rng, width=301, height=230):
+    return Image.fromarray(rng.integers(256, size=(23, 30, 3), dtype=np.uint8)).resize((width, height))
+
+
+def published(name, **options):
+    try:
+        return load_encoder(name, None, CPU, **options)
+    except InputError as error:
+        if not any(word in str(error).lower() for word in ("download", "hub", "connect")):
+            raise
+        pytest.skip(f"the hub refused {name}")
+
+
+@pytest.mark.parametrize("mode", ["shortest", "squash", "longest"])
+@pytest.mark.parametrize("size", [(301, 230), (47, 200), (20, 21)])
+def test_preprocessing_equals_open_clips(mode, size, rng):
+    theirs = open_clip.image_transform(32, is_train=False, mean=(0, 0, 0), std=(1, 1, 1), resize_mode=mode)
+    image = photo(rng, *size)
+    assert torch.equal(Preprocessing(32, mode)(image), theirs(image))
+
+
+def test_targetpad_pads_long_images_only():
+    pixels = Preprocessing(80, pad_ratio=1.25)(Image.new("RGB", (100, 40), "white"))  # to 100×80
+    assert pixels[0, :, 40].tolist() == [0] * 20 + [1] * 40 + [0] * 20
+    assert Preprocessing(80, pad_ratio=1.25)(Image.new("RGB", (100, 90), "white")).min() == 1
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("quick_gelu", [False, True])
+def test_shortcuts_equal_the_stock_model_and_its_gradient(tmp_path, monkeypatch, quick_gelu, onednn):
+    monkeypatch.setattr(shortcuts, "prefers_onednn", lambda: onednn and torch.backends.mkldnn.is_available())
+    model = tiny.clip(tmp_path / "clip", quick_gelu=quick_gelu)
+    encoder = load_encoder(str(tmp_path / "clip"), None, CPU)
+    assert encoder.shortcut
+    assert TextTower(encoder).shortcut
+    images = torch.rand(5, 3, 16, 16)
+    torch.testing.assert_close(encoder.encode_image(images), stock(model, images))
+    images.requires_grad_()
+    ours, theirs = (
+        torch.autograd.grad(f.sum(), images)[0] for f in (encoder.encode_image(images), stock(model, images))
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "vision", [{"pool_type": "avg"}, {"ls_init_value": 0.5}, {"layers": (1, 1, 1, 1), "image_size": 32}]
+)
+def test_other_architectures_keep_the_stock_code(tmp_path, vision):
+    model = tiny.clip(tmp_path / "clip", **vision)
+    encoder = load_encoder(str(tmp_path / "clip"), None, CPU)
+    assert encoder.shortcut is None
+    images = torch.rand(2, 3, *[vision.get("image_size", 16)] * 2)
+    torch.testing.assert_close(encoder.encode_image(images), stock(model, images))
+
+
+def test_a_shortcut_that_disagrees_is_dropped(tmp_path, monkeypatch):
+    tiny.clip(tmp_path / "clip", quick_gelu=True)
+    monkeypatch.setattr(shortcuts, "_QUICK", 1.6)
+    assert load_encoder(str(tmp_path / "clip"), None, CPU).shortcut is None
+
+
+def test_bf16_is_close_but_is_another_function(tmp_path):
+    model, images = tiny.clip(tmp_path / "clip"), torch.rand(4, 3, 16, 16)
+    rough = load_encoder(str(tmp_path / "clip"), None, CPU, "bf16").encode_image(images)
+    assert 1e-4 < (rough - stock(model, images)).norm() / rough.norm() < 3e-2
+
+
+def test_openais_tag_gets_quick_gelu_on_the_real_architecture(tmp_path, monkeypatch):
+    model = open_clip.create_model("ViT-B-32-quickgelu").eval().requires_grad_(False)
+    save_file(model.state_dict(), checkpoint := tmp_path / "weights.safetensors")
+    monkeypatch.setattr("open_clip.factory.download_pretrained", lambda *_, **__: str(checkpoint))
+    images = torch.rand(1, 3, 224, 224)
+    for name, weights in (("ViT-B/32", None), ("ViT-B-32-quickgelu", str(checkpoint))):
+        encoder = load_encoder(name, weights, CPU)
+        assert encoder.shortcut
+        torch.testing.assert_close(encoder.encode_image(images), stock(model, images), atol=1e-4, rtol=1e-4)
+
+
+def test_missing_weights_are_an_error(tmp_path):
+    tiny.clip(tmp_path / "clip")
+    (tmp_path / "clip" / "phi.pt").unlink()
+    (tmp_path / "clip" / "open_clip_model.safetensors").unlink()
+    with pytest.raises(InputError, match="could not be loaded"):
+        load_encoder(str(tmp_path / "clip"), None, CPU)
+    with pytest.raises(InputError, match='did you mean "ViT-B-32"'):
+        load_encoder("ViT-B32", None, CPU)
+
+
+def test_sum_and_text_only(tmp_path):
+    model, images = tiny.clip(tmp_path / "clip"), torch.rand(2, 3, 16, 16)
+    encoder, request = load_encoder(str(tmp_path / "clip"), None, CPU), Request(("is red",), images[0])
+    text = model.encode_text(open_clip.tokenize("is red"), normalize=True)
+    expected = torch.nn.functional.normalize(stock(model, images)) + 2 * text
+    torch.testing.assert_close(Sum(encoder, 2).bind(request).vectors(images), expected)
+    assert TextOnly(encoder).bind(request).h is None
+
+
+def test_a_transformers_classifier_gives_its_class_token_not_a_random_pooler(tmp_path):
+    config = transformers.ViTConfig(
+        hidden_size=8, num_hidden_layers=1, num_attention_heads=2, image_size=16, patch_size=8
+    )
+    model = transformers.ViTForImageClassification(config).eval()
+    model.save_pretrained(tmp_path)
+    transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(tmp_path)
+    images = torch.rand(2, 3, 16, 16)
+    expected = model.vit(2 * images - 1).last_hidden_state[:, 0]
+    torch.testing.assert_close(load_encoder(str(tmp_path), None, CPU).encode_image(images), expected)
+
+
+def test_published_dinov2(rng):
+    encoder, image = published("facebook/dinov2-small"), photo(rng)
+    inputs = transformers.AutoImageProcessor.from_pretrained("facebook/dinov2-small")(image, return_tensors="pt")
+    expected = transformers.AutoModel.from_pretrained("facebook/dinov2-small")(**inputs).pooler_output
+    assert torch.cosine_similarity(encoder.encode_image(encoder.preprocessing(image)[None]), expected) > 0.995
+
+
+def test_published_timm_resnet(rng):
+    encoder, image = published("timm/resnet18.a1_in1k"), photo(rng)
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+    expected = model(timm.data.create_transform(**timm.data.resolve_model_data_config(model))(image)[None])
+    torch.testing.assert_close(encoder.encode_image(encoder.preprocessing(image)[None]), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_published_default_tells_red_from_blue():
+    encoder = published("ViT-B-32")
+    images = torch.stack([encoder.preprocessing(Image.new("RGB", (64, 64), name)) for name in ("red", "blue")])
+    texts = torch.nn.functional.normalize(encoder.encode_text(["the colour red", "the colour blue"]))
+    assert (encoder.encode_image(images) @ texts.T).argmax(1).tolist() == [0, 1]

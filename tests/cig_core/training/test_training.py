@@ -1,0 +1,90 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from cig_core.demo import FILES
+from cig_core.models.inversion.network import load_network
+from cig_core.training.keywords import Masked, mask
+
+UNET = "unet/diffusion_pytorch_model.safetensors"
+
+
+@pytest.fixture
+def train(cli, tmp_path):
+    files = sorted((FILES / "gallery").iterdir())[::16]
+    rows = [
+        f"{file},a {colour} {garment} that is {pattern}"
+        for file in files
+        for garment, colour, pattern in [file.stem.split("-")]
+    ]
+    (tmp_path / "pairs.csv").write_text("\n".join(["image,caption", *rows]))
+    return lambda out, flags: cli(
+        "train --model demo --batch-size 4 --data", tmp_path / "pairs.csv", "--out", tmp_path / out, flags
+    )
+
+
+@pytest.mark.parametrize(
+    ("caption", "keyword", "rest"),
+    [
+        ("a red car parked on the street", "a red car", "parked on the street"),
+        ("A photo of two small dogs playing in the snow.", "two small dogs", "playing in the snow"),
+        ("a blue dress that is striped", "a blue dress", "is striped"),
+        ("running quickly", "", "running quickly"),
+        ("", "", ""),
+    ],
+)
+def test_keyword_masking(caption, keyword, rest):
+    assert mask(caption) == Masked(keyword, rest)
+
+
+def test_only_cross_attention_keys_and_values_move(train, tmp_path):
+    assert train("out", "--steps 2 --learning-rate 0.01").code == 0
+    before, after = load_file(FILES / "generator" / UNET), load_file(tmp_path / "out" / UNET)
+    moved = {name for name in before if not torch.equal(before[name].float(), after[name])}
+    assert moved == {name for name in before if name.endswith(("attn2.to_k.weight", "attn2.to_v.weight"))} != set()
+
+
+@pytest.mark.parametrize(("part", "file"), [("generator", UNET), ("inversion", "inversion.safetensors")])
+def test_a_resumed_run_equals_an_unbroken_one(train, tmp_path, part, file):
+    for out, steps in (("whole", 4), ("broken", 2), ("broken", 4)):
+        assert train(out, f"--part {part} --steps {steps} --learning-rate 0.01").code == 0
+    torch.testing.assert_close(
+        load_file(tmp_path / "broken" / file), load_file(tmp_path / "whole" / file), atol=0, rtol=0
+    )
+    assert "other data, weights or settings" in train("broken", f"--part {part} --steps 5 --seed 1").err
+
+
+def test_a_second_process_adds_its_gradient(train, tmp_path):
+    """The first process draws what a lone one draws, so the weights can differ only by the second's batch."""
+    assert train("alone", "--steps 1 --learning-rate 0.01").code == 0
+    launch = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    command = "--local-addr 127.0.0.1 -m cig_audit train --model demo --batch-size 4 --steps 1 --learning-rate 0.01"
+    words = [sys.executable, *launch.split(), *command.split(), "--data", "pairs.csv", "--out", "two"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    subprocess.run(words, cwd=tmp_path, env=os.environ | loopback, check=True, timeout=300)
+    alone, two = (load_file(tmp_path / out / UNET) for out in ("alone", "two"))
+    # Adam's first step moves each weight by the learning rate, along its gradient's sign.
+    turned = torch.cat([(alone[name] - two[name]).abs().flatten() > 0.01 for name in alone if "attn2.to_v" in name])
+    assert 0.05 < turned.float().mean() < 0.5
+
+
+def test_a_trained_inversion_network_retrieves(train, cli, tmp_path):
+    def recall(out, steps):
+        train(out, f"--part inversion --steps {steps} --batch-size 16 --learning-rate 0.002")
+        path = tmp_path / out / "inversion.safetensors"
+        assert load_network(path)[0].widths == (64, 64)
+        return cli("evaluate --model demo --composer inversion --json --subset 50 --inversion-weights", path).json()[
+            "Recall@10"
+        ]
+
+    assert recall("long", 60) > recall("short", 1) + 0.15
+
+
+def test_missing_images_and_captions_are_listed(cli, world):
+    (world.gallery / "item-00.txt").write_text("a cat")
+    ran = cli("train --model demo --data", world.gallery, "--out", world.root / "out")
+    assert (ran.code, "11 problems" in ran.err, "item-01.txt" in ran.err) == (2, True, True)
