@@ -1,6 +1,7 @@
-"""Image-only encoders from transformers."""
+"""Encoders from transformers, with one tower or two."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,19 @@ from torch import Tensor
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.errors import InputError
 from cig_core.models.encoders.base import Encoder
+
+
+class TwoTowerEncoder(Encoder):
+    reads_text = True
+    tokenizer: Any
+
+    def encode_text(self, texts: Sequence[str]) -> Tensor:
+        tokens = self.tokenizer(list(texts), padding="max_length", truncation=True, return_tensors="pt")
+        with self.autocast():
+            return self.module.get_text_features(**tokens.to(self.device)).pooler_output.float()
+
+    def truncates(self, text: str) -> bool:
+        return len(self.tokenizer(text).input_ids) > self.tokenizer.model_max_length
 
 
 def load_whole(kind: Any, name: str, dtype: torch.dtype) -> Any:
@@ -59,4 +73,8 @@ def load(name: str, pretrained: str | None, size: int | None, device: torch.devi
     interpolation = Image.Resampling(int(processor.resample)).name
     preprocessing = Preprocessing(size or native, "shortest" if shortest else "squash", interpolation, share)
     mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0.0], [1.0])
+    if both_towers:
+        encoder = TwoTowerEncoder(model, forward, preprocessing, mean, std, device, precision)
+        encoder.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        return encoder
     return Encoder(model, forward, preprocessing, mean, std, device, precision)
