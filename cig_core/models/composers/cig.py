@@ -13,7 +13,7 @@ from cig_core.errors import InputError
 from cig_core.models.composers.base import phrasings
 from cig_core.models.composers.inversion import Inversion
 from cig_core.models.generator.pipeline import Pipeline
-from cig_core.retriever import BoundQuery, Generators, Model, Request, fixed_generators, unit
+from cig_core.retriever import BoundQuery, Generators, Model, Request, Staged, fixed_generators, unit
 
 HELD_CONSTANT = "gradients treat the pseudo-target as a constant"
 
@@ -29,6 +29,7 @@ class Cig(Model):
         if base.ranks_only:
             raise InputError("CIG adds to a query vector, and this retriever returns only ranked ids")
         self.base, self.pipeline, self.fusion, self.weight = base, pipeline, fusion, weight
+        self.reader = base  # embeds the pseudo-target, which is clean: a student takes the place of `base` alone
         self.frozen, self.through_generator = frozen, through_generator
         self.image_size, self.device, self.pixels = base.image_size, base.device, base.pixels
         self.thread_safe = base.thread_safe
@@ -60,14 +61,14 @@ class Cig(Model):
         own, other, finish = self._parts(base, request)
         bound = replace(base, w=None, pseudo_target=shown)
         if self.frozen:
-            added = self.weight * other(resized(shown[None], self.image_size), fixed_generators(1))
+            added = self.weight * other(resized(shown[None], self.reader.image_size), fixed_generators(1))
             if self.fusion == "token":  # the text tower stands between the frozen part and the query vector
                 return replace(bound, h=lambda images, g: finish(own(images, g) + added), conditional=True)
             return replace(bound, h=own, w=added[0], conditional=True)
 
         def h(images: Tensor, generators: Generators) -> Tensor:
             generators = list(generators)
-            pseudo = resized(generate(images, generators), self.image_size)
+            pseudo = resized(generate(images, generators), self.reader.image_size)
             return finish(own(images, generators) + self.weight * other(pseudo, generators))
 
         return replace(bound, h=h, approximation="" if self.through_generator else HELD_CONSTANT)
@@ -75,22 +76,24 @@ class Cig(Model):
     def _parts(self, base: BoundQuery, request: Request) -> tuple["_Part", "_Part", Callable[[Tensor], Tensor]]:
         """The paper's Table 7. The query is finish(own(reference) + λ other(pseudo-target))."""
         if self.fusion == "token":
-            inversion = self.base
+            inversion, reader = self.base, self.reader
             assert isinstance(inversion, Inversion)
+            assert isinstance(reader, Inversion)
             prompts = inversion.prompts(request.texts)
 
-            def words(images: Tensor, _: Generators) -> Tensor:
-                return inversion.inverter.words(images)
+            def finish(total: Tensor) -> Tensor:
+                return inversion.compose(prompts, total / (1 + self.weight))
 
-            return words, words, lambda total: inversion.compose(prompts, total / (1 + self.weight))
+            return Staged(inversion.inverter.words), Staged(reader.inverter.words), finish
 
-        def composed(images: Tensor, generators: Generators) -> Tensor:
-            return unit(base.vectors(images, generators))
-
-        def pictured(images: Tensor, _: Generators) -> Tensor:
-            return unit(self.base.embed_gallery(images))
-
-        return composed, composed if self.fusion == "text" else pictured, lambda total: total
+        if self.fusion == "image":
+            return _composed(base), Staged(self.reader.embed_gallery, unit), lambda total: total
+        reading = base if self.reader is self.base else self.reader.bind(request)
+        return _composed(base), _composed(reading), lambda total: total
 
 
 _Part = Callable[[Tensor, Generators], Tensor]
+
+
+def _composed(query: BoundQuery) -> _Part:
+    return lambda images, generators: unit(query.vectors(images, generators))

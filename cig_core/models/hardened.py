@@ -1,0 +1,151 @@
+"""Puts a student in the place of a retriever's image tower, on the query side only."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from cig_core.connectors.plugins import Plugin
+from cig_core.data.linear_resize import LinearResize
+from cig_core.data.preprocessing import Preprocessing, resized
+from cig_core.digests import digest
+from cig_core.errors import InputError, QueryError
+from cig_core.models.composers.cig import Cig
+from cig_core.models.composers.inversion import Inversion
+from cig_core.models.composers.simple import ImageOnly, TextOnly
+from cig_core.models.encoders.base import Encoder
+from cig_core.models.inversion.inverter import Inverter
+from cig_core.models.students import Student
+from cig_core.retriever import BoundQuery, Model, Request, Staged, unit
+
+_PROBE_TEXTS = ("is red", "has long sleeves and no collar", "a photo of two dogs")
+_LARGEST_ROUNDING = 1e-3
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """The image tower that a student learns from."""
+
+    features: Callable[[Tensor], Tensor]  # the model's own input (B, 3, S, S) -> (B, d), not normalised
+    fingerprint: str  # the same for every composer and precision
+    framing: Preprocessing  # which part of a picture it looks at
+
+
+def teacher_of(model: Model) -> Teacher:
+    """Raises InputError for a retriever that cannot be hardened."""
+    if isinstance(model, Cig):
+        if model.frozen:
+            raise InputError("cig-frozen makes its pseudo-target outside the noise, so it cannot be hardened; use cig")
+        return teacher_of(model.base)
+    if isinstance(model, TextOnly):
+        raise InputError("the text composer ignores the picture, so it has nothing to harden")
+    if isinstance(model, ImageOnly | Inversion):
+        return Teacher(model.encoder.encode_image, _fingerprint(model.encoder), model.preprocessing)
+    if isinstance(model, Plugin) and hasattr(model.own, "embed_query"):
+        _require_image_only(model)
+        features = partial(_embed_query, model, _PROBE_TEXTS[0])
+        return Teacher(features, model.weights_digest(), Preprocessing(model.image_size))
+    raise InputError(
+        "this retriever has no image embedding for a student to learn. The composers image, sum, inversion and cig "
+        "can be hardened, and so can a --retriever with embed_query"
+    )
+
+
+def hardened(model: Model, student: Student) -> "Hardened":
+    teacher = teacher_of(model)
+    if teacher.fingerprint != student.teacher:
+        raise InputError(
+            f"the student learnt from another teacher ({student.card.teacher_name}, fingerprint "
+            f"{student.teacher[:12]}), and this one's is {teacher.fingerprint[:12]}. Give the model that it learnt "
+            "from, or run `cig-audit harden` on this one"
+        )
+    return Hardened(model, student, teacher.framing)
+
+
+class Hardened(Model):
+    """`bind` takes the student's input. The gallery is still embedded by the original, from its own input."""
+
+    def __init__(self, original: Model, student: Student, framing: Preprocessing) -> None:
+        self.original, self.student, self.resize = original, student, LinearResize(framing, student.size)
+        self.image_size, self.device, self.uses_text = student.size, original.device, original.uses_text
+        self.query_side = _with_student(original, student)
+        self.thread_safe = self.query_side.thread_safe
+
+    def preprocess(self, image: Image.Image) -> Tensor:
+        return self.resize(image)
+
+    def embed_gallery(self, images: Tensor) -> Tensor:
+        return self.original.embed_gallery(resized(images, self.original.image_size))
+
+    def bind(self, request: Request) -> BoundQuery:
+        return self.query_side.bind(request)
+
+    def weights_digest(self) -> str:
+        return digest(self.original.weights_digest(), self.student.digest())
+
+    def gallery_digest(self) -> str:
+        return digest(self.original.gallery_digest(), repr(self.resize))
+
+
+def _fingerprint(encoder: Encoder) -> str:
+    return digest(encoder.digest(), encoder.preprocessing.size)
+
+
+def _embed_query(plugin: Plugin, text: str, images: Tensor) -> Tensor:
+    h = plugin.bind(Request((text,), images[0])).h
+    assert h is not None
+    return h(images, ())
+
+
+@torch.no_grad()
+def _require_image_only(plugin: Plugin) -> None:
+    shape = (2, 3, plugin.image_size, plugin.image_size)
+    probe = torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(plugin.device)
+    try:
+        first, *others = (unit(_embed_query(plugin, text, probe)) for text in _PROBE_TEXTS)
+    except QueryError as error:
+        raise InputError(f"{plugin.spec} cannot be hardened: {error}") from error
+    if any((other - first).norm(dim=1).max() > _LARGEST_ROUNDING for other in others):
+        raise InputError(
+            f"{plugin.spec} cannot be hardened: its embed_query depends on the text, or is random, and a student sees "
+            "only the picture. Return the image's embedding from embed_query, and the text's from text_vector"
+        )
+
+
+def _with_student(model: Model, student: Student) -> Model:
+    """A shallow copy of `model`, good only for `bind`."""
+    twin = copy.copy(model)
+    twin.image_size = student.size
+    if isinstance(twin, Cig):
+        assert twin.pipeline is not None
+        twin.base, twin.pipeline = _with_student(twin.base, student), copy.copy(twin.pipeline)
+        twin.pipeline.inverters = [_inverter_with_student(each, student) for each in twin.pipeline.inverters]
+    elif isinstance(twin, Inversion):
+        twin.inverter = _inverter_with_student(twin.inverter, student)
+    elif isinstance(twin, ImageOnly):
+        twin.encoder = _encoder_with_student(twin.encoder, student)
+    else:
+        assert isinstance(model, Plugin)
+        twin.bind = lambda request: replace(model.bind(request), h=Staged(student))  # type: ignore[method-assign]
+        twin.thread_safe = True  # h no longer runs the user's code
+    return twin
+
+
+def _inverter_with_student(inverter: Inverter, student: Student) -> Inverter:
+    """A generator may read the picture through other models too. Those get the noisy picture, enlarged."""
+    if _fingerprint(inverter.encoder) != student.teacher:
+        return inverter
+    twin = copy.copy(inverter)
+    twin.encoder = _encoder_with_student(inverter.encoder, student)
+    return twin
+
+
+def _encoder_with_student(encoder: Encoder, student: Student) -> Encoder:
+    twin = copy.copy(encoder)
+    twin.encode_image = student  # type: ignore[method-assign]
+    twin.preprocessing = replace(encoder.preprocessing, size=student.size)
+    return twin

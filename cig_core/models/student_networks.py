@@ -1,0 +1,94 @@
+"""The networks that a student can be. Their layers' names and shapes are part of the stored format."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+from cig_core.errors import InputError
+
+_GREY, _CONTRAST = 0.45, 0.25  # about the mean and the standard deviation of photographs
+
+
+@dataclass(frozen=True)
+class Architecture:
+    body: Callable[[bool], nn.Sequential]  # given whether to start from published weights; it gives a feature map
+    width: int  # that map's channels
+    size: int  # the input's side, unless the user chooses another
+    learning_rate: float
+
+
+def _resnet(name: str, pretrained: bool) -> nn.Sequential:
+    import timm
+
+    try:
+        net = timm.create_model(name, pretrained=pretrained)
+    except Exception as error:  # timm raises many types for a failed download
+        raise InputError(f"could not load {name}, which the student starts from: {error}") from error
+    return nn.Sequential(*list(net.children())[:-2])  # all but the pooling and the classifier
+
+
+def _tiny(_: bool) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for inputs, outputs, stride in ((3, 32, 2), (32, 32, 1), (32, 64, 2), (64, 128, 2)):
+        layers += [nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+    return nn.Sequential(*layers)
+
+
+ARCHITECTURES = {
+    "resnet18": Architecture(partial(_resnet, "resnet18.a1_in1k"), width=512, size=64, learning_rate=1.5e-3),
+    "tiny": Architecture(_tiny, width=128, size=32, learning_rate=1e-2),
+}
+
+
+class StudentNetwork(nn.Module):
+    """Estimates how the teacher's unit feature departs from the usual one, and the feature's length."""
+
+    centre: Tensor  # (d,): the mean of the teacher's unit features
+    spread: Tensor  # their mean distance from it
+    length: Tensor  # the features' mean length
+    codebook: Tensor  # (codes, d): typical unit features
+
+    def __init__(self, architecture: str, dimension: int, codes: int, pretrained: bool = False) -> None:
+        super().__init__()
+        kind = ARCHITECTURES[architecture]
+        self.body = kind.body(pretrained).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.head = nn.Sequential(nn.BatchNorm1d(kind.width), nn.Linear(kind.width, dimension + 1))
+        self.register_buffer("centre", torch.zeros(dimension))
+        self.register_buffer("spread", torch.ones(()))
+        self.register_buffer("length", torch.ones(()))
+        self.register_buffer("codebook", torch.zeros(codes, dimension))
+
+    def estimate(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The departure (B, d), in units of `spread`, and the logarithm (B,) of the length over the usual one."""
+        pixels = ((images - _GREY) / _CONTRAST).to(next(self.body.parameters()).dtype)
+        pooled = self.body(pixels.contiguous(memory_format=torch.channels_last)).float().mean(dim=(2, 3))
+        with torch.autocast(images.device.type, enabled=False):
+            outputs = self.head(pooled) / len(self.centre) ** 0.5
+        return outputs[:, :-1], outputs[:, -1]
+
+    def likeness(self, departures: Tensor) -> Tensor:
+        """(B, codes): the cosine between each departure and each code's."""
+        return F.normalize(departures, dim=1) @ F.normalize(self.codebook - self.centre, dim=1).T
+
+    def forward(self, images: Tensor) -> Tensor:
+        departures, log_length = self.estimate(images)
+        direction = F.normalize(self.centre + self.spread * departures, dim=1)
+        return direction * self.length * log_length.exp()[:, None]
+
+    def freeze(self, dtype: torch.dtype) -> "StudentNetwork":
+        """Ends training. Each batch norm is folded into the convolution before it, and the body takes `dtype`."""
+        self.eval()
+        for module in list(self.body.modules()):
+            children = list(module.named_children())
+            for (name, layer), (next_name, following) in pairwise(children):
+                if isinstance(layer, nn.Conv2d) and isinstance(following, nn.BatchNorm2d):
+                    setattr(module, name, fuse_conv_bn_eval(layer, following))
+                    setattr(module, next_name, nn.Identity())
+        self.body.to(dtype=dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return self.requires_grad_(False)

@@ -1,0 +1,113 @@
+"""A student stands in for an image tower under noise. On disk it is a folder: its weights, and a card in JSON."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Literal
+
+import safetensors.torch
+import torch
+from PIL import Image
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from torch import Tensor
+
+from cig_core.digests import digest
+from cig_core.errors import InputError
+from cig_core.models.student_networks import ARCHITECTURES, StudentNetwork
+
+FORMAT_VERSION = 1
+CARD, WEIGHTS = "student.json", "student.safetensors"
+DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
+
+
+class Card(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    format_version: int = FORMAT_VERSION
+    architecture: str
+    precision: Literal["float32", "bf16"]
+    size: int = Field(gt=0, le=4096)
+    sigma: float = Field(gt=0)
+    dimension: int = Field(gt=0)
+    codes: int = Field(gt=0)
+    teacher: str  # its fingerprint
+    teacher_name: str
+    weights_sha256: str
+    recipe: str  # a digest of the pictures and the settings that made it
+    summary: str  # how well it matches its teacher
+    pictures: list[str]  # the `picture_hash` of each that it was trained on
+
+
+def picture_hash(picture: Image.Image) -> str:
+    """Of the decoded pixels, so that a copy under another name or in another lossless format has the same."""
+    return hashlib.sha256(f"{picture.size}".encode() + picture.convert("RGB").tobytes()).hexdigest()[:16]
+
+
+class Student:
+    """Noisy (B, 3, size, size) -> (B, d), the teacher's image feature for the clean pictures, with its length."""
+
+    def __init__(self, card: Card, network: StudentNetwork) -> None:
+        self.card, self.network = card, network
+        self.sigma, self.size, self.precision = card.sigma, card.size, card.precision
+        self.teacher, self.architecture, self.summary = card.teacher, card.architecture, card.summary
+        self.training_pictures = len(card.pictures)
+        self._hashes = frozenset(card.pictures)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        if images.shape[1:] != (3, self.size, self.size):
+            raise ValueError(f"the student takes (B, 3, {self.size}, {self.size}), not {tuple(images.shape)}")
+        with torch.autocast(images.device.type, enabled=False):  # its precision is its own
+            return self.network(images)
+
+    def saw(self, picture: Image.Image) -> bool:
+        return picture_hash(picture) in self._hashes
+
+    def digest(self) -> str:
+        return digest(self.card.weights_sha256, self.architecture, self.precision, self.size)
+
+
+def load_student(folder: Path, device: torch.device) -> Student:
+    card = read_card(folder)
+    path = folder / WEIGHTS
+    weights = _read(path)
+    if hashlib.sha256(weights).hexdigest() != card.weights_sha256:
+        raise InputError(f"{path} is damaged, or belongs to another {CARD}; copy the student's folder again")
+    try:
+        with torch.random.fork_rng(devices=[]):
+            network = StudentNetwork(card.architecture, card.dimension, card.codes).freeze(DTYPES[card.precision])
+        network.load_state_dict(safetensors.torch.load(weights))
+    except (RuntimeError, safetensors.SafetensorError) as error:
+        raise InputError(f"{path} does not hold the network that {CARD} describes: {str(error)[:300]}") from error
+    return Student(card, network.to(device))
+
+
+def read_card(folder: Path) -> Card:
+    path = folder / CARD
+    if not path.is_file():
+        raise InputError(f"{folder} holds no {CARD}; give the --out of a `cig-audit harden` that has finished")
+    try:
+        values = json.loads(_read(path))
+        version = values["format_version"]
+        card = Card.model_validate(values) if version == FORMAT_VERSION else None
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{path} is damaged: {first['loc'][0]}: {first['msg']}") from error
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged: it is not a JSON object with a format_version") from error
+    if card is None:
+        raise InputError(f"{path} has format {version}, and this cig-audit reads {FORMAT_VERSION}; upgrade cig-audit")
+    if card.architecture not in ARCHITECTURES:
+        raise InputError(f'{path}: this cig-audit has no student called "{card.architecture}"; upgrade cig-audit')
+    return card
+
+
+def serialised(network: StudentNetwork) -> bytes:
+    """The content of the weights file, for a frozen network."""
+    return safetensors.torch.save({name: value.cpu().contiguous() for name, value in network.state_dict().items()})
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror})") from error
