@@ -21,7 +21,7 @@ from cig_audit.prepare.inputs import read_inputs, read_shelf
 from cig_audit.prepare.probe import probe, same_answers
 from cig_audit.prepare.subject import Subject
 from cig_audit.storage.store import read_run
-from cig_core.data.pictures import Picture, as_shown
+from cig_core.data.pictures import read_picture
 from cig_core.errors import InputError
 from cig_core.retriever import BoundQuery, Request, unit
 from reports.records import Run
@@ -76,7 +76,7 @@ class SmoothedRetriever:
         if samples < 1:
             raise InputError("samples must be at least 1")
         model = self._subject.model
-        picture = as_shown(image) if isinstance(image, Image.Image) else Picture(Path(image)).load()
+        picture = read_picture(image)
         request = Request(texts, model.preprocess(picture)).to(model.device)
         query = self._subject.behind_front(model.bind(request), self._sigma)
         vector = query.w

@@ -1,23 +1,42 @@
-"""Image files, read the way a viewer shows them."""
+"""Pictures, read the way a browser shows them, with one set of limits however they arrive."""
 
 import hashlib
-import warnings
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, UnidentifiedImageError
 
+from cig_core.data.decoding import WHITE, as_shown, decoded, opened
 from cig_core.errors import InputError
 
-SUFFIXES = frozenset(
-    {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".ppm", ".pgm"}
-)
+SUFFIXES = frozenset(".png .apng .jpg .jpeg .jpe .jfif .pjpeg .pjp .webp .bmp .gif .tif .tiff .avif .ppm .pgm".split())
 MAX_PIXELS = 120_000_000
 MAX_ASPECT = 200  # resizing the short side of a thinner image would need gigabytes
-_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
+
+PictureSource = Image.Image | bytes | str | os.PathLike[str]
+
+
+class PictureTooLarge(InputError):
+    """More pixels than the limit, or than the memory holds."""
+
+
+def read_picture(source: PictureSource, *, background: str = WHITE, max_pixels: int | None = None) -> Image.Image:
+    """A new image from a path, a file's content or a PIL image: upright, in 8-bit RGB, and on `background`.
+
+    `max_pixels` can only lower the limit. The limits are checked before any pixel is decoded. Whatever is wrong with
+    the picture is an InputError.
+    """
+    limit = min(MAX_PIXELS, max_pixels or MAX_PIXELS)
+    with _named_errors(source, limit):
+        if isinstance(source, Image.Image):
+            _check_size(source, limit)
+            return as_shown(source, background)
+        file = opened(_content(source))
+        _check_size(file.image, limit)
+        return decoded(file, background)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +45,7 @@ class Picture:
 
     path: Path
     box: tuple[float, float, float, float] | None = None
+    background: str = WHITE
 
     def digest(self) -> str:
         try:
@@ -35,19 +55,24 @@ class Picture:
             raise InputError(f"{self.path}: cannot be read ({error.strerror})") from error
         if self.box:
             digest.update(repr(self.box).encode())
+        if self.background != WHITE:
+            digest.update(self.background.encode())
         return digest.hexdigest()
 
-    def problem(self) -> str | None:
-        """Reads only the header, as a quick check that the file is an image within the limits."""
+    def problem(self, *, decode: bool = False) -> str | None:
+        """Whether the file is an image within the limits. Only `decode`, which is slow, finds damage in its pixels."""
         try:
-            with _opened(self.path):
-                return None
+            if decode:
+                self.load()
+            else:
+                with _named_errors(self.path, MAX_PIXELS):
+                    _check_size(opened(_content(self.path)).image, MAX_PIXELS)
         except InputError as error:
             return str(error)
+        return None
 
     def load(self) -> Image.Image:
-        with _opened(self.path) as image:
-            rgb = as_shown(image)
+        rgb = read_picture(self.path, background=self.background)
         if self.box is None:
             return rgb
         if self.box[0] + 1 > rgb.width or self.box[1] + 1 > rgb.height or min(self.box[2:]) < 1:
@@ -60,35 +85,35 @@ class Picture:
         return square
 
 
+def _content(source: bytes | str | os.PathLike[str]) -> bytes:
+    data = source if isinstance(source, bytes) else Path(source).read_bytes()
+    if not data:
+        raise ValueError("the file is empty")
+    return data
+
+
+def _check_size(image: Image.Image, max_pixels: int) -> None:
+    if image.width * image.height > max_pixels:
+        raise Image.DecompressionBombError
+    if min(image.size) < 1:
+        raise ValueError("it has no pixels")
+    if max(image.size) > MAX_ASPECT * min(image.size):
+        raise ValueError(f"one side is more than {MAX_ASPECT} times the other")
+
+
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _named_errors(source: PictureSource, max_pixels: int) -> Iterator[None]:
+    name = "the picture" if isinstance(source, Image.Image | bytes) else os.fspath(source)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
-            image = Image.open(path, formats=_FORMATS)
-        with image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            if max(image.size) > MAX_ASPECT * min(image.size):
-                raise ValueError(f"one side is more than {MAX_ASPECT} times the other")
-            yield image
+        yield
+    except InputError:
+        raise
     except Image.DecompressionBombError as error:
-        raise InputError(f"{path}: has more than {MAX_PIXELS:,} pixels; scale it down") from error
+        raise PictureTooLarge(f"{name}: has more than {max_pixels:,} pixels; scale it down") from error
+    except MemoryError as error:
+        raise PictureTooLarge(f"{name}: there is not enough memory to read it; scale it down") from error
     except FileNotFoundError as error:
-        raise InputError(f"{path}: no such file") from error
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        cause = "the file is empty" if path.is_file() and path.stat().st_size == 0 else error
-        raise InputError(f"{path}: not a readable image ({cause}); replace or remove it") from error
-
-
-def as_shown(image: Image.Image) -> Image.Image:
-    """Upright, in 8-bit RGB, and on white where it is transparent."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these at 255
-        values = np.asarray(image, dtype=np.float64) / (1 if image.mode == "F" else 65535)
-        if not (values.min() >= 0 and values.max() <= 1):
-            raise ValueError("its pixel values have no known scale; save it with 8 or 16 bits")
-        image = Image.fromarray(np.rint(255 * values).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+        raise InputError(f"{name}: no such file") from error
+    except Exception as error:  # Pillow's decoders raise nearly every type for a damaged file
+        cause = "its format is unknown, or its header is damaged" if type(error) is UnidentifiedImageError else error
+        raise InputError(f"{name}: not a readable image ({cause}); replace or remove it") from error

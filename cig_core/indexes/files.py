@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from cig_core.data.tables import decode, read_bytes, read_json
 from cig_core.data.task import Rows
 from cig_core.errors import InputError
+from cig_core.indexes.search import SearchIndex
 
 _UNIT_WITHIN = 2e-3  # float16's rounding
 _ID_HEADINGS = ("id", "ids", "name", "image", "path", "filename", "file_name")
@@ -24,6 +25,7 @@ class Index:
     search: Callable[[NDArray[np.float32], int], Rows] | None = None  # the index's own search, where it is approximate
     lossy: bool = False  # it keeps only compressed vectors
     notices: tuple[str, ...] = ()
+    searcher: SearchIndex | None = None  # None where exact search over `vectors` is what serves
 
 
 def read_index(path: Path) -> Index:
