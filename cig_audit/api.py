@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cig_audit.config.settings import validated
-from cig_audit.gate import judge as gate
+from cig_audit.gate.judge import judge
+from cig_audit.gate.rules import Rule
 from cig_audit.storage.store import read_run
 from cig_core.errors import InputError
-from reports.views import views
+from reports.statistics.views import views
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -36,7 +37,7 @@ def figure_data(runs: Folder | Sequence[Folder], name: str, *, scope: str = "gal
 
 def _chart(runs: Folder | Sequence[Folder], name: str, scope: str) -> "Chart":
     from cig_audit.storage.outputs import read_runs
-    from reports import figures
+    from reports.sections import figures
 
     folders = [runs] if isinstance(runs, str | os.PathLike) else runs
     found = [
@@ -58,6 +59,6 @@ def assert_gate(run: Folder, **rule: Any) -> None:
     cig_audit.assert_gate("runs/nightly", k=5, radius=0.1, min_certified_recall=0.8)
     """
     __tracebackhide__ = True
-    verdict = gate.judge(read_run(Path(run)), [validated(gate.Rule, rule)])
+    verdict = judge(read_run(Path(run)), [validated(Rule, rule)])
     if not verdict.passed:
         raise AssertionError("\n".join(verdict.lines()))

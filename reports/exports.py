@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from itertools import product
 
-from reports import figures, tables
 from reports.charts import Chart, encoded
 from reports.formats import as_csv, as_latex, as_markdown
 from reports.records import Run
-from reports.tables import Table
-from reports.views import Setting, View, views
+from reports.sections import figures, tables
+from reports.sections.tables import Table
+from reports.statistics.views import SmoothingKey, View, views
 
 File = tuple[str, bytes | str]
 
@@ -32,12 +32,12 @@ def export_files(runs: Sequence[Run]) -> Iterator[File]:
                 yield from _chart_files(prefix, chart)
             for table in tables.tables(view).values():
                 yield from _table_files(prefix, table)
-            for setting, k, method in product(view.settings, view.ks, view.methods):
+            for smoothing, k, method in product(view.smoothings, view.ks, view.methods):
                 name = (
-                    f"{method}-sigma{setting.sigma:g}-k{k}-offset-{setting.offset}"
-                    + "-conditional" * view.conditional(setting)
+                    f"{method}-sigma{smoothing.sigma:g}-k{k}-offset-{smoothing.offset}"
+                    + "-conditional" * view.conditional(smoothing)
                 )
-                yield f"{prefix}cohen/{name}.tsv", cohen_log(view, setting, k, method)
+                yield f"{prefix}cohen/{name}.tsv", cohen_log(view, smoothing, k, method)
     if len(runs) > 1:
         everything = [view for run in runs for view in views(run)]
         yield from _chart_files("", figures.comparison(everything))
@@ -59,13 +59,13 @@ def _table_files(prefix: str, table: Table) -> Iterator[File]:
     yield f"{prefix}table-{table.name}.tex", as_latex(table.columns, table.rows)
 
 
-def cohen_log(view: View, setting: Setting, k: int, method: str) -> str:
+def cohen_log(view: View, smoothing: SmoothingKey, k: int, method: str) -> str:
     """The log of Cohen et al.'s certify.py. Each query is a two-class problem whose label, 1, is "the target is in the
     top K"; predict is 1 where certified, 0 for a miss, and their -1 for an abstention or a failed query."""
     lines = ["idx\tlabel\tpredict\tradius\tcorrect\ttime"]
-    for result, row in zip(view.results, view.certificates(setting, k, method), strict=True):
+    for result, row in zip(view.results, view.certificates(smoothing, k, method), strict=True):
         predict = {"certified": 1, "miss": 0}.get(row.status if row else "", -1)
         radius = min(row.radius, view.stop_radius or row.radius) if row else 0.0
-        time = timedelta(seconds=result.query.sampling_seconds / len(view.settings))
+        time = timedelta(seconds=result.query.sampling_seconds / len(view.smoothings))
         lines.append(f"{result.query.position}\t1\t{predict}\t{radius!r}\t{int(predict == 1)}\t{time}")
     return "\n".join(lines) + "\n"

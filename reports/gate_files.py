@@ -7,8 +7,24 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 from reports.formats import as_markdown, markdown_text
+from reports.numbers import Share, listed
 
-_NAMED = 30  # queries that the short forms name
+
+@dataclass(frozen=True)
+class Change:
+    """One share in a baseline and in the run."""
+
+    measure: str
+    before: Share
+    after: Share
+    settings: tuple[str, ...] = ()  # how the two runs differ, in sentences
+
+    def in_words(self) -> str:
+        before, after = (f"{share.in_words()} ({share})" for share in (self.before, self.after))
+        if self.after.count == self.before.count:
+            return f"{self.measure} stayed at {after}."
+        verb = "rose" if self.after.count > self.before.count else "fell"
+        return f"{self.measure} {verb} from {before} to {after}."
 
 
 @dataclass(frozen=True)
@@ -20,10 +36,10 @@ class Check:
     threshold: float | None = None
     queries: tuple[str, ...] = ()  # those that got worse
     voids_run: bool = False  # the run itself cannot be judged
+    change: Change | None = None
 
     def summary(self) -> str:
-        named = ", ".join(self.queries[:_NAMED]) + ", …" * (len(self.queries) > _NAMED)
-        return self.detail + (f" Got worse: {named}." if named else "")
+        return f"{self.detail} Got worse: {listed(self.queries)}." if self.queries else self.detail
 
 
 @dataclass(frozen=True)
@@ -31,6 +47,10 @@ class Verdict:
     run: str
     checks: list[Check]
     notes: list[str]
+
+    @classmethod
+    def unjudged(cls, run: str, reason: str) -> "Verdict":
+        return cls(run, [Check("the run can be judged", False, reason, voids_run=True)], [])
 
     @property
     def passed(self) -> bool:
@@ -49,31 +69,43 @@ class Verdict:
         return json.dumps({"passed": self.passed, **asdict(self)}, ensure_ascii=False, indent=2) + "\n"
 
     def as_markdown(self) -> str:
-        rows = [["pass" if check.passed else "FAIL", check.name, check.summary()] for check in self.checks]
-        head = f"## Robustness gate {'passed' if self.passed else 'failed'}: {markdown_text(self.run)}\n\n"
-        return (
-            head
-            + as_markdown(["Result", "Check", "Detail"], rows)
-            + "".join(f"\n{markdown_text(n)}\n" for n in self.notes)
-        )
+        """For a pull request: what changed, then the checks with the failed ones first."""
+        checks = sorted(self.checks, key=lambda check: check.passed)
+        rows = [["pass" if check.passed else "FAIL", check.name, check.summary()] for check in checks]
+        blocks = [
+            f"## Robustness gate {'passed' if self.passed else 'failed'}: {markdown_text(self.run)}\n",
+            "".join(f"- {markdown_text(sentence)}\n" for sentence in dict.fromkeys(self._what_changed())),
+            as_markdown(["Result", "Check", "Detail"], rows),
+            *(f"{markdown_text(note)}\n" for note in self.notes),
+        ]
+        return "\n".join(block for block in blocks if block)
+
+    def _what_changed(self) -> Iterator[str]:
+        for check in self.checks:
+            if check.change:
+                yield check.change.in_words()
+                yield f"Got worse: {listed(check.queries)}." if check.queries else "No query got worse."
+                yield from check.change.settings
 
     def as_junit(self) -> bytes:
         from junitparser import Error, Failure, JUnitXml, TestCase, TestSuite
 
         suite = TestSuite(_xml_text(f"cig-audit: {self.run}"))
         for check in self.checks:
-            case = TestCase(_xml_text(check.name), classname="cig-audit")
+            case = TestCase(_xml_text(check.name), classname="cig-audit", time=0)
+            if not check.passed:  # before the output: schemas fix the order
+                kind = Error if check.voids_run else Failure
+                case.result = [kind(_xml_text(check.summary()), kind.__name__)]
             case.system_out = _xml_text("\n".join([check.detail, *check.queries, *self.notes]))
-            if not check.passed:
-                case.result = [(Error if check.voids_run else Failure)(_xml_text(check.summary()))]
             suite.add_testcase(case)
         document, file = JUnitXml(), io.BytesIO()
         document.add_testsuite(suite)
         document.update_statistics()
+        document.skipped = None  # only a suite may count them
         document.write(file)
         return file.getvalue()
 
 
 def _xml_text(text: str) -> str:
     """XML cannot hold most control characters, even escaped."""
-    return re.sub("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]", "\ufffd", text)
+    return re.sub("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)

@@ -1,6 +1,6 @@
 """Shares with their intervals, and how numbers are printed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 
@@ -9,7 +9,7 @@ DASH = "–"
 
 @dataclass(frozen=True)
 class Share:
-    count: int
+    count: float  # a query that is right in only some of its requests counts in part
     total: int
 
     @classmethod
@@ -23,11 +23,11 @@ class Share:
 
     def interval(self, confidence: float = 0.95) -> tuple[float, float]:
         """Clopper–Pearson, two-sided. It is about which queries were asked, not about the noise."""
-        from statsmodels.stats.proportion import proportion_confint
+        from scipy.special import betaincinv
 
-        if not self.total:
-            return 0.0, 1.0
-        low, high = proportion_confint(self.count, self.total, 1 - confidence, method="beta")
+        tail, others = (1 - confidence) / 2, self.total - self.count
+        low = betaincinv(self.count, others + 1, tail) if self.count else 0.0
+        high = betaincinv(self.count + 1, others, 1 - tail) if others else 1.0
         return float(low), float(high)
 
     def __str__(self) -> str:
@@ -39,7 +39,7 @@ class Share:
         return f"{self} ({100 * low:.0f}–{100 * high:.0f})" if self.total else DASH
 
     def in_words(self) -> str:
-        return f"{self.count:,} of {self.total:,}"
+        return f"{10 * self.count // 1 / 10:,.10g} of {self.total:,}"
 
 
 def floor(radius: float) -> str:
@@ -54,3 +54,18 @@ def ceiling(radius: float) -> str:
 
 def _rounded(value: float, rounding: str) -> str:
     return format(Context(3, rounding).create_decimal(Decimal(repr(float(value)))).normalize(), "f")
+
+
+def in_steps(steps: float | str) -> str:
+    """Text is a figure that has been rounded already."""
+    text = steps if isinstance(steps, str) else f"{steps:g}"
+    return "1 step" if text == "1" else f"{text} steps"
+
+
+def counted(count: int, one: str, several: str = "") -> str:
+    return f"1 {one}" if count == 1 else f"{count:,} {several or one + 's'}"
+
+
+def listed(names: Sequence[str], most: int = 30) -> str:
+    shown = ", ".join(names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

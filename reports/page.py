@@ -8,11 +8,12 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from reports import figures, records, tables, verdict
+from reports import records
 from reports.charts import Chart, Panel, encoded
 from reports.numbers import DASH, ceiling, floor
 from reports.records import AttackRecord, QueryRecord, RankingRecord, Run
-from reports.views import Setting, View, views
+from reports.sections import cautions, figures, tables, verdict
+from reports.statistics.views import SmoothingKey, View, views
 
 _WORST_CASES = 3
 _ILLUSTRATED_ROWS = 600  # later rows show the reference and target, but not the results
@@ -50,6 +51,7 @@ def render(runs: Sequence[Run]) -> str:
         "ceiling": ceiling,
         "data_url": _data_url,
         "verdict": verdict,
+        "cautions": cautions,
     }
     everything = [view for run in runs for view in views(run)]
     compared = len(runs) > 1 and bool(everything)
@@ -97,13 +99,18 @@ def _columns(view: View) -> list[str]:
 
 def _query_rows(view: View) -> Iterator[QueryRow]:
     plain = view.rankings(None)
-    for setting in view.settings:
-        smoothed = view.rankings(setting)
+    for smoothing in view.smoothings:
+        smoothed = view.rankings(smoothing)
         for k in view.ks:
-            certificates = {method: view.certificates(setting, k, method) for method in view.methods}
-            attacks, plain_attacks = view.attacks(setting, k), view.attacks(None, k)
+            certificates = {method: view.certificates(smoothing, k, method) for method in view.methods}
+            attacks, plain_attacks = view.attacks(smoothing, k), view.attacks(None, k)
             for i, result in enumerate(view.results):
-                own, attack = certificates[view.method][i], attacks[i]
+                own, attack = (
+                    view.certificates(smoothing, k, view.method)[i]
+                    if not view.methods
+                    else certificates[view.method][i],
+                    attacks[i],
+                )
                 status = "contradicted" if attack and attack.contradicts else own.status if own else "failed"
                 cells = [_rank(plain[i]), _rank(smoothed[i])]
                 cells += [
@@ -111,7 +118,7 @@ def _query_rows(view: View) -> Iterator[QueryRow]:
                 ]
                 cells += [_breaking(attack), _breaking(plain_attacks[i])]
                 yield QueryRow(
-                    result.query, view.label(setting), k, status, view.conditional(setting), smoothed[i], cells
+                    result.query, view.label(smoothing), k, status, view.conditional(smoothing), smoothed[i], cells
                 )
 
 
@@ -140,12 +147,12 @@ def _breaking(attack: AttackRecord | None) -> Cell:
 def _worst_cases(view: View) -> Iterator[dict[str, Any]]:
     """The smallest winning changes, on the plain retriever and under each smoothing."""
     k = max(view.ks)
-    settings: list[Setting | None] = [None, *view.settings]
-    for setting in settings:
-        found = zip(view.results, view.rankings(setting), view.attacks(setting, k), strict=True)
+    settings: list[SmoothingKey | None] = [None, *view.smoothings]
+    for smoothing in settings:
+        found = zip(view.results, view.rankings(smoothing), view.attacks(smoothing, k), strict=True)
         wins = [(a.breaking_radius, r.query, before, a) for r, before, a in found if a and a.picture and before]
         for _, query, before, attack in sorted(wins, key=lambda win: win[0] or 0)[
-            : _WORST_CASES if setting is None else 1
+            : _WORST_CASES if smoothing is None else 1
         ]:
-            label = f"smoothed, {view.label(setting)}" if setting else view.label(None)
+            label = f"smoothed, {view.label(smoothing)}" if smoothing else view.label(None)
             yield {"query": query, "before": before, "attack": attack, "label": label}

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from reports.options import RunOptions
+
 FORMAT_VERSION = 1
 
-METHODS = ("quantile", "text-margin", "retrievalguard", "vote")
-
-Retriever = Literal["plain", "smoothed"]
+RetrieverKind = Literal["plain", "smoothed"]
 Outcome = Literal["broken", "held", "already", "no-gradient", "not-run"]
 
 
@@ -29,6 +30,9 @@ class QueryRecord(Record):
     attacked: bool = False  # whether it is among the queries chosen for attacks
     error: str | None = None
     notice: str = ""
+    reference_digest: str = ""  # of the reference's file; empty in older runs
+    excluded: tuple[str, ...] = ()
+    candidates: dict[str, int] = {}  # by scope: how many items it ranks, targets included
     trained_on: bool = False  # the student saw its reference in training
     samples: int = 0  # drawn for bounds
     sampling_seconds: float = 0.0
@@ -59,7 +63,7 @@ class RankingRecord(Record):
 
     query: str
     scope: str
-    retriever: Retriever
+    retriever: RetrieverKind
     sigma: float | None = None
     offset: str | None = None
     conditional: bool = False
@@ -94,7 +98,7 @@ class CertificateRecord(Record):
 class AttackRecord(Record):
     query: str
     scope: str
-    retriever: Retriever
+    retriever: RetrieverKind
     goal: Literal["evict", "promote", "live-offset"] = "evict"
     norm: Literal["l2", "linf"] = "l2"
     k: int
@@ -174,6 +178,8 @@ class Provenance(Record):
     student: StudentRecord | None = None
     model_details: dict[str, str] = {}  # what the loader settled on: mean, std, resize, pooling and the like
     serving_index: str = ""  # in words, with its search settings, where `served` was ranked by the user's own index
+    gallery_digest: str = ""  # of its ids and pictures alone: hashes["gallery"] changes with an index's vectors too
+    flags: tuple[str, ...] | None = None  # the settings that the command line gave, rather than a file
     given_up: tuple[str, ...] = ()  # what --time-limit cut, in sentences
 
     def method(self, name: str) -> MethodRecord:
@@ -183,10 +189,19 @@ class Provenance(Record):
 @dataclass(frozen=True)
 class Run:
     name: str
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # as stored; `options` has them typed
     provenance: Provenance
     results: list[QueryResult]
     blob: Callable[[str], bytes | None] = lambda name: None
+
+    @cached_property
+    def options(self) -> RunOptions:
+        return RunOptions.model_validate(self.settings)
+
+    @property
+    def headline_method(self) -> str:
+        """The method that a summary and a gate use unless told otherwise. It is fixed before sampling."""
+        return self.options.stop_method or self.provenance.headline_method or self.provenance.methods[0]
 
     @property
     def failed(self) -> list[QueryRecord]:

@@ -12,9 +12,9 @@ from cig_audit.config.plans import Plan, demo_plan, run_plan
 from cig_audit.config.settings import Settings
 from cig_audit.progress import say
 from cig_audit.storage.outputs import EXPORTS, REPORT, read_runs, write_outputs, write_report
-from reports import verdict
 from reports.records import Run
-from reports.views import views
+from reports.sections import cautions, verdict
+from reports.statistics.views import views
 
 _DEMO_FLAGS = (
     "composer out fusion fusion_weight sigma k n alpha seed subset stop_at_radius offset offset_rate "
@@ -80,7 +80,7 @@ def _carry_out(plan: Plan) -> None:
 def _finish(runs: Sequence[Run], page: Path) -> None:
     for each in runs:
         typer.echo(f"\n{each.name}: {each.provenance.retriever}")
-        for alarm in verdict.alarms(each):
+        for alarm in cautions.alarms(each):
             typer.echo(alarm)
         for view in views(each):
             for finding in verdict.findings(view):

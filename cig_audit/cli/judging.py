@@ -8,7 +8,8 @@ import typer
 from cig_audit.cli.exits import BROKEN, FAILED
 from cig_audit.cli.flags import with_flags
 from cig_audit.config.settings import Settings
-from cig_audit.gate.judge import Rule, judge, read_rules
+from cig_audit.gate.judge import judge
+from cig_audit.gate.rules import Rule, read_rules
 from cig_audit.storage.store import read_run, write_whole
 from cig_core.errors import InputError
 from reports.gate_files import Check, Verdict

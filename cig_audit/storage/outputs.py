@@ -27,7 +27,7 @@ def write_outputs(run: Run, folder: Path, report: bool = True) -> None:
         if attack.file and re.fullmatch(r"attacked/[\d-]+\.npy", attack.file) and (data := run.blob(attack.file)):
             write_whole(folder / attack.file, data)
     if report:
-        write_report([run], folder / REPORT, folder / EXPORTS if run.settings.get("export") else None)
+        write_report([run], folder / REPORT, folder / EXPORTS if run.options.export else None)
 
 
 def write_report(runs: Sequence[Run], page: Path, exports: Path | None = None) -> None:

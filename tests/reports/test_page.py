@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from cig_audit.storage.store import read_run
-from reports import verdict
-from reports.views import views
+from reports.sections import verdict
+from reports.statistics.views import views
 from tests.reports.conftest import HOSTILE
 
 

@@ -6,7 +6,7 @@ from itertools import product
 from statistics import fmean, median
 
 from reports.numbers import DASH, Share, ceiling, floor
-from reports.views import Setting, View
+from reports.statistics.views import SmoothingKey, View
 
 
 @dataclass(frozen=True)
@@ -18,19 +18,15 @@ class Table:
     rows: Sequence[Sequence[str]]
 
 
-def _method(method: str) -> str:
-    return "vote (another retriever)" if method == "vote" else method
-
-
-def _retriever(view: View, setting: Setting | None) -> str:
-    return f"smoothed, {view.label(setting)}" if setting else view.label(None)
+def _retriever(view: View, smoothing: SmoothingKey | None) -> str:
+    return f"smoothed, {view.label(smoothing)}" if smoothing else view.label(None)
 
 
 def clean(view: View) -> Table:
     rows = [[_retriever(view, None), *(Share.of(view.plain_flags(k)).with_interval() for k in view.ks)]]
     rows += [
         [_retriever(view, s), *(view.smoothed_recall(s, k, view.method).with_interval() for k in view.ks)]
-        for s in view.settings
+        for s in view.smoothings
     ]
     columns = ["Retriever", *(f"{view.word.capitalize()}@{k}" for k in view.ks)]
     return Table("clean", f"Clean {view.word}", "With no attacker. Brackets hold 95% intervals.", columns, rows)
@@ -38,20 +34,26 @@ def clean(view: View) -> Table:
 
 def certificates(view: View) -> Table:
     title, lead = f"Certified {view.word}", ["Smoothing", "K", "Method"]
-    cases = [(s, k, m) for s, k, m in product(view.settings, view.ks, view.methods)]
+    cases = [(s, k, m) for s, k, m in product(view.smoothings, view.ks, view.methods)]
     if radius := view.stop_radius:
         rows = []
         for s, k, m in cases:
             drawn = fmean(row.n if row else 0 for row in view.certificates(s, k, m))
             rows.append(
-                [view.label(s), str(k), _method(m), view.certified(s, k, m, radius).with_interval(), f"{drawn:,.0f}"]
+                [
+                    view.label(s),
+                    str(k),
+                    view.method_label(m),
+                    view.certified(s, k, m, radius).with_interval(),
+                    f"{drawn:,.0f}",
+                ]
             )
         caption = (
             f"Sampling stopped as soon as radius {radius:g} was decided, so this run says nothing about other radii."
         )
         return Table("certified", title, caption, [*lead, f"At radius {radius:g}", "Mean samples"], rows)
     rows = [
-        [view.label(s), str(k), _method(m)]
+        [view.label(s), str(k), view.method_label(m)]
         + [view.certified(s, k, m, multiple * s.sigma).with_interval() for multiple in (0, 0.5, 1, 2)]
         + [str(view.abstention(s, k, m)), floor(view.mean_radius(s, k, m))]
         for s, k, m in cases
@@ -67,7 +69,7 @@ def certificates(view: View) -> Table:
 def _attacked(view: View, budgets: Sequence[float], norm: str, goal: str) -> list[list[str]]:
     return [
         [_retriever(view, s), str(k), *(str(view.under_attack(s, k, budget, norm, goal)) for budget in (0, *budgets))]
-        for s, k in product([None, *view.settings], view.ks)
+        for s, k in product([None, *view.smoothings], view.ks)
         if view.attacks_ran(s, k, norm, goal)
     ]
 
@@ -85,7 +87,7 @@ def attacked(view: View) -> Table:
 
 
 def attacked_linf(view: View) -> Table:
-    levels = view.run.settings["attack_linf"]
+    levels = view.run.options.attack_linf
     columns = ["Retriever", "K", "No attack", *(f"ℓ∞ {level:g}/255" for level in levels)]
     rows = _attacked(view, [level / 255 for level in levels], "linf", "evict")
     return Table(
@@ -99,7 +101,7 @@ def attacked_linf(view: View) -> Table:
 
 def promoted(view: View) -> Table:
     caption = (
-        f'The share of queries for which "{view.run.settings["promote"]}" stayed out of the top K. No certificate '
+        f'The share of queries for which "{view.run.options.promote}" stayed out of the top K. No certificate '
         "covers this."
     )
     return _l2_table(view, "promote", "promoted", "Targeted attack", caption)
@@ -115,8 +117,8 @@ def live_offset(view: View) -> Table:
 
 def gap(view: View) -> Table:
     rows = []
-    for s, k in product([None, *view.settings], view.ks):
-        if view.attacks_ran(s, k) and view.run.settings["attack"] == "minimal":
+    for s, k in product([None, *view.smoothings], view.ks):
+        if view.attacks_ran(s, k) and view.run.options.attack == "minimal":
             broken = [attack for attack in view.attacks(s, k) if attack and attack.outcome == "broken"]
             pairs = view.brackets(s, k) if s and not view.stop_radius else []
             breaking = view.median_breaking(s, k)
@@ -152,11 +154,9 @@ def gap(view: View) -> Table:
 
 def offsets(view: View) -> Table:
     rows = []
-    for k, s in product(
-        view.ks, view.settings if view.run.settings["offset"] != ["none"] and not view.stop_radius else []
-    ):
-        radius, without = view.mean_radius(s, k, view.method), Setting(s.sigma, "none")
-        base = view.mean_radius(without, k, view.method) if without in view.settings and s != without else 0
+    for k, s in product(view.ks, view.smoothings if view.run.options.has_offsets and not view.stop_radius else []):
+        radius, without = view.mean_radius(s, k, view.method), SmoothingKey(s.sigma, "none")
+        base = view.mean_radius(without, k, view.method) if without in view.smoothings and s != without else 0
         norms = [each.offset_norm for each in view.rankings(s) if each and each.offset_norm is not None]
         rows.append(
             [
@@ -177,7 +177,7 @@ def serving(view: View) -> Table:
     samples = sum(result.query.samples for result in view.results)
     each = sum(result.query.sampling_seconds for result in view.results) / max(1, samples)
     rows = []
-    for s in view.settings:
+    for s in view.smoothings:
         tallies = [tally for ranking in view.rankings(s) if ranking for tally in ranking.agreement]
         for k, m in sorted({(tally.k, tally.m) for tally in tallies}):
             chosen = [tally for tally in tallies if (tally.k, tally.m) == (k, m)]
@@ -207,7 +207,7 @@ def index(view: View) -> Table:
 def groups(view: View) -> Table:
     names = sorted({result.query.group for result in view.results})
     rows = []
-    for name, s, k in product(names if len(names) > 1 else [], view.settings, view.ks):
+    for name, s, k in product(names if len(names) > 1 else [], view.smoothings, view.ks):
         part = View(view.run, view.scope, view.word, [result for result in view.results if result.query.group == name])
         rows.append([name, *_summary(part, s, k)])
     return Table("categories", "By category", "", ["Category", *_SUMMARY], rows)
@@ -221,7 +221,7 @@ def tables(view: View) -> dict[str, Table]:
     return {table.name: table for make in TABLES if (table := make(view)).rows}
 
 
-def _summary(view: View, s: Setting, k: int) -> list[str]:
+def _summary(view: View, s: SmoothingKey, k: int) -> list[str]:
     radius = view.headline_radius(s)
     return [
         view.label(s),
@@ -240,11 +240,11 @@ def comparison(all_views: Sequence[View]) -> Table:
         [
             view.run.name,
             view.word + f", {view.scope}" * (view.scope != "gallery"),
-            _method(view.method),
+            view.method_label(view.method),
             *_summary(view, s, k),
         ]
         for view in all_views
-        for s, k in product(view.settings, view.ks)
+        for s, k in product(view.smoothings, view.ks)
     ]
     caption = "Plain and smoothed are with no attacker. Only the smoothed retrievers are certified."
     if len({(view.run.provenance.hashes["gallery"], view.run.provenance.hashes["queries"]) for view in all_views}) > 1:

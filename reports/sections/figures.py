@@ -10,8 +10,8 @@ import numpy as np
 
 from reports.charts import Chart, Panel, Series
 from reports.numbers import Share
-from reports.records import METHODS, noise_picture
-from reports.views import Setting, View, landmarks
+from reports.records import noise_picture
+from reports.statistics.views import SmoothingKey, View, landmarks
 
 RADIUS = "ℓ2 radius (pixels on the 0–1 scale)"
 _MOST_STEPS = 300
@@ -19,10 +19,10 @@ _PLAIN, _SMOOTHED = 4, 6  # styles
 _interval = cache(Share.interval)
 
 
-def _panels(view: View, series: Callable[[Setting, int], Iterable[Series]]) -> list[Panel]:
+def _panels(view: View, series: Callable[[SmoothingKey, int], Iterable[Series]]) -> list[Panel]:
     panels = (
         Panel(f"K = {k}, {view.label(s)}", [each for each in series(s, k) if len(each.x)])
-        for s, k in product(view.settings, view.ks)
+        for s, k in product(view.smoothings, view.ks)
     )
     return [panel for panel in panels if panel.series]
 
@@ -35,21 +35,21 @@ def _shares(
     return Series(label, [at for at, _ in known], [share.count / share.total for _, share in known], style, kind, bands)
 
 
-def _certified_curve(view: View, setting: Setting, k: int, method: str, label: str, style: int) -> Series:
-    radii = np.sort(view.radii(setting, k, method))
-    left = min(setting.sigma / 200, min(landmarks(view.run).values()) / 2)
+def _certified_curve(view: View, smoothing: SmoothingKey, k: int, method: str, label: str, style: int) -> Series:
+    radii = np.sort(view.radii(smoothing, k, method))
+    left = min(smoothing.sigma / 200, min(landmarks(view.run).values()) / 2)
     steps = np.unique(radii[radii > left])
     steps = steps[np.unique(np.linspace(0, len(steps) - 1, min(len(steps), _MOST_STEPS)).round().astype(int))]
     # The last point is at zero. A method that proves nothing gets a stretch of zero, so that its line can be seen.
-    x = [left, *steps.tolist(), float(np.nextafter(steps[-1], np.inf)) if len(steps) else setting.sigma / 2]
+    x = [left, *steps.tolist(), float(np.nextafter(steps[-1], np.inf)) if len(steps) else smoothing.sigma / 2]
     return _shares(label, x, [Share(int((radii >= at).sum()), len(radii)) for at in x], style, "steps")
 
 
-def _attack_curves(view: View, setting: Setting, k: int) -> Iterable[Series]:
-    for name, which, style in (("smoothed", setting, _SMOOTHED), ("plain", None, _PLAIN)):
+def _attack_curves(view: View, smoothing: SmoothingKey, k: int) -> Iterable[Series]:
+    for name, which, style in (("smoothed", smoothing, _SMOOTHED), ("plain", None, _PLAIN)):
         if view.attacks_ran(which, k):
             budgets = list(view.run.provenance.budgets)
-            if view.run.settings["attack"] == "minimal":
+            if view.run.options.attack == "minimal":
                 budgets = np.geomspace(budgets[0] / 16, budgets[-1], 28).tolist()
             shares = [view.under_attack(which, k, budget) for budget in budgets]
             count = f" ({shares[0].total} queries)" * (shares[0].total < len(view.results))
@@ -57,10 +57,12 @@ def _attack_curves(view: View, setting: Setting, k: int) -> Iterable[Series]:
 
 
 def _certified(view: View, methods: Sequence[str], attacks: bool) -> list[Panel]:
-    def series(setting: Setting, k: int) -> Iterable[Series]:
+    def series(smoothing: SmoothingKey, k: int) -> Iterable[Series]:
         for method in methods:
-            yield _certified_curve(view, setting, k, method, f"certified, {method}", METHODS.index(method))
-        yield from _attack_curves(view, setting, k) if attacks else ()
+            yield _certified_curve(
+                view, smoothing, k, method, f"certified, {method}", view.run.provenance.methods.index(method)
+            )
+        yield from _attack_curves(view, smoothing, k) if attacks else ()
 
     return _panels(view, series) if methods and not view.stop_radius else []
 
@@ -70,7 +72,7 @@ def certified(view: View) -> Chart:
         "Solid lines are proved for the smoothed retriever, with 95% intervals over the queries. Dashed lines are what "
         "our attacks left standing, so the truth lies at or below them. The plain retriever has no proof."
     )
-    panels = _certified(view, [method for method in view.methods if method != "vote"], attacks=True)
+    panels = _certified(view, view.methods_for("mean", "served"), attacks=True)
     title = f"Certified {view.word} against radius"
     return Chart(
         "certified", title, caption, RADIUS, view.word.capitalize(), panels, "x", True, landmarks=landmarks(view.run)
@@ -83,7 +85,7 @@ def voting(view: View) -> Chart:
         "for more than "
         "half of the noise, which can be up to 2K − 1 items. Its radii are not comparable with the other methods'."
     )
-    panels = _certified(view, ["vote"], attacks=view.methods == ("vote",))
+    panels = _certified(view, view.methods_for("majority"), attacks=not view.methods_for("mean"))
     return replace(
         certified(view),
         name="vote",
@@ -93,13 +95,19 @@ def voting(view: View) -> Chart:
     )
 
 
-def _abstention(view: View, ratio: Callable[[Setting, int, str, int], Share]) -> list[Panel]:
+def _abstention(view: View, ratio: Callable[[SmoothingKey, int, str, int], Share]) -> list[Panel]:
     counts = view.sample_counts()
 
-    def series(setting: Setting, k: int) -> Iterable[Series]:
+    def series(smoothing: SmoothingKey, k: int) -> Iterable[Series]:
         for method in view.methods:
-            label = "vote (another retriever)" if method == "vote" else method
-            yield _shares(label, counts, [ratio(setting, k, method, n) for n in counts], METHODS.index(method), "line")
+            label = view.method_label(method)
+            yield _shares(
+                label,
+                counts,
+                [ratio(smoothing, k, method, n) for n in counts],
+                view.run.provenance.methods.index(method),
+                "line",
+            )
 
     return [] if view.stop_radius else _panels(view, series)
 
@@ -127,11 +135,11 @@ def _points(label: str, pairs: Iterable[tuple[float, float]], style: int) -> Ser
 
 
 def margins(view: View) -> Chart:
-    def series(setting: Setting, k: int) -> Iterable[Series]:
-        for method in [method for method in view.methods if method != "vote"] or ["vote"]:
-            rows = [row for row in view.certificates(setting, k, method) if row]
+    def series(smoothing: SmoothingKey, k: int) -> Iterable[Series]:
+        for method in view.methods_for("mean") or view.methods:
+            rows = [row for row in view.certificates(smoothing, k, method) if row]
             pairs = ((r.margin, r.margin_lower) for r in rows if r.margin is not None and r.margin_lower is not None)
-            yield _points(method, pairs, METHODS.index(method))
+            yield _points(method, pairs, view.run.provenance.methods.index(method))
 
     caption = (
         "A point is one query's margin over its K-th rival, as each method measures it. The drop below the diagonal is "
@@ -149,11 +157,11 @@ def margins(view: View) -> Chart:
 
 
 def bounds(view: View) -> Chart:
-    def series(setting: Setting, k: int) -> Iterable[Series]:
+    def series(smoothing: SmoothingKey, k: int) -> Iterable[Series]:
         for method in view.methods:
-            if method != "vote":
-                radii = sorted((radius for radius in view.radii(setting, k, method) if radius > 0), reverse=True)
-                yield _points(method, enumerate(radii, 1), METHODS.index(method))
+            if view.certifies(method) == "mean":
+                radii = sorted((radius for radius in view.radii(smoothing, k, method) if radius > 0), reverse=True)
+                yield _points(method, enumerate(radii, 1), view.run.provenance.methods.index(method))
 
     caption = (
         "The radii that the methods prove from the same samples, for the same retriever. Radii of zero are left out."
@@ -171,9 +179,9 @@ def bounds(view: View) -> Chart:
 
 
 def offsets(view: View) -> Chart:
-    def series(setting: Setting, k: int) -> Iterable[Series]:
-        if setting.offset != "none" and (without := Setting(setting.sigma, "none")) in view.settings:
-            pairs = zip(view.radii(without, k, view.method), view.radii(setting, k, view.method), strict=True)
+    def series(smoothing: SmoothingKey, k: int) -> Iterable[Series]:
+        if smoothing.offset != "none" and (without := SmoothingKey(smoothing.sigma, "none")) in view.smoothings:
+            pairs = zip(view.radii(without, k, view.method), view.radii(smoothing, k, view.method), strict=True)
             yield _points(view.method, pairs, 0)
 
     caption = f"Each query's {view.method} radius. Above the diagonal, the offset helped."
@@ -194,7 +202,7 @@ def gap(view: View) -> Chart:
         "Each query is proved safe below its certified radius, and was broken at its breaking radius. "
         "A point below the diagonal would contradict its certificate."
     )
-    if view.run.settings["attack"] == "pgd":
+    if view.run.options.attack == "pgd":
         caption += " These attacks tried only fixed budgets; --attack minimal narrows the gap."
     panels = [] if view.stop_radius else _panels(view, lambda s, k: [_points(view.method, view.brackets(s, k), 0)])
     return Chart(
@@ -210,7 +218,7 @@ def gap(view: View) -> Chart:
 
 
 def noise(view: View) -> Chart:
-    sigmas = (0.0, *view.run.settings["sigma"])
+    sigmas = (0.0, *view.run.options.sigma)
     panels = [
         Panel(f"σ = {sigma:g}", picture=data) for sigma in sigmas if (data := view.run.blob(noise_picture(sigma)))
     ]
@@ -231,10 +239,10 @@ def comparison(all_views: Sequence[View]) -> Chart:
     lines: dict[str, list[Series]] = {}
     styles: dict[str, int] = {}
     for view in (view for view in all_views if not view.stop_radius):
-        for setting, k in product(view.settings, view.ks):
+        for smoothing, k in product(view.smoothings, view.ks):
             title = f"K = {k}, {view.word}" + f", {view.scope}" * (view.scope != "gallery")
-            label = f"{view.run.name}, {view.label(setting)}" + ", vote (another retriever)" * (view.method == "vote")
-            curve = _certified_curve(view, setting, k, view.method, label, styles.setdefault(label, len(styles)))
+            label = f"{view.run.name}, {view.label(smoothing)}" + f", {view.method_label(view.method)}"
+            curve = _certified_curve(view, smoothing, k, view.method, label, styles.setdefault(label, len(styles)))
             lines.setdefault(title, []).append(replace(curve, band=()))
     caption = "Choose a run, σ and offset as a whole. Taking the best for each query would void the certificates."
     panels = [Panel(title, series) for title, series in sorted(lines.items(), key=lambda item: (len(item[0]), item[0]))]

@@ -1,12 +1,11 @@
 """What a run shows, and what it does not, in plain words."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from reports.numbers import Share, ceiling, floor
 from reports.records import Run
-from reports.views import View, landmarks
+from reports.statistics.views import View, landmarks
 
 
 @dataclass(frozen=True)
@@ -15,36 +14,11 @@ class Finding:
     sentences: list[str]
 
 
-def alarms(run: Run) -> Iterator[str]:
-    """What a reader must see before anything else."""
-    if run.contradictions:
-        cases = "; ".join(
-            f'query "{a.query}" at K = {a.k}, σ = {a.sigma:g} ({", ".join(a.contradicts)})'
-            for a in run.contradictions[:10]
-        )
-        yield (
-            f"CONTRADICTION: {len(run.contradictions)} attack(s) won inside a certified radius: {cases}. Do "
-            "not rely on "
-            "any certificate of this run. Either the retriever is not one fixed function, or cig-audit has a bug."
-        )
-    if run.missing:
-        yield (
-            f"Incomplete: {run.missing:,} of {run.provenance.planned:,} queries have not been audited. The same "
-            "command resumes the run."
-        )
-    if run.failed:
-        first = run.failed[0]
-        yield (
-            f'{len(run.failed):,} of the queries failed, and count as not certified. Query "{first.id}": {first.error}'
-        )
-    if run.provenance.weights == "random":
-        yield "The model has random weights, so these figures say nothing about any trained model."
-
-
 def findings(view: View) -> list[Finding]:
     """A plain deployment hears first what the attacks did to it, and only then what smoothing would give."""
-    plain, smoothed = list(_of_plain(view)), list(_of_smoothed(view))
-    if view.run.settings["deployed"] == "smoothed":
+    plain = list(_of_plain(view))
+    smoothed = list(_of_smoothed(view)) if view.methods else ["Nothing was proved."]
+    if view.run.options.deployed == "smoothed":
         return [
             Finding("The deployed, smoothed retriever", smoothed),
             Finding("Without smoothing, nothing is certified", plain),
@@ -87,18 +61,20 @@ def _of_plain(view: View) -> Iterator[str]:
 
 def _of_smoothed(view: View) -> Iterator[str]:
     k = max(view.ks)
-    for setting in view.settings:
-        radius = view.headline_radius(setting)
-        share = view.certified(setting, k, view.method, radius)
+    for smoothing in view.smoothings:
+        radius = view.headline_radius(smoothing)
+        share = view.certified(smoothing, k, view.method, radius)
         low, high = share.interval()
-        proved = "conditionally proved" if view.conditional(setting) else "proved"
-        voting = ", for a retriever that takes a majority vote over the noise" * (view.method == "vote")
+        proved = "conditionally proved" if view.conditional(smoothing) else "proved"
+        voting = ", for a retriever that takes a majority vote over the noise" * (
+            view.certifies(view.method) == "majority"
+        )
         yield (
-            f"With noise of {view.label(setting)}, {share.in_words()} queries ({share}; 95% interval {low:.0%} to "
+            f"With noise of {view.label(smoothing)}, {share.in_words()} queries ({share}; 95% interval {low:.0%} to "
             f"{high:.0%}) are {proved} to keep {_subject(view)} in the top {k} under any change of ℓ2 size below "
             f"{radius:g}{voting}."
         )
-    attacks = (attack for setting in view.settings for each in view.ks for attack in view.attacks(setting, each))
+    attacks = (attack for smoothing in view.smoothings for each in view.ks for attack in view.attacks(smoothing, each))
     tested = [attack for attack in attacks if attack and attack.largest_budget and not attack.bad_gradient]
     if not tested:
         yield "No attack has tested these certificates."
@@ -115,32 +91,8 @@ def scale(run: Run) -> str:
     )
 
 
-def cautions(run: Run) -> Iterator[str]:
-    yield from run.provenance.notices
-    attacks = [attack for result in run.results for attack in result.attacks]
-    for (retriever, not_run, note), count in Counter(
-        (a.retriever, a.outcome == "not-run", a.note) for a in attacks
-    ).items():
-        which = f"{count:,} attacks on the {retriever} retriever"
-        if not_run:
-            yield f"{which} could not run: {note}."
-        elif note:
-            yield f"In {which}, {note}; success was judged on the true pipeline."
-    if count := sum(attack.bad_gradient for attack in attacks):
-        yield (
-            f"{count:,} attacks met a zero or NaN gradient. Their queries are not counted as having withstood anything."
-        )
-    if count := sum(attack.unconfirmed for attack in attacks):
-        yield (
-            f"{count:,} attacks seemed to win inside a certified radius, but n samples could not confirm it. "
-            "Repeat the audit with a larger n."
-        )
-    for notice, count in Counter(result.query.notice for result in run.results if result.query.notice).items():
-        yield f"{notice} That concerns {count:,} of the queries."
-
-
 def limits(run: Run) -> Iterator[str]:
-    settings, size = run.settings, run.provenance.image_size
+    options, size = run.options, run.provenance.image_size
     yield (
         "A radius covers the smoothed retriever, not the plain one. The plain one gets only attack results, "
         "which prove nothing safe."
@@ -153,23 +105,23 @@ def limits(run: Run) -> Iterator[str]:
         f"of r/{(3 * size**2) ** 0.5:.4g}. The resize before that input is not covered."
     )
     yield (
-        f"Each certificate is wrong with probability at most α = {settings['alpha']:g}. Picking the best σ, "
+        f"Each certificate is wrong with probability at most α = {options.alpha:g}. Picking the best σ, "
         "method, offset, "
         "n, K, target or seed for each query afterwards voids that."
     )
     yield (
         "It assumes exact cosine search, and ideal Gaussian noise, which floating-point sampling only approximates. "
-        f"The model's precision ({settings['precision']}) is part of what is certified."
+        f"The model's precision ({options.precision}) is part of what is certified."
     )
-    if "query" in settings["offset"]:
+    if "query" in options.offset:
         yield (
             "Results with offset query are conditional: they hold only while the offset stays frozen, and a live "
             "service would recompute it."
         )
-    if settings["composer"] == "cig-frozen":
+    if options.composer == "cig-frozen":
         yield (
             "All results are conditional: they hold only while the pseudo-target stays frozen, and a live "
             "service would generate it again."
         )
-    if settings["stop_at_radius"]:
-        yield f"Sampling stopped early, so the run says nothing about radii above {settings['stop_at_radius']:g}."
+    if options.stop_at_radius:
+        yield f"Sampling stopped early, so the run says nothing about radii above {options.stop_at_radius:g}."

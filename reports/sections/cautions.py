@@ -1,0 +1,90 @@
+"""What a reader must know before trusting a run's figures."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from reports.numbers import counted, listed
+from reports.records import Run
+from reports.statistics.views import views
+
+
+def why_void(run: Run) -> str | None:
+    """Why nothing may be concluded from the run, if that is so."""
+    return next(_voiding(run), None)
+
+
+def _voiding(run: Run) -> Iterator[str]:
+    if run.contradictions:
+        cases = [
+            f'query "{attack.query}" at K = {attack.k}, σ = {attack.sigma:g} ({", ".join(attack.contradicts)})'
+            for attack in run.contradictions
+        ]
+        yield (
+            f"CONTRADICTION: {counted(len(cases), 'attack')} won inside a certified radius: {listed(cases, 3)}. Do not "
+            "rely on any certificate of this run. Either the retriever is not one fixed function, or cig-audit has a "
+            "bug."
+        )
+    if run.missing:
+        yield (
+            f"Incomplete: {run.missing:,} of {run.provenance.planned:,} queries have not been audited. The same "
+            "command resumes the run."
+        )
+
+
+def alarms(run: Run) -> Iterator[str]:
+    """What a reader must see before anything else."""
+    yield from _voiding(run)
+    if run.failed:
+        first = run.failed[0]
+        yield f'{len(run.failed):,} of the queries failed, and count as not certified. Query "{first.id}": {first.error}'
+    if run.provenance.weights == "random":
+        yield "The model has random weights, so these figures say nothing about any trained model."
+
+
+def cautions(run: Run) -> Iterator[str]:
+    yield from run.provenance.notices
+    yield from run.provenance.given_up
+    yield from _of_queries(run)
+    yield from _of_attacks(run)
+
+
+def _of_queries(run: Run) -> Iterator[str]:
+    queries = [result.query for result in run.results]
+    untargeted = [query.id for query in queries if not query.targets]
+    if 0 < len(untargeted) < len(queries):
+        yield f"These queries have no target, so only their top result's stability is audited: {listed(untargeted)}."
+    if seen := [query.id for query in queries if query.trained_on]:
+        yield (
+            f"The hardened model was trained on the pictures of {counted(len(seen), 'query', 'queries')}, which "
+            f"flatters it: {listed(seen, 10)}."
+        )
+    for view in views(run):
+        for k in view.ks:
+            if names := view.without_rivals(k):
+                yield (
+                    f"At K = {k}, {len(names):,} of {len(view.results):,} queries rank so few items in the "
+                    f"{view.scope} that any retriever gets them right. Their results there mean nothing."
+                )
+    for notice, count in Counter(query.notice for query in queries if query.notice).items():
+        yield f"{notice} That concerns {count:,} of the queries."
+
+
+def _of_attacks(run: Run) -> Iterator[str]:
+    attacks = [attack for result in run.results for attack in result.attacks]
+    kinds = Counter((attack.retriever, attack.outcome == "not-run", attack.note) for attack in attacks)
+    for (retriever, not_run, note), count in kinds.items():
+        which = f"{counted(count, 'attack')} on the {retriever} retriever"
+        if not_run:
+            yield f"{which} could not run: {note}."
+        elif note:
+            yield f"In {which}, {note}; success was judged on the true pipeline."
+    if count := sum(attack.bad_gradient for attack in attacks):
+        yield (
+            f"{counted(count, 'attack')} met a zero or NaN gradient. Their queries are not counted as having "
+            "withstood anything."
+        )
+    if count := sum(attack.unconfirmed for attack in attacks):
+        yield (
+            f"{counted(count, 'attack')} seemed to win inside a certified radius, but n samples could not confirm it. "
+            "Repeat the audit with a larger n."
+        )

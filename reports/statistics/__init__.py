@@ -1,0 +1,1 @@
+"""What the records add up to. Nothing here is worded or drawn."""
