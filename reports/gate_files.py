@@ -98,10 +98,9 @@ class Verdict:
                 case.result = [kind(_xml_text(check.summary()), kind.__name__)]
             case.system_out = _xml_text("\n".join([check.detail, *check.queries, *self.notes]))
             suite.add_testcase(case)
+        suite.update_statistics()  # totals on the document would break Jenkins's schema
         document, file = JUnitXml(), io.BytesIO()
         document.add_testsuite(suite)
-        document.update_statistics()
-        document.skipped = None  # only a suite may count them
         document.write(file)
         return file.getvalue()
 

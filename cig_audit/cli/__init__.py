@@ -29,7 +29,7 @@ for command in (
     retrieval.score,
     retrieval.train,
 ):
-    app.command()(command)
+    app.command(cls=judging.GateCommand if command is judging.gate else None)(command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -4,15 +4,18 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from cig_audit.cli.exits import BROKEN, FAILED
 from cig_audit.cli.flags import with_flags
 from cig_audit.config.settings import Settings
 from cig_audit.gate.judge import judge
+from cig_audit.gate.outputs import VerdictFiles
 from cig_audit.gate.rules import Rule, read_rules
-from cig_audit.storage.store import read_run, write_whole
+from cig_audit.storage.store import read_run
+from cig_core.credentials import redact
 from cig_core.errors import InputError
-from reports.gate_files import Check, Verdict
+from reports.gate_files import Verdict
 
 Folder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
 
@@ -21,6 +24,16 @@ _MOVABLE = (
     "generator_path captioner rewriter "
     "unet prompt_model prompt_inversion pseudo_targets batch_size"
 ).split()
+
+
+class GateCommand(TyperCommand):
+    """Withdraws the last build's verdict before anything can go wrong, even the reading of the flags."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--help" not in args:
+            reason = "The gate ended before it reached a verdict. Its log says why."
+            VerdictFiles.named_in(args).write(Verdict.unjudged("no run was judged", reason))
+        return super().parse_args(ctx, args)
 
 
 @with_flags(Rule)
@@ -34,19 +47,15 @@ def gate(
 ) -> None:
     """Fail the build when robustness is too low, or has fallen."""
 
-    def write(verdict: Verdict) -> None:
-        for path, form in ((junit, verdict.as_junit), (markdown, verdict.as_markdown), (json, verdict.as_json)):
-            if path:
-                write_whole(path, form())
-
+    files = VerdictFiles(junit, markdown, json)
     if config is None and Path("audit.toml").is_file() and all(value is None for value in flags.values()):
         config = Path("audit.toml")
     try:
         verdict = judge(read_run(folder), read_rules(config, flags))
-    except InputError as error:  # or CI would show the green files of an earlier build
-        write(Verdict(folder.name, [Check("the run can be judged", False, str(error), voids_run=True)], []))
+    except InputError as error:
+        files.write(Verdict.unjudged(folder.name, redact(str(error))))
         raise
-    write(verdict)
+    files.write(verdict)
     for line in verdict.lines():
         typer.echo(line)
     raise typer.Exit(BROKEN if verdict.void else 0 if verdict.passed else FAILED)

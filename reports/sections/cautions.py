@@ -36,7 +36,8 @@ def alarms(run: Run) -> Iterator[str]:
     yield from _voiding(run)
     if run.failed:
         first = run.failed[0]
-        yield f'{len(run.failed):,} of the queries failed, and count as not certified. Query "{first.id}": {first.error}'
+        count = len(run.failed)
+        yield f'{count:,} of the queries failed, and count as not certified. Query "{first.id}": {first.error}'
     if run.provenance.weights == "random":
         yield "The model has random weights, so these figures say nothing about any trained model."
 

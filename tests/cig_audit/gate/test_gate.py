@@ -135,7 +135,7 @@ def test_a_baseline_must_be_comparable_and_able_to_show_a_drop(audit, world, gat
     audit("--k 1 --subset 3", out="fewer")
     assert "cannot be paired" in gate("--radius 0.01 --baseline", world.root / "fewer").err
     ran = gate("--radius 0.01 --baseline", world.root / "run")
-    assert (ran.code, "No drop could have been detected" in ran.out) == (1, True)
+    assert (ran.code, "but no query got worse" in ran.out) == (0, True)
 
 
 def test_rules_from_a_file_and_the_three_outputs(three_of_four, gate, world):
