@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from cig_audit.config.plans import demo_plan
+from cig_audit.execute.prepared import PreparedRun
 from cig_audit.execute.provenance import hardware
-from cig_audit.execute.session import Session
 from cig_audit.prepare.inputs import read_inputs
 
 FIGURES = []
@@ -24,7 +24,7 @@ def note(request, benchmark):
 def demo_session():
     def open_(**flags):
         settings = demo_plan({"composer": "sum", **flags}).runs[0]
-        return Session.open(settings, read_inputs(settings))
+        return PreparedRun.open(settings, read_inputs(settings.data))
 
     return open_
 

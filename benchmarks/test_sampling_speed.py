@@ -6,10 +6,10 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.measuring import fastest
+from certify.sampling.front import NoisyFront
 from certify.sampling.noise import Stream
-from certify.sampling.smoothing import Smoothing
 from cig_audit.config.settings import SearchSettings
-from cig_audit.prepare.subject import Subject
+from cig_audit.prepare.retriever import AuditedRetriever
 from cig_core.models.encoders.shortcuts import cpu_has_bf16
 from cig_core.models.inversion.network import InversionNetwork
 from cig_core.retriever import Request
@@ -20,10 +20,12 @@ HAS_BF16 = cpu_has_bf16()
 
 
 def sampler(count, **options):
-    subject = Subject.load(SearchSettings(model="ViT-B-32-quickgelu", pretrained="random", device="cpu", **options))
+    subject = AuditedRetriever.load(
+        SearchSettings(model="ViT-B-32-quickgelu", pretrained="random", device="cpu", **options)
+    )
     x = torch.rand(3, 224, 224)
     query = subject.behind_front(subject.model.bind(Request((CAPTION,), x)), 0.25)
-    return lambda: Smoothing(0.25, 0, subject.batches).sample(query, x, Stream.of("bench"), range(count))
+    return lambda: NoisyFront(0.25, 0, subject.batches).sample(query, x, Stream.of("bench"), range(count))
 
 
 def products(dtype, rows):

@@ -1,7 +1,7 @@
-"""A certificate, and the way to one for those who bring their own samples."""
+"""A certificate, and the way to one for those who bring their own samples or ranks."""
 
 from dataclasses import dataclass
-from math import inf, isfinite
+from math import isfinite
 from numbers import Integral, Real
 from typing import Any, Literal
 
@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from certify.evidence import Evidence
-from certify.methods import METHODS
-from certify.methods.bound import Bound
+from certify.methods import METHODS, served
+from certify.methods.method import Bound, Claim
+from certify.observed import Observed, Ranks
 from certify.rivals import Rivals, Vectors
+from certify.voting import Voting
 from cig_core.errors import InputError, QueryError
 from cig_core.retriever import unit
 
@@ -38,12 +40,6 @@ class Certificate:
         return cls(radius, status, bound.margin, bound.margin_lower)
 
 
-def without_image(rivals: Rivals, k: int) -> Bound:
-    """Where the image plays no part, a hit cannot be lost."""
-    margin = rivals.kth_smallest(-rivals.tau, k)
-    return Bound(inf if margin > 0 else 0.0, margin, margin, retrieved=margin > 0)
-
-
 def certify_samples(
     samples: Any,
     gallery: Any,
@@ -65,12 +61,7 @@ def certify_samples(
     """
     if method not in METHODS:
         raise InputError(f'unknown method "{method}"; choose from {", ".join(METHODS)}')
-    if not (isinstance(sigma, Real) and isfinite(sigma) and float(sigma) > 0):
-        raise InputError(f"sigma must be a positive number, not {sigma!r}")
-    if not (isinstance(alpha, Real) and 0 < float(alpha) < 1):
-        raise InputError(f"alpha must lie between 0 and 1, not {alpha!r}")
-    if not (_whole(k) and k >= 1):
-        raise InputError(f"k must be a whole number from 1, not {k!r}")
+    _check_claim(sigma, k, alpha)
     h = _tensor(samples, "samples", "(n, d)", 2)
     v = _tensor(gallery, "gallery", "(G, d)", 2).to(h.device)
     w = None if text is None else _tensor(text, "text", "(d,)", 1)
@@ -87,7 +78,62 @@ def certify_samples(
     except QueryError as error:
         raise InputError(f"{error}; dropping it would bias the estimate") from error
     rivals = Rivals(Vectors(v), int(target), np.delete(np.arange(len(v)), target), w)
-    return Certificate.of(METHODS[method](Evidence(h, rivals), int(k), float(alpha)), float(sigma))
+    bound = METHODS[method](Observed(Evidence(h, rivals)), Claim(int(k), float(alpha)))
+    return Certificate.of(bound, float(sigma))
+
+
+def certify_ranks(
+    ranks: Any,
+    *,
+    sigma: float,
+    k: int = 1,
+    samples: int = 32,
+    votes: int | None = None,
+    beta: float = 0.001,
+    alpha: float = 0.001,
+    planted: int = 0,
+) -> Certificate:
+    """Certify a service that searches `samples` noisy copies of each upload, gives a vote to each copy's best `votes`
+    items (by default ⌈k/2⌉), and returns the `k` with the most.
+
+    `ranks` has the target's rank, from 1, in each of n searches under independent N(0, σ²I) noise. Ties count against
+    the target, and one that is missing from a list gets any rank above `votes`, such as infinity. Within the radius, a
+    request returns the target with probability at least 1 − `beta`, even if the gallery gains `planted` items.
+
+    Raises ValueError for arguments that do not fit.
+    """
+    _check_claim(sigma, k, alpha)
+    _check_probability("beta", beta)
+    _check_whole("samples", samples, least=1)
+    _check_whole("planted", planted, least=0)
+    if votes is not None and not (_whole(votes) and 1 <= votes <= k):
+        raise InputError(f"votes must be a whole number from 1 to k = {k}, not {votes!r}")
+    voting = Voting(int(samples), votes and int(votes), float(beta), int(planted))
+    if voting.counted_depth(k) < 1:
+        raise InputError(f"planted must be less than votes = {voting.votes_at(k)}, not {planted}")
+    given = _tensor(ranks, "ranks", "(n,)", 1).cpu()
+    values = given.double().numpy()
+    if given.dtype == torch.bool or not ((values >= 1) & (values == np.floor(values))).all():
+        raise InputError("ranks must be whole numbers from 1: the first place is 1, not 0")
+    observed = Ranks(values.clip(max=k + 1).astype(np.intp))
+    return Certificate.of(served.bound(observed, Claim(int(k), float(alpha), voting)), float(sigma))
+
+
+def _check_claim(sigma: object, k: object, alpha: object) -> None:
+    if not (isinstance(sigma, Real) and isfinite(sigma) and float(sigma) > 0):
+        raise InputError(f"sigma must be a positive number, not {sigma!r}")
+    _check_probability("alpha", alpha)
+    _check_whole("k", k, least=1)
+
+
+def _check_probability(name: str, value: object) -> None:
+    if not (isinstance(value, Real) and 0 < float(value) < 1):
+        raise InputError(f"{name} must lie between 0 and 1, not {value!r}")
+
+
+def _check_whole(name: str, value: Any, least: int) -> None:
+    if not (_whole(value) and value >= least):
+        raise InputError(f"{name} must be a whole number from {least}, not {value!r}")
 
 
 def _whole(value: object) -> bool:

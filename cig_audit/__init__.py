@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from certify.certificate import Certificate, certify_samples
+    from certify.certificate import Certificate, certify_ranks, certify_samples
     from cig_audit.api import assert_gate, figure, figure_data, results
     from cig_audit.serve.smoothed import SmoothedRetriever
     from cig_core.retriever import RankingService, Retriever
@@ -21,6 +21,7 @@ __all__ = [
     "Retriever",
     "SmoothedRetriever",
     "assert_gate",
+    "certify_ranks",
     "certify_samples",
     "figure",
     "figure_data",
@@ -28,7 +29,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "certify.certificate": ("Certificate", "certify_samples"),
+    "certify.certificate": ("Certificate", "certify_ranks", "certify_samples"),
     "cig_core.retriever": ("Retriever", "RankingService"),
     "cig_audit.serve.smoothed": ("SmoothedRetriever",),
     "cig_audit.api": ("assert_gate", "figure", "figure_data", "results"),

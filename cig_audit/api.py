@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cig_audit.config.settings import validated
+from cig_audit.config.reading import validated
 from cig_audit.gate.judge import judge
 from cig_audit.gate.rules import Rule
 from cig_audit.storage.store import read_run

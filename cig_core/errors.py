@@ -14,6 +14,10 @@ class QueryError(RuntimeError):
     """One query could not be audited. The run goes on, and the query counts as not certified."""
 
 
+class NoDirectionError(QueryError):
+    """An embedding is zero, NaN or infinite."""
+
+
 class RunError(RuntimeError):
     """The work was cut short, as by a full disk. What was saved before is intact."""
 

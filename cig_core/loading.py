@@ -12,7 +12,7 @@ from cig_core.errors import InputError
 from cig_core.models.composers.simple import ImageOnly, Sum, TextOnly
 from cig_core.models.encoders import load_encoder
 from cig_core.models.encoders.base import Encoder
-from cig_core.retriever import Model
+from cig_core.retriever import Embedder, Model
 from cig_core.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -50,9 +50,9 @@ class Parts:
         spec = self.spec
         with_cig = spec.composer in ("cig", "cig-frozen")
         if spec.retriever:
-            from cig_core.connectors.plugins import Plugin
+            from cig_core.connectors.plugins import load_plugin
 
-            model: Model = Plugin(spec.retriever, self.device)
+            model: Model = load_plugin(spec.retriever, self.device)
         else:
             name = spec.base if with_cig else spec.composer or ("sum" if self.encoder.reads_text else "image")
             model = _COMPOSERS[name](self)
@@ -96,6 +96,8 @@ class Parts:
     def _with_cig(self, base: Model) -> Model:
         from cig_core.models.composers.cig import Cig
 
+        if not isinstance(base, Embedder):
+            raise InputError("CIG adds to a query vector, and this retriever returns only ranked ids")
         spec = self.spec
         pipeline = None if spec.pseudo_targets else self.pipeline
         short = pipeline is not None and pipeline.steps <= _FULL_GRADIENT_STEPS

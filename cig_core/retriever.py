@@ -10,7 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from cig_core.errors import QueryError
+from cig_core.data.preprocessing import Preprocessing
+from cig_core.errors import NoDirectionError
 
 
 class Retriever(Protocol):
@@ -94,35 +95,40 @@ class BoundQuery:
         return embedded if self.w is None else embedded + self.w.to(embedded.dtype)
 
 
-@dataclass(frozen=True)
-class BoundSearch:
-    """A ranking service bound to one query."""
-
-    search: Callable[[Tensor, int], Sequence[Sequence[str]]]
-
-
 def unit(vectors: Tensor, what: str = "an embedding") -> Tensor:
     vectors = vectors if vectors.dtype == torch.float64 else vectors.float()
     # Dividing by the largest entry first keeps the norm from overflowing or underflowing.
     largest = vectors.detach().abs().amax(dim=-1, keepdim=True)
     if not bool((largest.isfinite() & (largest > 0)).all()):
-        raise QueryError(f"{what} is {'zero' if bool(largest.isfinite().all()) else 'NaN or infinite'}")
+        raise NoDirectionError(f"{what} is {'zero' if bool(largest.isfinite().all()) else 'NaN or infinite'}")
     vectors = vectors / largest
     return vectors / vectors.norm(dim=-1, keepdim=True)
 
 
 class Model(ABC):
-    """Any retriever, ours or a user's, as the audit drives it."""
+    """What every retriever, ours or a user's, has. It is either an Embedder or a Ranker."""
 
     image_size: int
     device: torch.device
+    preprocessing: Preprocessing | None = None  # what `preprocess` does; None where that is the user's own code
     pixels: str = "float"  # what the retriever accepts; see cig_core.data.pixels
     uses_text: bool = True
     thread_safe: bool = False  # h may run in several threads at once
-    ranks_only: bool = False  # a RankingService: bind() gives a BoundSearch, and there are no embeddings
 
     @abstractmethod
     def preprocess(self, image: Image.Image) -> Tensor: ...
+
+    @abstractmethod
+    def weights_digest(self) -> str:
+        """Changes whenever any weight does."""
+
+    def details(self) -> dict[str, str]:
+        """What the loader settled on, for the report."""
+        return {}
+
+
+class Embedder(Model):
+    """Gives vectors, and leaves the search to us or to an index."""
 
     @abstractmethod
     def embed_gallery(self, images: Tensor) -> Tensor: ...
@@ -130,13 +136,14 @@ class Model(ABC):
     @abstractmethod
     def bind(self, request: Request) -> BoundQuery: ...
 
-    @abstractmethod
-    def weights_digest(self) -> str:
-        """Changes whenever any weight does."""
-
     def gallery_digest(self) -> str:
         """Changes whenever the weights behind `embed_gallery` do."""
         return self.weights_digest()
 
-    def bind_search(self, request: Request) -> BoundSearch:
-        raise NotImplementedError("only ranking services search by themselves")
+
+class Ranker(Model):
+    """Searches by itself, and gives only ids."""
+
+    @abstractmethod
+    def search(self, images: Tensor, texts: tuple[str, ...], depth: int) -> list[list[str]]:
+        """For each image, its best `depth` ids, best first."""

@@ -1,14 +1,15 @@
-"""The ways to turn samples into a radius. Each is a function (evidence, k, alpha) -> Bound."""
+"""The ways to turn samples into a radius. The first that a retriever can have is its default."""
 
-from collections.abc import Callable
+from certify.methods import quantile, retrievalguard, served, text_margin, vote
+from certify.methods.method import Method
 
-from certify.evidence import Evidence
-from certify.methods import quantile, retrievalguard, text_margin, vote
-from certify.methods.bound import Bound
-
-METHODS: dict[str, Callable[[Evidence, int, float], Bound]] = {
-    "quantile": quantile.bound,
-    "text-margin": text_margin.bound,
-    "retrievalguard": retrievalguard.bound,
-    "vote": vote.bound,
+METHODS: dict[str, Method] = {
+    method.name: method
+    for method in (
+        quantile.METHOD,
+        text_margin.METHOD,
+        retrievalguard.METHOD,
+        vote.METHOD,
+        served.METHOD,
+    )
 }

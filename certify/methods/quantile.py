@@ -5,57 +5,102 @@ sampling. If their K bands hold, K of the r_j are at most the K-th smallest true
 too.
 """
 
-from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from certify.band import Band, band
 from certify.evidence import Evidence
-from certify.methods.band import Band, band
-from certify.methods.bound import Bound, retrieved_by_mean
+from certify.methods.margins import retrieved_by_mean
+from certify.methods.method import Bound, Claim, Method
+from certify.retrievers import MEAN
 from certify.rivals import Floats
 from cig_core.data.task import Rows
 
+_FIRST_BATCH_BEYOND_K = 7
 
-def bound(evidence: Evidence, k: int, alpha: float) -> Bound:
-    b = band(evidence.n, alpha / k)
+
+def bound(evidence: Evidence, claim: Claim) -> Bound:
+    k, b = claim.k, band(evidence.n, claim.alpha / claim.k)
     margin = evidence.rivals.kth_smallest(evidence.mean_margins, k)
-    lower = _kth_smallest(evidence, b, k, lambda s, tau: b.lower_mean(s, 0) - tau, lambda bar: (0, bar))
-    rho = _kth_smallest(evidence, b, k, b.largest_rho, lambda bar: (bar, 0)) if lower > 0 else 0.0
+    lower = _kth_smallest(_LowerMargin(b), evidence, b, k)
+    rho = _kth_smallest(_Radius(b), evidence, b, k) if lower > 0 else 0.0
     return Bound(rho, margin, lower, retrieved_by_mean(evidence, k))
 
 
-def _kth_smallest(
-    evidence: Evidence,
-    b: Band,
-    k: int,
-    value: Callable[[Floats, Floats], Floats],
-    test: Callable[[float], tuple[float, float]],
-) -> float:
-    """The K-th smallest `value(scores, τ)` among the rivals, exactly as if every one had been computed.
+@dataclass(frozen=True)
+class _Test:
+    """A rival passes if L(ρ) − τ > level."""
 
-    `test(bar)` gives a (ρ, level) such that L(ρ) − τ > level proves a value of at least `bar`. Rivals proved to be
-    at or above the K-th smallest value so far cannot change the result, and are dropped: most by their mean and
-    deviation alone, the next by float32 scores. Only the rest are sorted in float64.
+    rho: float
+    level: float
+
+
+class _Quantity(Protocol):
+    """Something that each rival has, and that grows with its scores."""
+
+    def of(self, scores: Floats, tau: Floats) -> Floats: ...
+
+    def at_least(self, value: float) -> _Test:
+        """A test that only rivals with this much or more can pass."""
+
+
+@dataclass(frozen=True)
+class _LowerMargin:
+    band: Band
+
+    def of(self, scores: Floats, tau: Floats) -> Floats:
+        return self.band.lower_mean(scores, 0) - tau
+
+    def at_least(self, value: float) -> _Test:
+        return _Test(rho=0, level=value)
+
+
+@dataclass(frozen=True)
+class _Radius:
+    band: Band
+
+    def of(self, scores: Floats, tau: Floats) -> Floats:
+        return self.band.largest_rho(scores, tau)
+
+    def at_least(self, value: float) -> _Test:
+        return _Test(rho=value, level=0)
+
+
+def _kth_smallest(quantity: _Quantity, evidence: Evidence, b: Band, k: int) -> float:
+    """The K-th smallest `quantity` among the rivals, exactly as if every one had been computed.
+
+    Rivals proved to be at or above the K-th smallest so far cannot change the result, and are dropped: most by their
+    mean and deviation alone, the next by float32 scores. Only the rest are sorted in float64.
     """
-    rivals, tau = evidence.rivals, evidence.rivals.tau
-    pending = np.argsort(evidence.mean_margins)  # likely ones first, to bring the bar down early
-    values, bar, size = np.empty(0), np.inf, min(k + 7, evidence.step)
-
-    def clears(which: Rows, scores: Floats) -> NDArray[np.bool_]:
-        rho, level = test(bar)
-        return b.lower_mean(scores, rho) - tau[which] > level
-
+    rivals = evidence.rivals
+    pending = np.argsort(evidence.mean_margins)  # likely ones first, to bring the K-th smallest down early
+    computed, kth = np.empty(0), np.inf
+    size = min(k + _FIRST_BATCH_BEYOND_K, evidence.step)
     while len(pending):
-        which, pending = pending[:size], pending[size:]
-        which = evidence.screen(which, b.ranks, clears) if np.isfinite(bar) else which
-        size = evidence.step
-        if not len(which):
+        batch, pending, size = pending[:size], pending[size:], evidence.step
+        if np.isfinite(kth):
+            batch = evidence.screen(batch, b.ranks, partial(_pass_by_scores, quantity.at_least(kth), evidence, b))
+        if not len(batch):
             continue
-        values = np.append(values, value(evidence.order_statistics(which, b.ranks), tau[which]))
-        previous, bar = bar, rivals.kth_smallest(values, k)
-        if bar < previous:
-            rho, level = test(bar)
-            means, deviations = evidence.mean_margins[pending] + tau[pending], evidence.deviations[pending]
-            pending = pending[~(b.lower_mean_by_moments(means, deviations, rho) - tau[pending] > level)]
-    return rivals.kth_smallest(values, k)
+        computed = np.append(computed, quantity.of(evidence.order_statistics(batch, b.ranks), rivals.tau[batch]))
+        before, kth = kth, rivals.kth_smallest(computed, k)
+        if kth < before:
+            pending = pending[~_pass_by_moments(quantity.at_least(kth), evidence, b, pending)]
+    return rivals.kth_smallest(computed, k)
+
+
+def _pass_by_scores(test: _Test, evidence: Evidence, b: Band, which: Rows, scores: Floats) -> NDArray[np.bool_]:
+    return b.lower_mean(scores, test.rho) - evidence.rivals.tau[which] > test.level
+
+
+def _pass_by_moments(test: _Test, evidence: Evidence, b: Band, which: Rows) -> NDArray[np.bool_]:
+    tau = evidence.rivals.tau[which]
+    means, deviations = evidence.mean_margins[which] + tau, evidence.deviations[which]
+    return b.lower_mean_by_moments(means, deviations, test.rho) - tau > test.level
+
+
+METHOD = Method("quantile", MEAN, "embeddings", bound, "Uses how tightly the noisy scores cluster.")

@@ -3,10 +3,15 @@
 from math import log, sqrt
 
 from certify.evidence import Evidence
-from certify.methods.bound import Bound, from_margins
+from certify.methods.margins import from_margins
+from certify.methods.method import Bound, Claim, Method
+from certify.retrievers import MEAN
 
 
-def bound(evidence: Evidence, k: int, alpha: float) -> Bound:
+def bound(evidence: Evidence, claim: Claim) -> Bound:
     margins = evidence.rivals.half_differences(evidence.mean + evidence.rivals.w)
-    error = sqrt(8 * log(4 * (evidence.d + 1) / alpha) / (3 * evidence.n))
-    return from_margins(evidence, k, margins, error)
+    error = sqrt(8 * log(4 * (evidence.d + 1) / claim.alpha) / (3 * evidence.n))
+    return from_margins(evidence, claim.k, margins, error)
+
+
+METHOD = Method("retrievalguard", MEAN, "embeddings", bound, "The baseline. Uses the mean embedding's margin.")

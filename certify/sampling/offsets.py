@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from certify.sampling.front import NoisyFront
 from certify.sampling.noise import Stream
-from certify.sampling.smoothing import Smoothing
 from cig_core.errors import QueryError
 from cig_core.retriever import BoundQuery, unit
 
@@ -21,24 +21,23 @@ class OffsetSearch:
     steps: int
     cap: float | None = None  # on ‖e‖
 
-    def for_query(self, query: BoundQuery, smoothing: Smoothing, reference: Tensor) -> Tensor:
+    def for_query(self, query: BoundQuery, front: NoisyFront, reference: Tensor) -> Tensor:
         """The supplement's form. Certificates that use it hold only while e stays frozen."""
-        return self._descend(query, smoothing, [reference], smoothing.stream(reference, "offset"))
+        return self._descend(query, front, [reference], front.stream(reference, "offset"))
 
-    def for_text(
-        self, query: BoundQuery, smoothing: Smoothing, texts: tuple[str, ...], pool: Sequence[Tensor]
-    ) -> Tensor:
+    def for_text(self, query: BoundQuery, front: NoisyFront, texts: tuple[str, ...], pool: Sequence[Tensor]) -> Tensor:
         """Nothing here sees the reference image, so an attacker cannot move e."""
-        return self._descend(query, smoothing, pool, Stream.of(smoothing.seed, texts, float(smoothing.sigma), "offset"))
+        return self._descend(query, front, pool, Stream.of(front.seed, texts, float(front.sigma), "offset"))
 
     @torch.enable_grad()
-    def _descend(self, query: BoundQuery, smoothing: Smoothing, images: Sequence[Tensor], stream: Stream) -> Tensor:
+    def _descend(self, query: BoundQuery, front: NoisyFront, images: Sequence[Tensor], stream: Stream) -> Tensor:
         assert query.guide is not None
         guide, e = unit(query.guide, "the guide"), torch.zeros_like(images[0])
         for i in range(self.steps):
-            noisy, generators = replace(smoothing, offset=e).perturb(images[i % len(images)], stream, range(i, i + 1))
-            loss = (query.embed(noisy.requires_grad_(), generators)[0] - guide).square().sum()
-            gradient = torch.autograd.grad(loss, noisy)[0][0]
+            image = images[i % len(images)][None].clone().requires_grad_()
+            copy, generators = replace(front, offset=e).copies_of_each(image, stream, range(i, i + 1))
+            loss = (query.embed(copy, generators)[0] - guide).square().sum()
+            gradient = torch.autograd.grad(loss, image)[0][0]
             if not gradient.isfinite().all():
                 raise QueryError("the offset's gradient is NaN or infinite")
             e = e - self.rate * gradient

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from certify.sampling.front import NoisyFront, joined
 from certify.sampling.noise import Stream
-from certify.sampling.smoothing import Smoothing, joined
 from cig_core.retriever import BoundQuery, Staged
 
 
@@ -20,22 +20,23 @@ class SharedStage:
     _kept: dict[tuple[Stream, range], tuple[Tensor, float]] = field(default_factory=dict)
 
     @torch.no_grad()
-    def sample(self, query: BoundQuery, smoothing: Smoothing, x: Tensor, purpose: str, indices: range) -> Tensor:
-        """What `smoothing.sample` gives. The stream stands for the seed, x, σ and the purpose."""
-        h, stream = query.h, smoothing.stream(x, purpose)
-        if not isinstance(h, Staged) or smoothing.offset is not None:  # an offset depends on the text
-            return smoothing.sample(query, x, stream, indices)
+    def sample(self, query: BoundQuery, front: NoisyFront, x: Tensor, purpose: str, indices: range) -> Tensor:
+        """What `front.sample` gives. The stream stands for the seed, x, σ and the purpose."""
+        h, stream = query.h, front.stream(x, purpose)
+        # An offset depends on the text, and a user's denoiser may be random.
+        if not isinstance(h, Staged) or front.offset is not None or front.denoiser is not None:
+            return front.sample(query, x, stream, indices)
         if (stream, indices) in self._kept:
             first, seconds = self._kept[stream, indices]
             self.seconds_saved += seconds
         else:
             start = time.perf_counter()
-            first = joined(smoothing.map(lambda images, _: h.first(images), x, stream, indices), len(indices))
+            first = joined(front.map(lambda images, _: h.first(images), x, stream, indices), len(indices))
             self._kept[stream, indices] = first, time.perf_counter() - start
             while sum(kept.nbytes for kept, _ in self._kept.values()) > self.most_bytes:
                 del self._kept[next(iter(self._kept))]
         rest = replace(query, h=lambda rows, _: h.rest(rows))
-        parts = smoothing.batches.map_in_lanes(
+        parts = front.batches.map_in_lanes(
             lambda part: rest.embed(first[part.start : part.stop], ()), range(len(first))
         )
         return joined(parts, len(first))

@@ -11,10 +11,13 @@ from attacks.search.pgd import Attack, Victim
 from attacks.search.slopes import Loss, by_autograd, by_differences
 from attacks.smoothed import Referee
 from attacks.uploads import as_jpeg
+from certify.methods import METHODS
+from certify.retrievers import MEAN
 from certify.sampling.noise import Stream
 from cig_audit.audit import thumbnails
-from cig_audit.audit.job import SHOWN, Context, Job, as_npy
-from cig_audit.prepare.subject import Subject
+from cig_audit.audit.job import Job, RunContext, as_npy
+from cig_audit.prepare.certifying import SHOWN
+from cig_audit.prepare.retriever import AuditedRetriever
 from cig_core.data.pixels import valid
 from cig_core.data.preprocessing import to_image
 from cig_core.digests import tensor_digest
@@ -30,6 +33,7 @@ class Case:
     """One attack, before it runs."""
 
     fields: dict[str, Any]  # of its record
+    x: Tensor  # the clean input
     loss: Loss
     judge: Callable[[Tensor], bool]
     top: Callable[[Tensor], Sequence[int]]  # the results for an image
@@ -42,22 +46,27 @@ class Case:
 class Campaign:
     """The attacks on one query."""
 
-    def __init__(self, context: Context, job: Job, x: Tensor, subject: Subject) -> None:
-        self.context, self.settings, self.job, self.x, self.subject = context, context.settings, job, x, subject
-        self.stream = Stream.of(self.settings.seed, tensor_digest(x), "attack")
+    def __init__(self, context: RunContext, job: Job, retriever: AuditedRetriever) -> None:
+        self.context, self.settings, self.job, self.retriever = context, context.settings.attacks, job, retriever
+        self.x = x = job.request.reference.to(retriever.plain.device)
+        self.stream = Stream.of(context.settings.seed, tensor_digest(x), "attack")
         self.records: list[AttackRecord] = []
         self.blobs: dict[str, bytes] = {}
 
     def run(self, case: Case) -> None:
         settings, fields, referee = self.settings, case.fields, case.referee
         linf = fields.get("norm") == "linf"
-        budgets = [level / 255 for level in settings.attack_linf] if linf else list(settings.budgets)
+        budgets = [level / 255 for level in settings.attack_linf] if linf else list(self.context.settings.budgets)
         if not case.possible and not case.already:
             return self.record(fields, outcome="held", largest_budget=max(budgets))
         attack, note = self._attack(case)
         if attack and referee and case.possible:  # first, put the certificates themselves to the test
-            by_mean = max(radius for method, radius in referee.radii.items() if method != "vote")
-            if edges := sorted({_JUST_INSIDE * radius for radius in (by_mean, referee.radii["vote"]) if radius > 0}):
+            largest_radius: dict[str, float] = {}
+            for method, radius in referee.radii.items():
+                kind = METHODS[method].retriever.name
+                largest_radius[kind] = max(radius, largest_radius.get(kind, 0.0))
+            by_mean = largest_radius.get(MEAN.name, 0.0)
+            if edges := sorted({_JUST_INSIDE * radius for radius in largest_radius.values() if radius > 0}):
                 attack.try_budgets(edges, judge_all=True)
             budgets = [budget for budget in budgets if budget >= by_mean]
         if case.already:
@@ -88,7 +97,8 @@ class Campaign:
 
     def _attack(self, case: Case) -> tuple[Attack | None, str]:
         """The attack, if one can run, and the note for its record."""
-        settings, batches, retriever = self.settings, self.subject.batches, case.fields["retriever"]
+        settings, retriever = self.settings, case.fields["retriever"]
+        batches = self.retriever.batches if retriever == "plain" else self.retriever.smoothed_batches
         plain, exact = retriever == "plain", self.context.differentiable[retriever]
         cost = 1 if plain else settings.attack_draws
         if exact:
@@ -97,13 +107,13 @@ class Campaign:
             slope, note = by_differences(case.loss, batches, self.stream.child("probes"), cost), _ESTIMATED
         else:
             return None, _NO_GRADIENTS
-        victim = Victim(slope, case.judge, not (plain and exact), self.subject.model.pixels if plain else "float")
+        victim = Victim(slope, case.judge, not (plain and exact), self.retriever.plain.pixels if plain else "float")
         norm = case.fields.get("norm", "l2")
-        return Attack(victim, self.x, norm, settings.attack_steps, self.stream.child("start")), note
+        return Attack(victim, case.x, norm, settings.attack_steps, self.stream.child("start")), note
 
     def _exhibit(self, case: Case, image: Tensor) -> dict[str, Any]:
         """What the report shows of a win."""
-        name, change = self._name(), image - self.x
+        name, change = self._name(), image - case.x
         magnified = 0.5 + change / (2 * change.abs().max()).clamp(min=1e-12)
         self.blobs[name] = thumbnails.encode(to_image(image))
         self.blobs[change_picture(name)] = thumbnails.encode(to_image(magnified))

@@ -6,42 +6,47 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor
 
-from certify.samples import Contest
+from certify.samples import Scope
 from cig_audit.config.settings import Settings
 from cig_core.data.task import Query
+from cig_core.indexes.search import SearchIndex
 from cig_core.retriever import Request
 from reports.records import QueryRecord, QueryResult
 
-SHOWN = 5  # results kept for the report, at the least
-
 
 @dataclass(frozen=True)
-class Context:
+class RunContext:
     """What all the jobs of a run share."""
 
     settings: Settings
+    methods: tuple[str, ...]
+    headline_method: str  # the one that decides when to stop early
     ids: Sequence[str]
     vectors: NDArray[np.float32] | None  # None for a ranking service
     images: Sequence[str] | None  # equal where two items have the same image
     planned: int
     differentiable: dict[str, bool]  # by retriever: plain, smoothed
     promoted: int | None
+    index: SearchIndex | None = None  # the user's own search, where that is what serves
 
 
 @dataclass(frozen=True)
 class Job:
     position: int
     query: Query
-    request: Request
+    upload: Image.Image  # the reference as decoded, at its own size
+    request: Request  # for the plain retriever
+    smoothed_request: Request  # the same, unless the smoothed side has its own resize
     pool: Sequence[Tensor] = ()  # gallery images for the text offset
     attacked: bool = False
     shares_reference: bool = False  # with another query of the run
 
-    def contests(self, gallery_size: int) -> dict[str, Contest]:
+    def scopes(self, gallery_size: int) -> dict[str, Scope]:
         query = self.query
-        return {scope: Contest(query.candidates(scope, gallery_size), query.targets) for scope in query.scopes}
+        return {name: Scope(query.candidates(name, gallery_size), query.targets) for name in query.scopes}
 
 
 def query_record(query: Query, position: int, attacked: bool, ids: Sequence[str]) -> QueryRecord:

@@ -18,11 +18,12 @@ from reports.statistics.views import views
 
 _DEMO_FLAGS = (
     "composer out fusion fusion_weight sigma k n alpha seed subset stop_at_radius offset offset_rate "
-    "offset_steps offset_cap attack attack_steps attack_draws attack_queries promote device ray export dry_run"
+    "offset_steps offset_cap attack attack_steps attack_draws attack_queries promote device ray export dry_run "
+    "serve_samples serve_votes beta planted resize certify"
 ).split()
 
 
-@with_flags(Settings, _DEMO_FLAGS)
+@with_flags(Settings, _DEMO_FLAGS, show_defaults=False)
 def demo(**flags: Any) -> None:
     """Audit the small model that ships with cig-audit, offline.
 
@@ -63,18 +64,18 @@ def _carry_out(plan: Plan) -> None:
     several = len(plan.runs) > 1
     with resumable():
         for settings in plan.runs:
-            if several and settings.out:
-                say(f"Run {settings.out.name}")
-            if settings.dry_run:
+            if several and settings.machine.out:
+                say(f"Run {settings.machine.out.name}")
+            if settings.machine.dry_run:
                 for line in runner.dry_run(settings):
                     typer.echo(line)
             else:
                 runner.audit(settings, report=not several)
-        if plan.folder and not plan.runs[0].dry_run:
-            runs = read_runs([settings.out for settings in plan.runs if settings.out], plan.names)
+        if plan.folder and not plan.runs[0].machine.dry_run:
+            runs = read_runs([settings.machine.out for settings in plan.runs if settings.machine.out], plan.names)
             if several:
-                write_report(runs, plan.folder / REPORT, plan.folder / EXPORTS if plan.runs[0].export else None)
-            _finish(runs, (plan.folder if several else plan.runs[0].out or plan.folder) / REPORT)
+                write_report(runs, plan.folder / REPORT, plan.folder / EXPORTS if plan.runs[0].machine.export else None)
+            _finish(runs, (plan.folder if several else plan.runs[0].machine.out or plan.folder) / REPORT)
 
 
 def _finish(runs: Sequence[Run], page: Path) -> None:

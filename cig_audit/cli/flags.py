@@ -10,19 +10,22 @@ import typer
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from cig_audit.config.grouped import options_of
 from cig_core.options import role
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-def with_flags(kind: type[BaseModel], only: Collection[str] | None = None) -> Callable[[Command], Command]:
+def with_flags(
+    kind: type[BaseModel], only: Collection[str] | None = None, show_defaults: bool = True
+) -> Callable[[Command], Command]:
     """The command gets each field in its **flags, as None where it was not given."""
 
     def decorate(command: Command) -> Command:
         own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
         added = [
-            _parameter(name, field, only is None)
-            for name, field in kind.model_fields.items()
+            _parameter(name, field, show_defaults)
+            for name, field in options_of(kind).items()
             if only is None or name in only
         ]
         command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]

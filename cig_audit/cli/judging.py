@@ -8,7 +8,7 @@ from typer.core import TyperCommand
 
 from cig_audit.cli.exits import BROKEN, FAILED
 from cig_audit.cli.flags import with_flags
-from cig_audit.config.settings import Settings
+from cig_audit.config.settings import MOVABLE_KEYS, Settings
 from cig_audit.gate.judge import judge
 from cig_audit.gate.outputs import VerdictFiles
 from cig_audit.gate.rules import Rule, read_rules
@@ -18,12 +18,6 @@ from cig_core.errors import InputError
 from reports.gate_files import Verdict
 
 Folder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
-
-_MOVABLE = (
-    "gallery queries index ids data_root model pretrained retriever denoiser inversion_weights "
-    "generator_path captioner rewriter "
-    "unet prompt_model prompt_inversion pseudo_targets batch_size"
-).split()
 
 
 class GateCommand(TyperCommand):
@@ -61,7 +55,7 @@ def gate(
     raise typer.Exit(BROKEN if verdict.void else 0 if verdict.passed else FAILED)
 
 
-@with_flags(Settings, _MOVABLE)
+@with_flags(Settings, MOVABLE_KEYS)
 def verify(
     folder: Folder,
     query: Annotated[list[str] | None, typer.Option(help="A query's id. May be repeated.")] = None,

@@ -8,7 +8,8 @@ import typer
 
 from cig_audit.cli.exits import resumable
 from cig_audit.cli.flags import with_flags
-from cig_audit.config.settings import SearchSettings, TaskSettings, combine
+from cig_audit.config.reading import combine
+from cig_audit.config.settings import EVALUATION_KEYS, SEARCH_KEYS, Settings
 from cig_audit.execute.train import TrainSettings
 from cig_audit.storage.store import write_whole
 from cig_core.demo import FILES
@@ -27,7 +28,7 @@ def _with_demo_files(config: Path | None, flags: dict[str, Any]) -> dict[str, An
     return {"gallery": FILES / "gallery"} | queries | given
 
 
-@with_flags(SearchSettings)
+@with_flags(Settings, SEARCH_KEYS)
 def search(
     reference: Annotated[str, typer.Option(help="An image file, or a gallery id.")],
     config: Config = None,
@@ -38,7 +39,7 @@ def search(
     **flags: Any,
 ) -> None:
     """Run one query on the plain retriever."""
-    settings = combine(SearchSettings, config, _with_demo_files(config, flags))
+    settings = combine(Settings, config, _with_demo_files(config, flags), only=SEARCH_KEYS)
     from cig_audit.execute import evaluate as plain
     from reports.contact_sheet import contact_sheet
 
@@ -59,7 +60,7 @@ def search(
         write_whole(sheet, contact_sheet(f"{reference} + “{text}”", [query, results]))
 
 
-@with_flags(TaskSettings)
+@with_flags(Settings, EVALUATION_KEYS)
 def evaluate(
     config: Config = None,
     out: Annotated[
@@ -69,7 +70,7 @@ def evaluate(
     **flags: Any,
 ) -> None:
     """Measure the plain retriever with no attacker: Recall@K, mAP@K and the CLIP score."""
-    settings = combine(TaskSettings, config, _with_demo_files(config, flags))
+    settings = combine(Settings, config, _with_demo_files(config, flags), only=EVALUATION_KEYS)
     from cig_audit.execute import evaluate as plain
 
     _print(plain.evaluate(settings, out), as_json)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cig_audit.config.settings import Settings, combine, read_toml
+from cig_audit.config.reading import combine, given, read_toml
+from cig_audit.config.settings import Settings
 from cig_core.demo import FILES
 from cig_core.errors import InputError
 
@@ -24,10 +25,9 @@ class Plan:
 
 def run_plan(config: Path | None, flags: Mapping[str, Any]) -> Plan:
     """One run or, for a file with [[runs]], one for each in a folder of its name."""
-    whole = combine(Settings, config, flags) if config is None or "runs" not in read_toml(config) else None
-    if whole is not None:
-        return Plan([whole], whole.out)
-    assert config is not None
+    if config is None or "runs" not in read_toml(config):
+        settings = _run_settings(config, flags)
+        return Plan([settings], settings.machine.out)
     variants = read_toml(config)["runs"]
     if not isinstance(variants, list) or not variants or not all(isinstance(each, dict) for each in variants):
         raise InputError(f"{config.name}: runs should be a list of [[runs]] tables")
@@ -36,21 +36,40 @@ def run_plan(config: Path | None, flags: Mapping[str, Any]) -> Plan:
         raise InputError(f"{config.name}: each [[runs]] needs a name of its own, made of letters, digits, - and _")
     if any("out" in each or "dry_run" in each or "dry-run" in each for each in variants):
         raise InputError(f"{config.name}: out and dry-run belong above the [[runs]]")
-    runs = [combine(Settings, config, flags, each) for each in variants]
-    placed = [run.model_copy(update={"out": run.out and run.out / name}) for run, name in zip(runs, names, strict=True)]
-    return Plan(placed, runs[0].out)
+    runs = [_run_settings(config, flags, each) for each in variants]
+    folder = runs[0].machine.out
+    return Plan([run.changed(out=folder and folder / name) for run, name in zip(runs, names, strict=True)], folder)
 
 
 def demo_plan(flags: Mapping[str, Any]) -> Plan:
-    given = {key: value for key, value in flags.items() if value is not None}
-    composer = given.get("composer", "cig")
-    folder = Path("runs", f"demo-{composer}" if "composer" in given else "demo")
-    first = combine(
-        Settings, None, _DEMO | (_DEMO_CIG if composer == "cig" else {}) | {"out": folder, "composer": composer} | given
-    )
-    if "composer" in given:
-        return Plan([first], first.out)
-    assert first.out is not None
-    return Plan(
-        [first, first.model_copy(update={"composer": "sum", "out": first.out / "sum"})], first.out, ["cig", "sum"]
-    )
+    chosen = given(flags)
+    composer = chosen.get("composer", "cig")
+    folder = Path("runs", f"demo-{composer}" if "composer" in chosen else "demo")
+    defaults = _DEMO | (_DEMO_CIG if composer == "cig" else {}) | {"out": folder, "composer": composer}
+    first = _run_settings(None, defaults | chosen)
+    out = first.machine.out
+    assert out is not None
+    if "composer" in chosen:
+        return Plan([first], out)
+    return Plan([first, first.changed(composer="sum", out=out / "sum")], out, ["cig", "sum"])
+
+
+def _run_settings(config: Path | None, flags: Mapping[str, Any], variant: Mapping[str, Any] | None = None) -> Settings:
+    settings = combine(Settings, config, flags, variant)
+    settings.data.require_queries()
+    if not settings.machine.out and not settings.machine.dry_run:
+        raise InputError("give --out, a folder for the run")
+    return _with_student(settings, flags) if settings.retriever.hardened else settings
+
+
+def _with_student(settings: Settings, flags: Mapping[str, Any]) -> Settings:
+    """A student's σ and resize win over the file's, so that one audit.toml serves before and after hardening."""
+    from cig_core.models.students import read_card
+
+    assert settings.retriever.hardened is not None
+    sigma = read_card(settings.retriever.hardened).sigma
+    if flags.get("sigma") and settings.certificates.sigma != (sigma,):
+        raise InputError(f"the student was trained for σ = {sigma:g}; leave out --sigma, or harden for another")
+    if flags.get("resize") == "stock":
+        raise InputError("a student reads linearly resized pictures; leave out --resize")
+    return settings.changed(sigma=(sigma,), resize="linear")

@@ -18,9 +18,8 @@ import torch
 from cig_audit.audit.auditor import Auditor
 from cig_audit.audit.job import Done, Job
 from cig_audit.execute import shipping
-from cig_audit.execute.provenance import weights_hash
-from cig_audit.execute.session import Session
-from cig_audit.prepare.subject import Subject
+from cig_audit.execute.prepared import PreparedRun
+from cig_audit.prepare.retriever import AuditedRetriever
 from cig_core.errors import InputError, RunError
 
 _RESTARTS = 3
@@ -38,33 +37,41 @@ class Worker:
 
         context, parcel = ray.get(shared)
         self.folder = TemporaryDirectory(prefix="cig-audit-")
-        settings = parcel.unpack(context.settings, Path(self.folder.name))
+        settings = parcel.unpack(context.settings.retriever, Path(self.folder.name))
         torch.set_num_threads(drivers_threads)  # weights that a factory computes are rounded by the thread count
-        self.auditor: Auditor | str  # or why there is none: raising here would make Ray try again, and bury the cause
+        self.failure: InputError | None = None  # raising it here would make Ray try again, and bury the cause
         try:
-            subject = Subject.load(settings, settings.denoiser)
-            self.auditor = Auditor(subject, context) if weights_hash(subject) == weights else _OTHER_WEIGHTS
+            retriever = AuditedRetriever.load(settings, context.settings.machine.batch_size)
+            self.auditor = Auditor(retriever, context)
+            if retriever.weights_digest() != weights:
+                self.failure = InputError(_OTHER_WEIGHTS)
         except InputError as error:
-            self.auditor = f"a Ray worker could not load the retriever: {error}. If it lacks a file, see --ray-file"
+            hint = "If it lacks a file, see --ray-file"
+            self.failure = InputError(f"a Ray worker could not load the retriever: {error}. {hint}")
         torch.set_num_threads(threads)
 
-    def audit(self, job: Job) -> Done | str:
-        return self.auditor if isinstance(self.auditor, str) else self.auditor.audit(job)
+    def audit(self, job: Job) -> Done:
+        if self.failure:
+            raise self.failure
+        return self.auditor.audit(job)
 
 
-def spread(session: Session, jobs: Iterable[Job]) -> Iterator[Done]:
+def spread(run: PreparedRun, jobs: Iterable[Job]) -> Iterator[Done]:
     """Results as they finish. An actor that dies is started again, and repeats its query."""
     try:
         import ray
     except ImportError as error:
         raise InputError("--ray needs the ray package") from error
-    _connect(ray, session.context.settings.ray or "local")
+    _connect(ray, run.settings.machine.ray or "local")
     try:
-        settings = session.context.settings.model_copy(update={"device": session.device})
+        settings = run.settings.changed(device=run.device)
         # Held here to the end, since an actor that starts again needs them again.
-        shared = [ray.put(replace(session.context, settings=settings)), ray.put(shipping.pack(settings))]
-        yield from _gather(ray, _actors(ray, session, shared), iter(jobs))
+        parcel = shipping.pack(settings.retriever, settings.machine.ray_file)
+        shared = [ray.put(replace(run.context, settings=settings)), ray.put(parcel)]
+        yield from _gather(ray, _actors(ray, run, shared), iter(jobs))
     except ray.exceptions.RayError as error:
+        if isinstance(cause := getattr(error, "cause", None), InputError | RunError):  # as it would be in one process
+            raise cause from None
         raise RunError(f"a Ray worker failed; the same command resumes the run. {str(error)[-1500:]}") from error
     finally:
         ray.shutdown()
@@ -112,13 +119,13 @@ def _head_home(real: Path) -> TemporaryDirectory[str]:
     return folder
 
 
-def _actors(ray: Any, session: Session, shared: list[Any]) -> list[Any]:
-    settings, resources = session.context.settings, ray.cluster_resources()
-    device, cpus = session.device, int(resources.get("CPU", 0))
+def _actors(ray: Any, run: PreparedRun, shared: list[Any]) -> list[Any]:
+    settings, resources = run.context.settings, ray.cluster_resources()
+    device, cpus = run.device, int(resources.get("CPU", 0))
     available = int(resources.get("GPU", 0)) if device == "cuda" else cpus
-    if device == "cpu" and settings.device == "auto" and resources.get("GPU"):
+    if device == "cpu" and settings.retriever.device == "auto" and resources.get("GPU"):
         raise InputError("the cluster has GPUs, but this machine has none; say --device cuda or --device cpu")
-    count = min(settings.ray_workers or available, session.context.planned)
+    count = min(settings.machine.ray_workers or available, run.context.planned)
     if not 0 < count <= available:
         raise InputError(f"the cluster has room for {available} workers on {device}")
     smallest_node = min(int(node["Resources"]["CPU"]) for node in ray.nodes() if node["Resources"].get("CPU"))
@@ -130,7 +137,7 @@ def _actors(ray: Any, session: Session, shared: list[Any]) -> list[Any]:
         max_task_retries=_RESTARTS,
         scheduling_strategy="SPREAD",
     )(Worker)
-    weights = weights_hash(session.subject)
+    weights = run.retriever.weights_digest()
     return [actor.remote(shared, weights, threads, torch.get_num_threads()) for _ in range(count)]
 
 
@@ -139,8 +146,6 @@ def _gather(ray: Any, actors: list[Any], jobs: Iterator[Job]) -> Iterator[Done]:
     while running:
         (ready,), _ = ray.wait(list(running))
         actor = running.pop(ready)
-        if isinstance(done := ray.get(ready), str):
-            raise InputError(done)
-        yield done
+        yield ray.get(ready)
         if (job := next(jobs, None)) is not None:
             running[actor.audit.remote(job)] = actor

@@ -11,11 +11,11 @@ from PIL import Image
 from torch import Tensor
 
 from certify.rivals import TIE, Vectors
-from cig_audit.config.settings import SearchSettings, TaskSettings
-from cig_audit.execute.session import request_for, require_text
+from cig_audit.config.settings import Settings
+from cig_audit.execute.prepared import TEXT_IGNORED, request_for, require_text
 from cig_audit.prepare.gallery_vectors import gallery_vectors
-from cig_audit.prepare.inputs import Shelf, read_inputs, read_shelf
-from cig_audit.prepare.subject import Subject
+from cig_audit.prepare.inputs import GallerySource, read_gallery, read_inputs
+from cig_audit.prepare.retriever import AuditedRetriever
 from cig_audit.progress import Progress, say
 from cig_audit.storage.store import write_whole
 from cig_core.data.benchmarks import BENCHMARKS
@@ -26,23 +26,23 @@ from cig_core.data.preprocessing import resized, to_image
 from cig_core.data.task import Query, Rows
 from cig_core.errors import InputError, QueryError, did_you_mean
 from cig_core.models.composers.cig import Cig
-from cig_core.retriever import BoundQuery, Request, unit
+from cig_core.retriever import BoundQuery, Embedder, Request, unit
 
 _DEPTH = 50
 
 
 class _Searcher:
-    def __init__(self, settings: SearchSettings, shelf: Shelf) -> None:
-        self.subject = Subject.load(settings)
-        self.model = self.subject.model
-        if self.model.ranks_only:
+    def __init__(self, settings: Settings, source: GallerySource) -> None:
+        self.retriever = AuditedRetriever.load(settings.retriever, settings.machine.batch_size)
+        if not isinstance(self.retriever.plain, Embedder):
             raise InputError("this command needs embeddings, and the retriever returns only ranked ids")
-        embedded = gallery_vectors(self.subject, shelf, settings)
+        self.model = self.retriever.plain
+        embedded = gallery_vectors(self.retriever, source, settings)
         self.gallery = Vectors(embedded.vectors, embedded.images)
 
     def ask(self, request: Request) -> tuple[BoundQuery, Tensor]:
         request = request.to(self.model.device)
-        bound = self.subject.behind_front(self.model.bind(request), None)
+        bound = self.retriever.bind_plain(request)
         vector = unit(bound.vectors(request.reference[None])[0]).double()
         if len(vector) != self.gallery.raw.shape[1]:
             raise InputError(f"the query has dimension {len(vector)}, but the gallery has {self.gallery.raw.shape[1]}")
@@ -65,18 +65,21 @@ class _Searcher:
 
 
 @torch.no_grad()
-def evaluate(settings: TaskSettings, out: Path | None) -> dict[str, float]:
-    inputs = read_inputs(settings)
+def evaluate(settings: Settings, out: Path | None) -> dict[str, float]:
+    settings.data.require_queries()
+    inputs = read_inputs(settings.data, settings.retriever.pseudo_targets)
     for notice in inputs.task.notices:
         say(f"Note: {notice}")
-    queries, ids = [inputs.task.queries[position] for position in sorted(inputs.order)], inputs.shelf.gallery.ids
-    if not any(query.targets for query in queries) and not (out and settings.dataset):
-        raise InputError(
-            "no query has a target, so there is nothing to score"
-            + "; --out writes the submission" * bool(settings.dataset)
-        )
-    searcher = _Searcher(settings, inputs.shelf)
+    queries, ids = [inputs.task.queries[position] for position in sorted(inputs.order)], inputs.source.gallery.ids
+    if not any(query.targets for query in queries) and not (out and settings.data.dataset):
+        hint = "; --out writes the submission" if settings.data.dataset else ""
+        raise InputError(f"no query has a target, so there is nothing to score{hint}")
+    searcher = _Searcher(settings, inputs.source)
     require_text(searcher.model, inputs)
+    if not (searcher.model.uses_text or settings.retriever.retriever) and any(
+        "".join(q.texts).strip() for q in queries
+    ):
+        say(f"Note: {TEXT_IGNORED}")
     rankings: dict[str, dict[str, list[str]]] = {}
     clip_scores = []
     with Progress("Evaluating", len(queries), "queries") as progress:
@@ -97,9 +100,9 @@ def evaluate(settings: TaskSettings, out: Path | None) -> dict[str, float]:
 
     entries = [entry for entry in inputs.entries if entry.id in rankings["gallery"]]
     files, scores = {"rankings.json": rankings["gallery"]}, {}
-    if settings.dataset:
-        benchmark = BENCHMARKS[settings.dataset]
-        files = benchmark.submissions(entries, rankings, settings.split)
+    if settings.data.dataset:
+        benchmark = BENCHMARKS[settings.data.dataset]
+        files = benchmark.submissions(entries, rankings, settings.data.split)
         scores = benchmark.score(entries, rankings) if entries[0].targets else {}
         if out and len(entries) < len(inputs.entries):
             say("Note: the submission lacks some queries, so a server will refuse it.")
@@ -131,9 +134,9 @@ class Found:
 
 
 @torch.no_grad()
-def search(settings: SearchSettings, reference: str, text: str, top: int) -> Found:
-    shelf = read_shelf(settings)
-    ids, pictures, row = shelf.gallery.ids, shelf.gallery.pictures, shelf.gallery.find(reference)
+def search(settings: Settings, reference: str, text: str, top: int) -> Found:
+    source = read_gallery(settings.data)
+    ids, pictures, row = source.gallery.ids, source.gallery.pictures, source.gallery.find(reference)
     if Path(reference).is_file():
         picture = Picture(Path(reference))
         row = next((i for i, each in enumerate(pictures or ()) if each.path.samefile(reference)), None)
@@ -143,16 +146,18 @@ def search(settings: SearchSettings, reference: str, text: str, top: int) -> Fou
         raise InputError(
             f'the reference "{reference}" is neither a file nor in the gallery{did_you_mean(reference, ids)}'
         )
-    if settings.pseudo_targets:
+    if settings.retriever.pseudo_targets:
         raise InputError("search generates its own pseudo-target; leave out --pseudo-targets")
-    image, searcher = picture.load(), _Searcher(settings, shelf)
+    image, searcher = picture.load(), _Searcher(settings, source)
     try:
         bound, vector = searcher.ask(Request((text,), searcher.model.preprocess(image)))
     except QueryError as error:
         raise InputError(str(error)) from error
+    if text.strip() and not (searcher.model.uses_text or settings.retriever.retriever):
+        say(f"Note: {TEXT_IGNORED}")
     if bound.notice:
         say(f"Note: {bound.notice}")
-    candidates = np.flatnonzero(np.arange(len(ids)) != (-1 if settings.keep_reference or row is None else row))
+    candidates = np.flatnonzero(np.arange(len(ids)) != (-1 if settings.data.keep_reference or row is None else row))
     best = searcher.gallery.best(vector, candidates, top)
     cosines = (searcher.gallery.unit(best) @ vector).tolist()
     results = [

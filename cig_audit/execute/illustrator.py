@@ -1,11 +1,11 @@
 """Makes the pictures that a query's rows in the report will need, so that the store alone can rebuild the report."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from certify.sampling.noise import Stream
-from certify.sampling.smoothing import Smoothing
 from cig_audit.audit import thumbnails
-from cig_audit.execute.session import Session
+from cig_audit.execute.prepared import PreparedRun
 from cig_core.data.pictures import Picture
 from cig_core.data.preprocessing import to_image
 from cig_core.errors import InputError, QueryError
@@ -13,13 +13,13 @@ from reports.records import QueryResult, item_picture, noise_picture, reference_
 
 
 class Illustrator:
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, run: PreparedRun) -> None:
+        self.run = run
         self.drawn: set[str] = set()
 
     def pictures(self, result: QueryResult) -> dict[str, bytes]:
-        inputs, position = self.session.inputs, result.query.position
-        gallery, reference = inputs.shelf.gallery, inputs.task.queries[position].reference
+        inputs, position = self.run.inputs, result.query.position
+        gallery, reference = inputs.source.gallery, inputs.task.queries[position].reference
         wanted: dict[str, Picture] = {reference_picture(position): reference}
         if gallery.pictures is not None:
             names = [*result.query.targets]
@@ -29,11 +29,13 @@ class Illustrator:
         blobs = {}
         for name in wanted.keys() - self.drawn:
             with suppress(InputError, QueryError):  # the report does without a picture that cannot be read
-                blobs[name] = thumbnails.encode(to_image(self.session.subject.model.preprocess(wanted[name].load())))
+                blobs[name] = thumbnails.encode(to_image(self.run.retriever.plain.preprocess(wanted[name].load())))
         self.drawn.update(blobs)
         if position == inputs.order[0] and not result.query.error:
-            x = self.session.subject.model.preprocess(reference.load())
-            for sigma in (0.0, *self.session.context.settings.sigma):
-                noisy = Smoothing(sigma, 0, self.session.subject.batches).perturb(x, Stream.of("shown"), range(1))[0]
+            x = self.run.retriever.smoothed_input(reference.load())
+            for sigma in (0.0, *self.run.settings.certificates.sigma):
+                noisy = replace(self.run.retriever.front(sigma), denoiser=None).copies(x, Stream.of("shown"), range(1))[
+                    0
+                ]
                 blobs[noise_picture(sigma)] = thumbnails.exact(to_image(noisy[0]))
         return blobs

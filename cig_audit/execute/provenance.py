@@ -3,73 +3,111 @@
 import os
 import platform
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
-from certify.samples import EmbeddingSamples, RankSamples
-from cig_audit.config.settings import INCIDENTAL, Settings
-from cig_audit.execute.session import Session
+from certify.methods import METHODS
+from certify.methods.method import Method
+from cig_audit.config.settings import RetrieverSettings
+from cig_audit.execute.prepared import TEXT_IGNORED, PreparedRun
+from cig_audit.prepare.certifying import voting_of
 from cig_audit.prepare.probe import probe, same_answers
-from cig_audit.prepare.subject import Subject
-from cig_core.credentials import redact
+from cig_audit.prepare.retriever import AuditedRetriever
 from cig_core.digests import digest, tensor_digest
-from reports.records import Provenance
+from cig_core.models.students import Student
+from reports.records import MethodRecord, Provenance, StudentRecord
 
 _PACKAGES = ["cig-audit", "torch", "numpy", "scipy", "pillow", "open_clip_torch", "timm", "transformers", "diffusers"]
 
 
-def stored_settings(settings: Settings) -> dict[str, Any]:
-    return settings.model_dump(mode="json") | {"ray": settings.ray and redact(settings.ray)}
-
-
-def weights_hash(subject: Subject) -> str:
-    return digest(subject.model.weights_digest(), subject.denoiser.digest if subject.denoiser else None)
-
-
-def describe(session: Session) -> Provenance:
-    settings, model, inputs = session.context.settings, session.subject.model, session.inputs
-    index, texts = inputs.shelf.index, inputs.task.queries[inputs.order[0]].texts
-    weights: Literal["named", "demo", "random", "user"] = "demo" if settings.model == "demo" else "named"
-    weights = "user" if settings.retriever else "random" if settings.pretrained == "random" else weights
+def describe(run: PreparedRun) -> Provenance:
+    settings, model, inputs = run.settings, run.retriever.plain, run.inputs
+    index, texts = inputs.source.index, inputs.task.queries[inputs.order[0]].texts
+    smoothed_size = run.retriever.smoothed.image_size
     return Provenance(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
-        retriever=_in_words(settings, model.uses_text),
-        weights=weights,
+        retriever=_in_words(settings.retriever, model.uses_text),
+        weights=_kind_of_weights(settings.retriever),
         hashes={
-            "weights": weights_hash(session.subject),
-            "gallery": digest(inputs.shelf.digest(), tensor_digest(torch.from_numpy(index.vectors)) if index else None),
+            "weights": run.retriever.weights_digest(),
+            "gallery": digest(
+                inputs.source.digest(), tensor_digest(torch.from_numpy(index.vectors)) if index else None
+            ),
             "queries": inputs.digest(),
         },
         versions=_versions(),
-        device=session.device,
-        hardware=hardware(model.device) if settings.ray in (None, "local") else "a Ray cluster",
+        device=run.device,
+        hardware=hardware(model.device) if settings.machine.ray in (None, "local") else "a Ray cluster",
         image_size=model.image_size,
+        smoothed_image_size=None if smoothed_size == model.image_size else smoothed_size,
         pixels=model.pixels,
-        gallery_size=len(inputs.shelf.gallery),
+        student=_student(run.retriever.student),
+        model_details=model.details(),
+        resize_not_covered=_why_not_covered(run.retriever),
+        gallery_size=len(inputs.source.gallery),
         planned=len(inputs.order),
         keeps_reference=inputs.task.keeps_reference,
-        methods=(RankSamples if model.ranks_only else EmbeddingSamples).methods,
+        methods=run.context.methods,
+        method_properties=tuple(_properties(METHODS[name]) for name in run.context.methods),
+        headline_method=run.context.headline_method,
+        serving_index=run.context.index.description if run.context.index else "",
         budgets=settings.budgets,
-        repeatable=session.findings.repeatable,
+        repeatable=run.findings.repeatable,
         probe_texts=texts,
-        probe=probe(session.subject, texts, settings.sigma[0], session.findings.repeatable),
-        notices=(*inputs.task.notices, *session.findings.notices, *_blank_texts(session)),
+        probe=probe(run.retriever, texts, settings.certificates.sigma[0], run.findings.repeatable),
+        notices=(*inputs.task.notices, *run.findings.notices, *_notices(run)),
     )
 
 
-def _blank_texts(session: Session) -> list[str]:
-    blank = sum(not "".join(session.inputs.task.queries[position].texts).strip() for position in session.inputs.order)
-    may_read = session.subject.model.uses_text or session.context.settings.retriever
-    return [f"The text is empty in {blank:,} of the queries."] if blank and may_read else []
+def _kind_of_weights(settings: RetrieverSettings) -> Literal["named", "demo", "random", "user"]:
+    if settings.retriever:
+        return "user"
+    if settings.pretrained == "random":
+        return "random"
+    return "demo" if settings.model == "demo" else "named"
 
 
-def _in_words(settings: Settings, uses_text: bool) -> str:
+def _properties(method: Method) -> MethodRecord:
+    return MethodRecord(name=method.name, certifies=method.retriever.name, summary=method.summary)
+
+
+def _student(student: Student | None) -> StudentRecord | None:
+    if student is None:
+        return None
+    return StudentRecord(
+        architecture=student.architecture, training_pictures=student.training_pictures, summary=student.summary
+    )
+
+
+def _why_not_covered(retriever: AuditedRetriever) -> str:
+    if retriever.linear_resize is not None:
+        return ""
+    if retriever.plain.preprocessing is None:
+        return "the retriever resizes by its own code, of which nothing is proved; --resize linear replaces that"
+    return "the model's stock resize rounds, and can enlarge a change; --resize linear replaces it"
+
+
+def _notices(run: PreparedRun) -> Iterator[str]:
+    model, certificates = run.retriever.plain, run.settings.certificates
+    blank = sum(not "".join(run.inputs.task.queries[position].texts).strip() for position in run.inputs.order)
+    may_read_text = model.uses_text or run.settings.retriever.retriever
+    if blank and may_read_text:
+        yield f"The text is empty in {blank:,} of the queries."
+    if blank < len(run.inputs.order) and not may_read_text:
+        yield TEXT_IGNORED
+    if run.retriever.linear_resize is not None and model.preprocessing is None:
+        yield "On the smoothed side, a linear resize of the central square replaces the retriever's own preprocess."
+    if hopeless := [str(k) for k in certificates.k if voting_of(certificates).counted_depth(k) < 1]:
+        yield f"At K = {', '.join(hopeless)}, planted items could take all of a copy's votes, so served proves nothing."
+
+
+def _in_words(settings: RetrieverSettings, uses_text: bool) -> str:
     if settings.retriever:
         name, own = Path(settings.retriever).name, ""
     else:
@@ -103,16 +141,6 @@ def hardware(device: torch.device) -> str:
     with suppress(OSError, IndexError):
         name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
     return f"{name}, {torch.get_num_threads()} threads"
-
-
-def setting_differences(stored: Mapping[str, Any], settings: Settings) -> list[str]:
-    """A setting that the stored run does not know had its default."""
-    before, now = Settings.model_construct().model_dump(mode="json") | dict(stored), stored_settings(settings)
-    return [
-        f"{key} was {before[key]}, and is now {now[key]}"
-        for key in now
-        if key not in INCIDENTAL and before[key] != now[key]
-    ]
 
 
 def content_differences(before: Provenance, now: Provenance, precision: str) -> list[str]:

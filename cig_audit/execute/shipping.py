@@ -3,18 +3,15 @@
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from cig_audit.config.settings import Settings
+from cig_audit.config.settings import RetrieverSettings, locations
 
-_MODEL_KEYS = (
-    "model pretrained retriever denoiser inversion_weights generator_path captioner rewriter unet prompt_model "
-    "prompt_inversion"
-).split()
+_MODEL_KEYS = [key for key in locations(RetrieverSettings) if key != "pseudo_targets"]  # those go with each job
 _WEIGHTS = {".safetensors", ".pt", ".pth", ".bin", ".onnx", ".npy", ".npz"}
 _PATH = re.compile(r"(?:^|(?<=[:@]))/[^@]*?(?=:\w+$|@|$)")  # settings hold absolute paths, alone or inside a name
 
@@ -25,7 +22,7 @@ class Parcel:
     import_roots: list[str]
     working_folder: str
 
-    def unpack(self, settings: Settings, root: Path) -> Settings:
+    def unpack(self, settings: RetrieverSettings, root: Path) -> RetrieverSettings:
         """The files keep their places relative to one another, and to the working folder."""
 
         def moved(path: str) -> str:
@@ -45,9 +42,9 @@ class Parcel:
         return settings.model_copy(update={key: rewritten(getattr(settings, key)) for key in _MODEL_KEYS})
 
 
-def pack(settings: Settings) -> Parcel:
+def pack(settings: RetrieverSettings, further: Iterable[Path] = ()) -> Parcel:
     values = [str(each) for key in _MODEL_KEYS for each in _listed(getattr(settings, key))]
-    paths = {Path(found) for value in values for found in _PATH.findall(value)} | set(settings.ray_file)
+    paths = {Path(found) for value in values for found in _PATH.findall(value)} | set(further)
     roots = [root for spec in (settings.retriever, settings.denoiser) if spec and (root := _import_root(spec))]
     for root in roots:
         paths.update(_imported_from(root), (path for path in root.iterdir() if path.suffix in _WEIGHTS))

@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
-from cig_audit.config.settings import SearchSettings, TaskSettings
+from cig_audit.config.settings import DataSettings, GallerySettings
 from cig_core.data.benchmarks import load_benchmark
 from cig_core.data.benchmarks.base import Entry
 from cig_core.data.gallery import Gallery, scan
@@ -20,7 +21,7 @@ from cig_core.indexes.files import Index, read_ids, read_index
 
 
 @dataclass(frozen=True)
-class Shelf:
+class GallerySource:
     """The gallery as it lies on disk."""
 
     gallery: Gallery
@@ -37,7 +38,7 @@ class Shelf:
 
 @dataclass(frozen=True)
 class Inputs:
-    shelf: Shelf
+    source: GallerySource
     task: Task
     order: list[int]  # positions in task.queries, in the seeded random order in which they are audited
     pseudo_targets: dict[str, Picture]  # by query id
@@ -57,7 +58,7 @@ class Inputs:
         return digest([describe(self.task.queries[position]) for position in self.order])
 
 
-def read_shelf(settings: SearchSettings) -> Shelf:
+def read_gallery(settings: GallerySettings) -> GallerySource:
     folder = scan(settings.gallery) if settings.gallery else None
     index = read_index(settings.index) if settings.index else None
     ids = read_ids(settings.ids, len(index.vectors) if index else None) if settings.ids else index and index.labels
@@ -66,59 +67,57 @@ def read_shelf(settings: SearchSettings) -> Shelf:
             raise InputError("--index needs --ids, the id of each row")
         if folder is None:
             raise InputError("give --gallery, a folder of images")
-        return Shelf(folder)
+        return GallerySource(folder)
     if folder is None:
-        return Shelf(Gallery(ids, None), index)
+        return GallerySource(Gallery(ids, None), index)
     assert folder.pictures is not None
     rows = {name: folder.find(name) for name in ids}
     refuse([f'"{name}" has no image in {settings.gallery}' for name, row in rows.items() if row is None])
-    return Shelf(Gallery(ids, [folder.pictures[row] for row in rows.values() if row is not None]), index)
+    return GallerySource(Gallery(ids, [folder.pictures[row] for row in rows.values() if row is not None]), index)
 
 
-def read_inputs(settings: TaskSettings) -> Inputs:
+def read_inputs(settings: DataSettings, pseudo_targets: Path | None = None) -> Inputs:
     if settings.dataset:
         assert settings.data_root is not None
         task, entries = load_benchmark(
             settings.dataset, settings.data_root, settings.split, settings.category, settings.skip_missing
         )
-        shelf, problems = Shelf(task.gallery), []
+        source, problems = GallerySource(task.gallery), []
     else:
         assert settings.queries is not None
-        shelf, entries = read_shelf(settings), []
-        problems = unreadable(shelf.gallery.pictures or ())
+        source, entries = read_gallery(settings), []
+        problems = unreadable(source.gallery.pictures or ())
         try:
-            task = read_queries(settings.queries, shelf.gallery, settings.keep_reference, settings.encoding)
+            task = read_queries(settings.queries, source.gallery, settings.keep_reference, settings.encoding)
         except InputError as error:
             raise InputError("\n  ".join([str(error), *problems[:100]])) from error
     order = np.random.default_rng(settings.seed).permutation(len(task.queries))[: settings.subset].tolist()
     chosen = [task.queries[position] for position in order]
     supplied = {}
-    if settings.pseudo_targets:
-        folder = scan(settings.pseudo_targets)
+    if pseudo_targets:
+        folder = scan(pseudo_targets)
         assert folder.pictures is not None
         rows = {query.id: folder.find(query.id) for query in chosen}
         supplied = {name: folder.pictures[row] for name, row in rows.items() if row is not None}
-        problems += [
-            f'{settings.pseudo_targets} has no image for query "{name}"' for name in rows if name not in supplied
-        ]
+        problems += [f'{pseudo_targets} has no image for query "{name}"' for name in rows if name not in supplied]
     refuse(problems + unreadable(supplied.values()))
-    notices = (*task.notices, *_duplicates(shelf, chosen), *(shelf.index.notices if shelf.index else ()))
-    return Inputs(shelf, replace(task, notices=notices), order, supplied, entries)
+    notices = (*task.notices, *_duplicates(source, chosen), *(source.index.notices if source.index else ()))
+    return Inputs(source, replace(task, notices=notices), order, supplied, entries)
 
 
 def unreadable(pictures: Iterable[Picture]) -> list[str]:
     return [problem for picture in pictures if (problem := picture.problem())]
 
 
-def _duplicates(shelf: Shelf, queries: list[Query]) -> list[str]:
+def _duplicates(source: GallerySource, queries: list[Query]) -> list[str]:
     rows = defaultdict(list)
-    for row, file in enumerate(shelf.files):
+    for row, file in enumerate(source.files):
         rows[file].append(row)
     targets = {row for query in queries for row in query.targets}
     groups = sorted((group for group in rows.values() if len(group) > 1), key=targets.isdisjoint)
     if not groups:
         return []
-    named = "; ".join(" = ".join(shelf.gallery.ids[row] for row in group[:4]) for group in groups[:5])
+    named = "; ".join(" = ".join(source.gallery.ids[row] for row in group[:4]) for group in groups[:5])
     return [
         f"The gallery has {len(groups)} set(s) of duplicate images: {named}{'; …' * (len(groups) > 5)}. "
         "A duplicate ties with a target, and ties count against it."

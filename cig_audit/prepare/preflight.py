@@ -1,19 +1,20 @@
 """Checks on a retriever before the first sample. Each finds something that would make certificates wrong or useless."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from certify.sampling.front import NoisyFront
 from certify.sampling.noise import Stream
-from certify.sampling.smoothing import Smoothing
+from certify.sampling.seeding import seeded
 from cig_audit.config.settings import Settings
-from cig_audit.prepare.subject import Subject, seeded
+from cig_audit.prepare.retriever import AuditedRetriever
 from cig_core.data.gallery import Gallery
 from cig_core.errors import InputError, QueryError
 from cig_core.models.composers.cig import Cig
-from cig_core.retriever import BoundQuery, Request, unit
+from cig_core.retriever import BoundQuery, Embedder, Ranker, Request, unit
 
 _STREAM = Stream.of("preflight")
 _SAME = 1e-4  # between unit vectors computed in batches of one shape
@@ -29,39 +30,55 @@ class Findings:
     notices: tuple[str, ...] = ()
 
 
-def check(subject: Subject, settings: Settings, requests: Sequence[Request], gallery: Gallery) -> Findings:
+@dataclass(frozen=True)
+class Example:
+    """One of the run's queries, as each side of the retriever gets it."""
+
+    plain: Request
+    smoothed: Request
+
+
+def check(retriever: AuditedRetriever, settings: Settings, requests: Sequence[Example], gallery: Gallery) -> Findings:
     """An error at one query is that query's own. An error at all of `requests` is the retriever's."""
     errors = []
     for request in requests:
         try:
             with torch.no_grad():
-                checker = _check_service if subject.model.ranks_only else _check_embedder
-                return checker(subject, settings, request.to(subject.model.device), gallery)
+                checker = _check_service if isinstance(retriever.plain, Ranker) else _check_embedder
+                return checker(retriever, settings, request, gallery)
         except QueryError as error:
             errors.append(error)
     raise InputError(f"the retriever fails on each of the first queries: {errors[0]}")
 
 
-def _check_service(subject: Subject, settings: Settings, request: Request, gallery: Gallery) -> Findings:
-    if settings.offset != ("none",) or settings.dataset or settings.index or settings.stop_method not in (None, "vote"):
+def _check_service(retriever: AuditedRetriever, settings: Settings, example: Example, gallery: Gallery) -> Findings:
+    request = example.plain.to(retriever.plain.device)
+    if settings.certificates.offset != ("none",) or settings.data.dataset or settings.data.index:
         raise InputError(
-            "a service that returns only ranked ids gets vote alone, with no --offset, --dataset or --index"
+            "a service that returns only ranked ids gets vote and served alone, with no --offset, --dataset or --index"
         )
-    depth = min(max(settings.k), len(gallery))
-    search = subject.model.bind_search(request).search
+    depth = min(max(settings.certificates.k), len(gallery))
+
+    def search(images: Tensor, depth: int) -> list[list[str]]:
+        assert isinstance(retriever.plain, Ranker)
+        return retriever.plain.search(images, request.texts, depth)
+
     x = request.reference[None]
-    first, second = (search(subject.front(torch.cat([x, other]), None), depth)[0] for other in (x, 1 - x))
+    first, second = (search(retriever.as_plain_input(torch.cat([x, other])), depth)[0] for other in (x, 1 - x))
     if not any(gallery.find(name) is not None for name in first):
         raise InputError(f"the service returned ids that are not in the gallery: {list(first)[:3]}")
     repeatable = list(first) == list(second)
-    again = (list(search(subject.front(torch.cat([x, x]), None), depth)[0]) for _ in range(3))
+    again = (list(search(retriever.as_plain_input(torch.cat([x, x])), depth)[0]) for _ in range(3))
     if not repeatable and all(ids == list(first) for ids in again):
         raise InputError("the service's results for an image depend on the other images in its batch")
     return Findings({"plain": False, "smoothed": False}, None, repeatable, () if repeatable else (_UNREPEATABLE,))
 
 
-def _check_embedder(subject: Subject, settings: Settings, request: Request, _: Gallery) -> Findings:
-    model, sigma = subject.model, max(settings.sigma)
+def _check_embedder(retriever: AuditedRetriever, settings: Settings, example: Example, _: Gallery) -> Findings:
+    request, small = (each.to(retriever.plain.device) for each in (example.plain, example.smoothed))
+    reader = retriever.bind_smoothed(small)
+    model, sigma = retriever.plain, max(settings.certificates.sigma)
+    assert isinstance(model, Embedder)
     bound = model.bind(request)
     dimension = model.embed_gallery(request.reference[None]).shape[1]
     for name, vector in (("text_vector", bound.w), ("guide", bound.guide)):
@@ -70,24 +87,28 @@ def _check_embedder(subject: Subject, settings: Settings, request: Request, _: G
     if bound.h is None:
         return Findings({"plain": True, "smoothed": True}, dimension)
 
-    smoothing = Smoothing(sigma, 0, subject.batches)
-    noisy = smoothing.perturb(request.reference, _STREAM, range(3))[0]
-    smoothed = subject.behind_front(bound, sigma)
+    front = NoisyFront(sigma, 0, retriever.batches)
+    noisy = front.copies(small.reference, _STREAM, range(3))[0]
+    smoothed = replace(reader, h=lambda images, g: reader.h(retriever.front(sigma).after_noise(images), g))
 
     def embed(images: Tensor) -> Tensor:
         return smoothed.embed(images, (_STREAM.generator() for _ in images))
 
     repeatable = _require_independence(embed, noisy, "query")
-    _require_independence(lambda images: unit(model.embed_gallery(images)), noisy.clamp(0, 1), "gallery")
+    _require_independence(
+        lambda images: unit(model.embed_gallery(images)),
+        front.copies(request.reference, _STREAM, range(3))[0].clamp(0, 1),
+        "gallery",
+    )
     sample = embed(noisy[:1])[0]
     if len(sample) != dimension:
         raise InputError(f"query embeddings have dimension {len(sample)}, but gallery embeddings have {dimension}")
     notices = [] if repeatable else [_UNREPEATABLE]
 
     gradients: dict[str, Tensor | None] = {"plain": None, "smoothed": None}
-    if settings.attack != "none" or settings.offset != ("none",):
+    if settings.attacks.attack != "none" or settings.certificates.offset != ("none",):
         gradients = {
-            "plain": _gradient(subject.behind_front(bound, None), request.reference),
+            "plain": _gradient(retriever.behind_plain_front(bound), request.reference),
             "smoothed": _gradient(smoothed, noisy[0]),
         }
         # CIG's own part can have a gradient while the composer under it has none, and attacks would then be feeble.
@@ -100,11 +121,11 @@ def _check_embedder(subject: Subject, settings: Settings, request: Request, _: G
                     f"The {name} retriever's gradient is zero or NaN. An attack that fails for that reason is "
                     "not counted as robustness."
                 )
-        if settings.attack == "pgd" and gradients["smoothed"] is None:
+        if settings.attacks.attack == "pgd" and gradients["smoothed"] is None:
             notices.append(
                 "The retriever has no gradients, so PGD cannot run; --attack minimal runs a gradient-free attack."
             )
-    if settings.offset != ("none",):
+    if settings.certificates.offset != ("none",):
         if bound.guide is None:
             raise InputError(
                 "--offset needs a guide, and this retriever has no text embedding to give; use --offset none"

@@ -8,29 +8,37 @@ import numpy as np
 import torch
 
 from certify.sampling.noise import Stream
-from cig_audit.prepare.subject import Subject, seeded
+from certify.sampling.seeding import seeded
+from cig_audit.prepare.retriever import AuditedRetriever
 from cig_core.digests import digest
 from cig_core.embeddings import probe_images
 from cig_core.errors import QueryError
-from cig_core.retriever import Request, fixed_generators, unit
+from cig_core.retriever import Embedder, Ranker, Request, fixed_generators, unit
 
 _TOLERANCE = {"float32": 1e-4, "bf16": 2e-2}
 
 
 @torch.no_grad()
-def probe(subject: Subject, texts: tuple[str, ...], sigma: float, repeatable: bool = True) -> tuple[float, ...]:
+def probe(
+    retriever: AuditedRetriever, texts: tuple[str, ...], sigma: float, repeatable: bool = True
+) -> tuple[float, ...]:
     """Where the retriever is not `repeatable`, only the parts that are not random."""
-    model, values = subject.model, []
+    model, front, values = retriever.plain, retriever.front(sigma), []
     images = probe_images(model)
     request = Request(texts, images[0], pseudo_target=images[1])
     with seeded(Stream.of("probe")), suppress(QueryError):  # it may have no answer for pictures this odd
-        if model.ranks_only:
-            lists = model.bind_search(request).search(subject.front(images, sigma), 5) if repeatable else ()
+        if isinstance(model, Ranker):
+            lists = model.search(front.after_noise(images), texts, 5) if repeatable else ()
             return tuple(float(int(digest(name)[:6], 16)) for ids in lists for name in ids)
+        assert isinstance(model, Embedder)
         values += unit(model.embed_gallery(images)).flatten().tolist()
-        query = subject.behind_front(model.bind(request), sigma)
+        query = model.bind(request)
         values += [] if query.w is None else query.w.tolist()
-        values += query.embed(images[:1], fixed_generators(1))[0].tolist() if query.h and repeatable else []
+        values += (
+            query.embed(front.after_noise(images[:1]), fixed_generators(1))[0].tolist()
+            if query.h and repeatable
+            else []
+        )
     return tuple(values)
 
 

@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,18 +13,18 @@ from PIL import Image
 from torch import Tensor
 
 from certify.sampling.noise import Stream
-from certify.sampling.offsets import OffsetSearch, text_pool
-from certify.sampling.smoothing import Smoothing
+from certify.sampling.offsets import text_pool
 from cig_audit.audit.job import offset_name
-from cig_audit.config.settings import Settings, validated
-from cig_audit.execute.provenance import weights_hash
-from cig_audit.prepare.inputs import read_inputs, read_shelf
+from cig_audit.config.reading import of_stored_run
+from cig_audit.config.settings import Settings
+from cig_audit.prepare.certifying import offset_search
+from cig_audit.prepare.inputs import read_gallery, read_inputs
 from cig_audit.prepare.probe import probe, same_answers
-from cig_audit.prepare.subject import Subject
+from cig_audit.prepare.retriever import AuditedRetriever
 from cig_audit.storage.store import read_run
 from cig_core.data.pictures import read_picture
 from cig_core.errors import InputError
-from cig_core.retriever import BoundQuery, Request, unit
+from cig_core.retriever import BoundQuery, Ranker, Request, unit
 from reports.records import Run
 
 _REMEMBERED_TEXTS = 64
@@ -38,25 +39,30 @@ class SmoothedRetriever:
 
     def __init__(self, run: str | os.PathLike[str], *, sigma: float | None = None, offset: str | None = None) -> None:
         self._run = read_run(Path(run))
-        self._settings = settings = validated(Settings, self._run.settings | {"device": "auto"})
-        sigmas = [each for each in settings.sigma if sigma in (None, each)]
-        modes = [each for each in settings.offset if offset in (None, each)]
+        self._settings = settings = of_stored_run(self._run.settings, {}, device="auto")
+        sigmas = [each for each in settings.certificates.sigma if sigma in (None, each)]
+        modes = [each for each in settings.certificates.offset if offset in (None, each)]
         if len(sigmas) != 1 or len(modes) != 1:
-            raise InputError(f"choose one sigma of {list(settings.sigma)} and one offset of {list(settings.offset)}")
+            raise InputError(
+                f"choose one sigma of {list(settings.certificates.sigma)} "
+                f"and one offset of {list(settings.certificates.offset)}"
+            )
         self._sigma, self._mode = sigmas[0], modes[0]
-        if self._mode == "query" or settings.composer == "cig-frozen":
+        if self._mode == "query" or settings.retriever.composer == "cig-frozen":
             raise InputError(
                 "these certificates are conditional on a part computed from the clean image, which a service never has"
             )
-        self._subject = Subject.load(settings, settings.denoiser)
-        if self._subject.model.ranks_only:
+        self._retriever = AuditedRetriever.load(settings.retriever, settings.machine.batch_size)
+        if isinstance(self._retriever.plain, Ranker):
             raise InputError("this retriever returns only ranked ids, so it has no query vector")
         audited = self._run.provenance
-        answers = probe(self._subject, audited.probe_texts, settings.sigma[0], audited.repeatable)
-        same_weights = weights_hash(self._subject) == audited.hashes["weights"]
-        if not (same_weights and same_answers(audited.probe, answers, settings.precision)):
+        answers = probe(self._retriever, audited.probe_texts, settings.certificates.sigma[0], audited.repeatable)
+        same_weights = self._retriever.weights_digest() == audited.hashes["weights"]
+        if not (same_weights and same_answers(audited.probe, answers, settings.retriever.precision)):
             raise InputError("the retriever has changed since the audit, so the certificates are not about it")
-        self._offsets = _TextOffsets(self._run, settings, self._subject, self._sigma) if self._mode == "text" else None
+        self._offsets = (
+            _TextOffsets(self._run, settings, self._retriever, self._sigma) if self._mode == "text" else None
+        )
 
     @torch.no_grad()
     def query_vector(
@@ -75,15 +81,15 @@ class SmoothedRetriever:
         texts = (text,) if isinstance(text, str) else tuple(text)
         if samples < 1:
             raise InputError("samples must be at least 1")
-        model = self._subject.model
+        model, front = self._retriever.smoothed, self._retriever.front(self._sigma)
         picture = read_picture(image)
-        request = Request(texts, model.preprocess(picture)).to(model.device)
-        query = self._subject.behind_front(model.bind(request), self._sigma)
+        request = Request(texts, front.resize(picture)).to(model.device)
+        query = self._retriever.bind_smoothed(request)
         vector = query.w
         if query.h is not None:
             e = self._offsets.get(query, texts, gallery_id) if self._offsets else None
-            smoothing = Smoothing(self._sigma, 0, self._subject.batches, e)
-            g = smoothing.sample(query, request.reference, Stream.unpredictable(), range(samples)).mean(dim=0)
+            front = replace(front, offset=e)
+            g = front.sample(query, request.reference, Stream.unpredictable(), range(samples)).mean(dim=0)
             vector = g if query.w is None else g + query.w
         assert vector is not None
         return unit(vector).float().cpu().numpy()
@@ -93,9 +99,11 @@ class _TextOffsets:
     """An offset follows from the text and its pool of gallery images. Where an audited query had the same, its stored
     offset is used; otherwise one is found in the same way."""
 
-    def __init__(self, run: Run, settings: Settings, subject: Subject, sigma: float) -> None:
-        self.run, self.settings, self.subject, self.sigma = run, settings, subject, sigma
-        self.gallery = (read_inputs(settings).shelf if settings.dataset else read_shelf(settings)).gallery
+    def __init__(self, run: Run, settings: Settings, retriever: AuditedRetriever, sigma: float) -> None:
+        self.run, self.settings, self.retriever, self.sigma = run, settings, retriever, sigma
+        self.gallery = (
+            read_inputs(settings.data).source if settings.data.dataset else read_gallery(settings.data)
+        ).gallery
         self.found: dict[tuple[object, ...], Tensor] = {}
 
     def get(self, query: BoundQuery, texts: tuple[str, ...], gallery_id: str | None) -> Tensor:
@@ -106,19 +114,19 @@ class _TextOffsets:
         if (key := (texts, *pool)) not in self.found:
             if len(self.found) == _REMEMBERED_TEXTS:
                 del self.found[next(iter(self.found))]
-            self.found[key] = self._stored_or_new(query, texts, pool).to(self.subject.model.device)
+            self.found[key] = self._stored_or_new(query, texts, pool).to(self.retriever.smoothed.device)
         return self.found[key]
 
     def _pool(self, texts: tuple[str, ...], row: int | None) -> list[int]:
         return text_pool(self.settings.seed, texts, len(self.gallery), row)
 
     def _stored_or_new(self, query: BoundQuery, texts: tuple[str, ...], pool: list[int]) -> Tensor:
-        model, settings = self.subject.model, self.settings
+        model, settings = self.retriever.smoothed, self.settings
         for seen in (result.query for result in self.run.results if result.query.text == " | ".join(texts)):
             same_pool = self._pool(texts, self.gallery.rows.get(seen.reference)) == pool
             if same_pool and (data := self.run.blob(offset_name(seen.position, self.sigma, "text"))):
                 return torch.from_numpy(np.load(io.BytesIO(data)))
         assert self.gallery.pictures is not None
-        images = [model.preprocess(self.gallery.pictures[row].load()).to(model.device) for row in pool]
-        search = OffsetSearch(settings.offset_rate, settings.offset_steps, settings.offset_cap)
-        return search.for_text(query, Smoothing(self.sigma, settings.seed, self.subject.batches), texts, images)
+        images = [self.retriever.smoothed_input(self.gallery.pictures[row].load()).to(model.device) for row in pool]
+        search = offset_search(settings.certificates)
+        return search.for_text(query, self.retriever.front(self.sigma, settings.seed), texts, images)

@@ -6,7 +6,7 @@ import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
@@ -22,6 +22,11 @@ _SCHEMA = (
     "CREATE TABLE blobs (name TEXT PRIMARY KEY, data BLOB NOT NULL)",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
+
+
+class Header(NamedTuple):
+    settings: dict[str, Any]
+    provenance: Provenance
 
 
 @contextmanager
@@ -71,7 +76,7 @@ class Store:
     def __exit__(self, *_: object) -> None:
         self._lock.release()
 
-    def header(self) -> tuple[dict[str, Any], Provenance] | None:
+    def header(self) -> Header | None:
         """The settings and provenance of the run that is already here, if one is."""
         if not self.path.exists():
             return None
@@ -138,8 +143,8 @@ def _version(database: sqlite3.Connection) -> int:
     return int(database.execute("PRAGMA user_version").fetchone()[0])
 
 
-def _header(database: sqlite3.Connection) -> tuple[dict[str, Any], Provenance] | None:
+def _header(database: sqlite3.Connection) -> Header | None:
     if _version(database) == 0:
         return None
     meta = dict(database.execute("SELECT key, value FROM meta"))
-    return json.loads(meta["settings"]), Provenance.model_validate_json(meta["provenance"])
+    return Header(json.loads(meta["settings"]), Provenance.model_validate_json(meta["provenance"]))

@@ -1,8 +1,8 @@
 """Fits a user's retriever to the audit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sized
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,27 +14,32 @@ from cig_core.digests import digest
 from cig_core.errors import InputError, QueryError
 from cig_core.factories import describe, holdings, holdings_digest, make, require_eval_mode
 from cig_core.models.composers.base import phrasings
-from cig_core.retriever import BoundQuery, BoundSearch, Model, Request
+from cig_core.retriever import BoundQuery, Embedder, Model, Ranker, Request
+
+
+def load_plugin(spec: str, device: torch.device) -> Model:
+    own, source_digest = make(spec)
+    kind = RankingPlugin if hasattr(own, "search") and not hasattr(own, "embed_query") else EmbeddingPlugin
+    return kind(spec, own, source_digest, device)
 
 
 class Plugin(Model):
-    """A user's Retriever or RankingService."""
+    """What a user's Retriever and RankingService share: the checks on the object, and the way that it is called."""
 
+    needed: tuple[str, ...]  # members
     uses_text = False  # it may; only its maker knows, so a missing text column is no error
 
-    def __init__(self, spec: str, device: torch.device) -> None:
-        self.spec, self.device = spec, device
+    def __init__(self, spec: str, own: Any, source_digest: str, device: torch.device) -> None:
+        self.spec, self.own, self.device = spec, own, device
         self._takes: dict[str, torch.device] = {}  # by method: where it wants its images, once that is known
-        self.own, source_digest = make(spec)
-        self.ranks_only = hasattr(self.own, "search") and not hasattr(self.own, "embed_query")
-        needed = ("image_size", "search") if self.ranks_only else ("image_size", "embed_gallery", "embed_query")
-        if missing := [name for name in needed if not hasattr(self.own, name)]:
+        if missing := [name for name in self.needed if not hasattr(self.own, name)]:
             raise InputError(f"{spec} made a {type(self.own).__name__}, which lacks {', '.join(missing)}")
         self.image_size, self.pixels = self.own.image_size, getattr(self.own, "pixels", "float")
         if not isinstance(self.image_size, int) or self.image_size < 1:
             raise InputError(f"{spec}: image_size must be one whole number, not {self.image_size!r}")
         if self.pixels not in ("float", "clip", "8bit"):
             raise InputError(f'{spec}: pixels must be "float", "clip" or "8bit", not {self.pixels!r}')
+        self.preprocessing = None if hasattr(own, "preprocess") else Preprocessing(self.image_size)
         require_eval_mode(self.own, spec)
         for item in holdings(self.own):
             if isinstance(item, nn.Module):
@@ -45,8 +50,8 @@ class Plugin(Model):
         return self._digest
 
     def preprocess(self, image: Image.Image) -> Tensor:
-        if not hasattr(self.own, "preprocess"):
-            return Preprocessing(self.image_size)(image)
+        if self.preprocessing is not None:
+            return self.preprocessing(image)
         pixels = self._tensor("preprocess", self._call("preprocess", image)).float().cpu()
         if pixels.shape != (3, self.image_size, self.image_size):
             size = self.image_size
@@ -54,42 +59,6 @@ class Plugin(Model):
         if not (pixels.min() >= 0 and pixels.max() <= 1):
             raise InputError("preprocess must return values in [0, 1]; apply mean and std inside the embed methods")
         return pixels
-
-    def embed_gallery(self, images: Tensor) -> Tensor:
-        return self._embeddings("embed_gallery", images)
-
-    def bind(self, request: Request) -> BoundQuery:
-        text = phrasings(request.texts)[0]
-        w, guide = self._vector("text_vector", text), self._vector("guide", text)
-        guide = w if guide is None and w is not None and w.any() else guide
-        return BoundQuery(lambda images, _: self._embeddings("embed_query", images, text), w, guide)
-
-    def bind_search(self, request: Request) -> BoundSearch:
-        text = phrasings(request.texts)[0]
-
-        def search(images: Tensor, k: int) -> Sequence[Sequence[str]]:
-            lists = self._on_images("search", images, text, k)
-            if len(lists) != len(images) or any(isinstance(ids, str) for ids in lists):
-                raise QueryError(f"search must return one list of ids for each of the {len(images)} images")
-            return [[str(item) for item in ids] for ids in lists]
-
-        return BoundSearch(search)
-
-    def _embeddings(self, method: str, images: Tensor, *rest: str) -> Tensor:
-        embeddings = self._tensor(method, self._on_images(method, images, *rest))
-        if embeddings.ndim != 2 or len(embeddings) != len(images):
-            raise QueryError(f"{method} returned shape {tuple(embeddings.shape)} for {len(images)} images, not (B, d)")
-        return embeddings
-
-    def _vector(self, method: str, text: str) -> Tensor | None:
-        if not hasattr(self.own, method):
-            return None
-        vector = self._tensor(method, self._call(method, text)).detach().clone()
-        if vector.ndim != 1:
-            raise QueryError(f"{method} returned shape {tuple(vector.shape)}, not (d,)")
-        if not vector.isfinite().all():
-            raise QueryError(f"{method} returned NaN or infinity")
-        return vector
 
     def _on_images(self, method: str, images: Tensor, *rest: Any) -> Any:
         """A method that fails on its first images from a GPU, and works on the CPU, gets them there from then on."""
@@ -123,3 +92,44 @@ class Plugin(Model):
             raise
         except Exception as error:
             raise QueryError(f"the retriever raised {describe(error)}") from error
+
+
+class EmbeddingPlugin(Plugin, Embedder):
+    needed = ("image_size", "embed_gallery", "embed_query")
+
+    def embed_gallery(self, images: Tensor) -> Tensor:
+        return self._embeddings("embed_gallery", images)
+
+    def bind(self, request: Request) -> BoundQuery:
+        text = phrasings(request.texts)[0]
+        w, guide = self._vector("text_vector", text), self._vector("guide", text)
+        guide = w if guide is None and w is not None and w.any() else guide
+        return BoundQuery(lambda images, _: self._embeddings("embed_query", images, text), w, guide)
+
+    def _embeddings(self, method: str, images: Tensor, *rest: str) -> Tensor:
+        embeddings = self._tensor(method, self._on_images(method, images, *rest))
+        if embeddings.ndim != 2 or len(embeddings) != len(images):
+            raise QueryError(f"{method} returned shape {tuple(embeddings.shape)} for {len(images)} images, not (B, d)")
+        return embeddings
+
+    def _vector(self, method: str, text: str) -> Tensor | None:
+        if not hasattr(self.own, method):
+            return None
+        vector = self._tensor(method, self._call(method, text)).detach().clone()
+        if vector.ndim != 1:
+            raise QueryError(f"{method} returned shape {tuple(vector.shape)}, not (d,)")
+        if not vector.isfinite().all():
+            raise QueryError(f"{method} returned NaN or infinity")
+        return vector
+
+
+class RankingPlugin(Plugin, Ranker):
+    needed = ("image_size", "search")
+
+    def search(self, images: Tensor, texts: tuple[str, ...], depth: int) -> list[list[str]]:
+        lists = self._on_images("search", images, phrasings(texts)[0], depth)
+        if not isinstance(lists, Sized) or len(lists) != len(images):
+            raise QueryError(f"search must return one list of ids for each of the {len(images)} images")
+        if any(isinstance(ids, str) or not isinstance(ids, Iterable) for ids in cast(Iterable[object], lists)):
+            raise QueryError("search must return a list of ids for each image, not a single id")
+        return [[str(item) for item in ids] for ids in cast(Iterable[Iterable[object]], lists)]

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from cig_core.connectors.plugins import Plugin
+from cig_core.connectors.plugins import EmbeddingPlugin
 from cig_core.data.linear_resize import LinearResize
 from cig_core.data.preprocessing import Preprocessing, resized
 from cig_core.digests import digest
@@ -20,7 +20,7 @@ from cig_core.models.composers.simple import ImageOnly, TextOnly
 from cig_core.models.encoders.base import Encoder
 from cig_core.models.inversion.inverter import Inverter
 from cig_core.models.students import Student
-from cig_core.retriever import BoundQuery, Model, Request, Staged, unit
+from cig_core.retriever import BoundQuery, Embedder, Model, Request, Staged, unit
 
 _PROBE_TEXTS = ("is red", "has long sleeves and no collar", "a photo of two dogs")
 _LARGEST_ROUNDING = 1e-3
@@ -45,7 +45,7 @@ def teacher_of(model: Model) -> Teacher:
         raise InputError("the text composer ignores the picture, so it has nothing to harden")
     if isinstance(model, ImageOnly | Inversion):
         return Teacher(model.encoder.encode_image, _fingerprint(model.encoder), model.preprocessing)
-    if isinstance(model, Plugin) and hasattr(model.own, "embed_query"):
+    if isinstance(model, EmbeddingPlugin):
         _require_image_only(model)
         features = partial(_embed_query, model, _PROBE_TEXTS[0])
         return Teacher(features, model.weights_digest(), Preprocessing(model.image_size))
@@ -63,13 +63,14 @@ def hardened(model: Model, student: Student) -> "Hardened":
             f"{student.teacher[:12]}), and this one's is {teacher.fingerprint[:12]}. Give the model that it learnt "
             "from, or run `cig-audit harden` on this one"
         )
+    assert isinstance(model, Embedder)
     return Hardened(model, student, teacher.framing)
 
 
-class Hardened(Model):
+class Hardened(Embedder):
     """`bind` takes the student's input. The gallery is still embedded by the original, from its own input."""
 
-    def __init__(self, original: Model, student: Student, framing: Preprocessing) -> None:
+    def __init__(self, original: Embedder, student: Student, framing: Preprocessing) -> None:
         self.original, self.student, self.resize = original, student, LinearResize(framing, student.size)
         self.image_size, self.device, self.uses_text = student.size, original.device, original.uses_text
         self.query_side = _with_student(original, student)
@@ -95,14 +96,14 @@ def _fingerprint(encoder: Encoder) -> str:
     return digest(encoder.digest(), encoder.preprocessing.size)
 
 
-def _embed_query(plugin: Plugin, text: str, images: Tensor) -> Tensor:
+def _embed_query(plugin: EmbeddingPlugin, text: str, images: Tensor) -> Tensor:
     h = plugin.bind(Request((text,), images[0])).h
     assert h is not None
     return h(images, ())
 
 
 @torch.no_grad()
-def _require_image_only(plugin: Plugin) -> None:
+def _require_image_only(plugin: EmbeddingPlugin) -> None:
     shape = (2, 3, plugin.image_size, plugin.image_size)
     probe = torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(plugin.device)
     try:
@@ -116,7 +117,7 @@ def _require_image_only(plugin: Plugin) -> None:
         )
 
 
-def _with_student(model: Model, student: Student) -> Model:
+def _with_student(model: Embedder, student: Student) -> Embedder:
     """A shallow copy of `model`, good only for `bind`."""
     twin = copy.copy(model)
     twin.image_size = student.size
@@ -129,7 +130,7 @@ def _with_student(model: Model, student: Student) -> Model:
     elif isinstance(twin, ImageOnly):
         twin.encoder = _encoder_with_student(twin.encoder, student)
     else:
-        assert isinstance(model, Plugin)
+        assert isinstance(model, EmbeddingPlugin)
         twin.bind = lambda request: replace(model.bind(request), h=Staged(student))  # type: ignore[method-assign]
         twin.thread_safe = True  # h no longer runs the user's code
     return twin

@@ -26,16 +26,22 @@ def quantile_rho(scores, tau, ranks, z):
     return np.inf if tau < -1 else 0.0 if slack(0) <= 0 else optimize.brentq(slack, 0, 40, xtol=1e-13)
 
 
+def share_in_top(h, w, v_t, others, k, alpha):
+    ahead = ((h + w) @ others.T >= ((h + w) @ v_t)[:, None]) | (np.linalg.norm(others - v_t, axis=1) <= 1e-4)
+    return stats.binomtest(int((ahead.sum(1) < k).sum()), len(h), alternative="greater").proportion_ci(1 - alpha).low
+
+
 def radius(samples, gallery, target, sigma, k, alpha, w, method):
     h, v = unit(samples), unit(gallery)
     (n, d), g, v_t, others = h.shape, h.mean(0), v[target], np.delete(v, target, 0)
+    if method == "served":  # with m = 32, j = ⌈K/2⌉ and β = 0.001
+        j = (k + 1) // 2
+        needed = optimize.brentq(lambda p: stats.binom.cdf(32 * j // (k + 1), 32, p) - 0.001, 0, 1, xtol=1e-14)
+        return max(0.0, sigma * (Phi_inv(share_in_top(h, w, v_t, others, j, alpha)) - Phi_inv(needed)))
     if len(others) < k:
         return np.inf
     if method == "vote":
-        ahead = ((h + w) @ others.T >= ((h + w) @ v_t)[:, None]) | (np.linalg.norm(others - v_t, axis=1) <= 1e-4)
-        votes = int((ahead.sum(1) < k).sum())
-        p = stats.binomtest(votes, n, alternative="greater").proportion_ci(1 - alpha).low
-        return sigma * max(0.0, Phi_inv(p))
+        return sigma * max(0.0, Phi_inv(share_in_top(h, w, v_t, others, k, alpha)))
 
     def shift(margin):
         return 2 * Phi_inv(0.5 + min(max(margin, 0), 2) / 4)

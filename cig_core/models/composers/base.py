@@ -3,14 +3,16 @@
 from PIL import Image
 from torch import Tensor
 
+from cig_core.data.preprocessing import Preprocessing
 from cig_core.models.encoders.base import Encoder
-from cig_core.retriever import Model, unit
+from cig_core.retriever import Embedder, unit
 
 TRUNCATED = "The text is longer than the model reads, and was cut."
 
 
-class EncoderModel(Model):
+class EncoderModel(Embedder):
     thread_safe = True
+    preprocessing: Preprocessing
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder, self.preprocessing = encoder, encoder.preprocessing

@@ -13,26 +13,30 @@ from cig_core.errors import InputError
 from cig_core.models.composers.base import phrasings
 from cig_core.models.composers.inversion import Inversion
 from cig_core.models.generator.pipeline import Pipeline
-from cig_core.retriever import BoundQuery, Generators, Model, Request, Staged, fixed_generators, unit
+from cig_core.retriever import BoundQuery, Embedder, Generators, Request, Staged, fixed_generators, unit
 
 HELD_CONSTANT = "gradients treat the pseudo-target as a constant"
 
 
-class Cig(Model):
+class Cig(Embedder):
     """With `frozen`, the pseudo-target is made once from the clean reference, and certificates are conditional."""
 
     def __init__(
-        self, base: Model, pipeline: Pipeline | None, fusion: str, weight: float, frozen: bool, through_generator: bool
+        self,
+        base: Embedder,
+        pipeline: Pipeline | None,
+        fusion: str,
+        weight: float,
+        frozen: bool,
+        through_generator: bool,
     ) -> None:
         if fusion == "token" and not isinstance(base, Inversion):
             raise InputError("--fusion token needs the inversion composer; use text or image")
-        if base.ranks_only:
-            raise InputError("CIG adds to a query vector, and this retriever returns only ranked ids")
         self.base, self.pipeline, self.fusion, self.weight = base, pipeline, fusion, weight
         self.reader = base  # embeds the pseudo-target, which is clean: a student takes the place of `base` alone
         self.frozen, self.through_generator = frozen, through_generator
         self.image_size, self.device, self.pixels = base.image_size, base.device, base.pixels
-        self.thread_safe = base.thread_safe
+        self.thread_safe, self.preprocessing = base.thread_safe, base.preprocessing
 
     def preprocess(self, image: Image.Image) -> Tensor:
         return self.base.preprocess(image)

@@ -10,12 +10,12 @@ from cig_core.digests import digest, module_digest
 from cig_core.errors import InputError
 from cig_core.models.composers.base import phrasings
 from cig_core.models.encoders.transformers_models import load_whole
-from cig_core.retriever import BoundQuery, Model, Request
+from cig_core.retriever import BoundQuery, Embedder, Request
 
 GALLERY_INSTRUCTION = "You are a helpful assistant."  # the model was trained with this one on gallery items
 
 
-class Gme(Model):
+class Gme(Embedder):
     def __init__(self, name: str, instruction: str, size: int | None, device: torch.device, precision: str) -> None:
         dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         self.network = load_whole(transformers.Qwen2VLForConditionalGeneration, name, dtype).model.to(device)

@@ -11,8 +11,10 @@ from attacks.search.pgd import Attack, Victim
 from attacks.search.slopes import by_autograd, by_differences
 from attacks.smoothed import Referee, averaged_loss
 from certify.rivals import Rivals, Vectors
+from certify.samples import EmbeddingSamples, Scope
+from certify.sampling.front import NoisyFront
 from certify.sampling.noise import Stream
-from certify.sampling.smoothing import Smoothing
+from certify.voting import Voting
 from cig_core.batches import Batches
 from cig_core.data.pixels import valid
 from cig_core.retriever import BoundQuery
@@ -122,9 +124,10 @@ def test_eviction_needs_every_target_out_and_promotion_one_item_in():
 @pytest.mark.parametrize(("claimed", "contradicted"), [(0.9 * L2, set()), (2 * L2, {"quantile", "vote"})])
 def test_the_referee_catches_a_radius_that_is_too_large(claimed, contradicted):
     """By symmetry, the smoothed retriever loses at the same plane as the plain one."""
-    smoothing = Smoothing(0.1, 0, Batches(512))
+    smoothing = NoisyFront(0.1, 0, Batches(512))
     radii = {"quantile": claimed, "vote": claimed, "retrievalguard": 0.1 * L2}
-    referee = Referee(QUERY, smoothing, GREY, RIVALS, RIVALS, 1, radii, n=2000, checks=100)
+    samples = EmbeddingSamples(QUERY, smoothing, GREY, RIVALS.gallery, {"all": Scope(np.arange(2), (0,))})
+    referee = Referee(samples, "all", Voting(), 1, radii, n=2000, checks=100)
     slope = by_autograd(averaged_loss(QUERY, smoothing, GOAL, Stream.of("attack"), 8), smoothing.batches, 8)
     tried = Attack(Victim(slope, referee.judge, noisy=True), GREY, "l2", 20, Stream.of("test"))
     tried.try_budgets([0.89 * L2, 1.5 * L2])

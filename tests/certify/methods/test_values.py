@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binom
 
+from certify.band import band
 from certify.evidence import Evidence
-from certify.methods.band import band
 from certify.rivals import Rivals, Vectors
 from cig_audit import certify_samples
 from tests.support import reference

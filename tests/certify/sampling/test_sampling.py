@@ -7,14 +7,19 @@ import pytest
 import torch
 from scipy import stats
 
-from certify.contradiction import mean_has_lost, vote_has_lost
 from certify.evidence import Evidence
+from certify.looks import until_decided
+from certify.methods import METHODS
+from certify.methods.method import Claim
+from certify.observed import Observed
+from certify.retrievers import MAJORITY, MEAN, contradiction_level
 from certify.rivals import Rivals, Vectors
-from certify.samples import Contest, EmbeddingSamples
+from certify.samples import EmbeddingSamples, Scope
+from certify.sampling.front import NoisyFront
 from certify.sampling.noise import Stream
 from certify.sampling.offsets import OffsetSearch, text_pool
-from certify.sampling.smoothing import Smoothing
-from certify.schedule import EarlyStop, until_decided
+from certify.sampling.schedule import EarlyStop
+from certify.voting import Voting
 from cig_core.batches import Batches
 from cig_core.errors import QueryError
 from cig_core.retriever import BoundQuery
@@ -24,7 +29,7 @@ OPPOSITES = Vectors(torch.tensor([[1.0, 0, 0], [-1.0, 0, 0]]))
 
 
 def smoothing(sigma=1.0, seed=0, batch=64, **options):
-    return Smoothing(sigma, seed, Batches(batch, **options))
+    return NoisyFront(sigma, seed, Batches(batch, **options))
 
 
 def pixel(value):
@@ -32,7 +37,7 @@ def pixel(value):
 
 
 def drawn(query, at, x, gallery, targets, n):
-    samples = EmbeddingSamples(query, at, x, gallery, {"all": Contest(np.arange(len(gallery)), targets)})
+    samples = EmbeddingSamples(query, at, x, gallery, {"all": Scope(np.arange(len(gallery)), targets)})
     samples.draw_to(n)
     return samples
 
@@ -71,7 +76,7 @@ def test_batches_change_nothing_and_bound_the_memory():
 
 
 def test_the_noise_has_size_sigma_and_is_not_clipped():
-    noisy, _ = smoothing(0.25).perturb(torch.ones(3, 50, 50), Stream.of("test"), range(20))
+    noisy, _ = smoothing(0.25).copies(torch.ones(3, 50, 50), Stream.of("test"), range(20))
     assert (float(noisy.mean()), float(noisy.std())) == pytest.approx((1, 0.25), abs=0.003)
 
 
@@ -110,9 +115,9 @@ def test_three_targets_that_take_turns_have_no_majority():
         return torch.eye(4)[torch.bucketize(images.flatten(), torch.tensor([-0.43, 0.43]))]
 
     samples = drawn(BoundQuery(h), smoothing(), pixel(0), Vectors(torch.eye(4)), (0, 1, 2), 3000)
-    bounds = samples.bounds("all", 3000, [1], 0.001)
-    assert (bounds["vote", 1].retrieved, bounds["vote", 1].rho) == (False, 0)
-    assert bounds["quantile", 1].rho > 0.5  # for the mean, some target does stay first
+    bounds = samples.bounds("all", 3000, METHODS.values(), Claim(1, 0.001))
+    assert (bounds["vote"].retrieved, bounds["vote"].rho) == (False, 0)
+    assert bounds["quantile"].rho > 0.5  # for the mean, some target does stay first
 
 
 def test_a_rival_with_the_same_image_ties():
@@ -135,7 +140,9 @@ def test_a_query_offset_holds_only_while_frozen():
     frozen = replace(at, offset=search.for_query(CURVED, at, pixel(0.1)))
     radius = (
         0.25
-        * drawn(CURVED, frozen, pixel(0.1), OPPOSITES, (0,), 4000).bounds("all", 4000, [1], 0.001)["quantile", 1].rho
+        * drawn(CURVED, frozen, pixel(0.1), OPPOSITES, (0,), 4000)
+        .bounds("all", 4000, METHODS.values(), Claim(1, 0.001))["quantile"]
+        .rho
     )
     assert radius > 0.2
     assert drawn(CURVED, frozen, pixel(-0.1), OPPOSITES, (0,), 4000).vector[0] > 0
@@ -171,19 +178,19 @@ def edge_at(b):
 
 def looks(b, seed=0, alpha=0.001, budget=10_000):
     samples = drawn(edge_at(b), smoothing(seed=seed, batch=4096), pixel(0), OPPOSITES, (0,), 0)
-    return list(until_decided(samples, [1], EarlyStop(0.5, budget), "vote", alpha))
+    return list(until_decided(samples, METHODS.values(), [Claim(1, alpha)], EarlyStop(0.5, budget), METHODS["vote"]))
 
 
 def test_early_stopping_shares_alpha_and_stops_at_the_first_proof():
     easy, hard, hopeless = looks(3), looks(0.62), looks(-1)
     assert [look.n for look in easy] == [look.n for look in hopeless] == [64]
-    assert easy[0].bounds["vote", 1].rho == pytest.approx(stats.norm.ppf((0.001 / 9) ** (1 / 64)))  # 9 looks
-    assert [look.bounds["vote", 1].rho >= 0.5 for look in hard] == [False] * (len(hard) - 1) + [True]
+    assert easy[0].bounds["vote"].rho == pytest.approx(stats.norm.ppf((0.001 / 9) ** (1 / 64)))  # 9 looks
+    assert [look.bounds["vote"].rho >= 0.5 for look in hard] == [False] * (len(hard) - 1) + [True]
     assert len(hard) > 2
 
 
 def test_early_stopping_is_wrong_less_often_than_alpha():
-    wrong = [looks(0.499, seed, alpha=0.2, budget=512)[-1].bounds["vote", 1].rho >= 0.5 for seed in range(80)]
+    wrong = [looks(0.499, seed, alpha=0.2, budget=512)[-1].bounds["vote"].rho >= 0.5 for seed in range(80)]
     assert np.mean(wrong) <= 0.2
 
 
@@ -191,6 +198,7 @@ def test_early_stopping_is_wrong_less_often_than_alpha():
 def test_only_a_loss_beyond_doubt_is_a_contradiction(mean, confirmed, rng):
     c = mean + 0.2 * rng.uniform(-1, 1, 5000)
     evidence = Evidence(torch.tensor(np.stack([c, np.sqrt(1 - c**2), 0 * c], 1)), Rivals(OPPOSITES, 0, np.array([1])))
-    assert mean_has_lost(evidence, 1, checks=100) == confirmed
-    assert vote_has_lost(evidence.ranks, 1, checks=100, rivals=1) == confirmed
-    assert not mean_has_lost(evidence, 2, checks=100)
+    observed, level = Observed(evidence), contradiction_level(checks=100, rivals=1)
+    assert MEAN.has_lost(observed, 1, Voting(), level) == confirmed
+    assert MAJORITY.has_lost(observed, 1, Voting(), level) == confirmed
+    assert not MEAN.has_lost(observed, 2, Voting(), level)

@@ -88,7 +88,9 @@ def test_http_matches_the_audit_in_process(server, audited, tmp_path):
     assert radii(audited("float", "--model demo --composer image --k 20")) != pytest.approx(radii(image_only), abs=1e-3)
     composed = audited("sum", "--model demo --pixels 8bit")
     assert any(radii(composed, method="vote"))
-    assert final(audited("ranked", "--retriever", [f"{HTTP}:ranked"])) == final(composed, method="vote")
+    assert final(audited("ranked", "--retriever", [f"{HTTP}:ranked"])) == [
+        row for row in final(composed) if row["method"] in ("vote", "served")
+    ]
     assert not any(TOKEN.encode() in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
 
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from certify.sampling.front import NoisyFront
 from certify.sampling.sharing import SharedStage
-from certify.sampling.smoothing import Smoothing
 from cig_core.batches import Batches
 from cig_core.demo import FILES
 from cig_core.models.encoders.base import Encoder
@@ -60,7 +60,7 @@ def test_the_tower_runs_once_for_one_reference(run):
 def test_the_oldest_samples_go_when_the_store_is_full():
     calls = []
     query = BoundQuery(Staged(lambda images: calls.append(len(images)) or images.flatten(1)))
-    shared, smoothing = SharedStage(most_bytes=2 * 10 * 12 * 4), Smoothing(0.25, 0, Batches(10))
+    shared, smoothing = SharedStage(most_bytes=2 * 10 * 12 * 4), NoisyFront(0.25, 0, Batches(10))
     images, drawn = torch.rand(3, 3, 2, 2), []
     for which in (0, 1, 0, 2, 1, 0):
         calls.clear()

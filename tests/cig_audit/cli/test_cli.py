@@ -71,7 +71,7 @@ def test_several_runs_from_one_file(cli, world):
 
 @pytest.mark.parametrize("config", sorted((ROOT / "examples").glob("*.toml")), ids=lambda path: path.name)
 def test_the_example_files_are_valid(config):
-    assert all(settings.out for settings in run_plan(config, {}).runs)
+    assert all(settings.machine.out for settings in run_plan(config, {}).runs)
 
 
 def test_every_setting_is_a_flag_and_is_in_the_manual(cli, monkeypatch):

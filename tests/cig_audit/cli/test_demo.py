@@ -35,7 +35,7 @@ def test_text_only_samples_nothing_and_a_hit_cannot_be_lost(cli, tmp_path):
     assert cli("demo --composer text --subset 4 --k 1 --k 70 --offset none --offset text --out", tmp_path).code == 0
     content = results(tmp_path)
     assert {query["samples"] for query in content["queries"]} == {0}
-    assert radii(content, k=70) == [pytest.approx(3072**0.5)] * 32
+    assert radii(content, k=70) == [pytest.approx(3072**0.5)] * 40
     assert set(radii(content, k=1)) == {0}
 
 

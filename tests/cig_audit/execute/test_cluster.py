@@ -10,8 +10,8 @@ import pytest
 from cig_audit.config.plans import run_plan
 from cig_audit.execute import shipping
 from cig_audit.execute.cluster import kept_on_this_machine
+from cig_audit.execute.prepared import PreparedRun
 from cig_audit.execute.provenance import describe
-from cig_audit.execute.session import Session
 from cig_audit.prepare.inputs import read_inputs
 from cig_core.demo import FILES
 from cig_core.factories import make
@@ -84,7 +84,7 @@ def test_a_driver_without_a_gpu_records_the_clusters_device(world, monkeypatch):
         "out": world.root / "run",
     }
     settings = run_plan(None, flags | {"ray": "never contacted", "device": "cuda"}).runs[0]
-    assert describe(Session.open(settings, read_inputs(settings))).device == "cuda"
+    assert describe(PreparedRun.open(settings, read_inputs(settings.data))).device == "cuda"
 
 
 def test_a_parcel_holds_a_plugins_neighbours_and_weights_but_not_its_other_files(world, tmp_path_factory, monkeypatch):
@@ -106,8 +106,9 @@ def test_a_parcel_holds_a_plugins_neighbours_and_weights_but_not_its_other_files
         "out": "run",
         "ray_file": ["extra.txt"],
     }
-    parcel, there = shipping.pack(settings := run_plan(None, flags).runs[0]), tmp_path_factory.mktemp("worker")
+    settings, there = run_plan(None, flags).runs[0], tmp_path_factory.mktemp("worker")
+    parcel = shipping.pack(settings.retriever, settings.machine.ray_file)
     assert {Path(path).name for path in parcel.files} == {"mine.py", "neighbour_of_mine.py", "w.pt", "extra.txt"}
-    moved = parcel.unpack(settings, there)
+    moved = parcel.unpack(settings.retriever, there)
     assert moved.retriever == f"{there}{world.root}/mine.py:make"
     assert Path("w.pt").resolve().is_relative_to(there)

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from scipy import stats
 
-from certify.sampling.smoothing import Smoothing
+from certify.sampling.front import NoisyFront
 from cig_audit.audit.job import offset_name
 from cig_audit.storage.store import read_run
 from cig_core.batches import Batches
@@ -30,10 +30,10 @@ def test_every_row_equals_the_definition_on_the_same_noise(audit, world):
     x, target = pixels(world.root / query["reference"]), int(query["id"][1:])
     gallery = toy.embed_gallery(torch.stack([pixels(path) for path in sorted(world.gallery.iterdir())]))
     assert {row["n"] for row in content["certificates"]} == {10, 20, 50, 100, 200, 500}
-    assert len(final(content)) == 2 * 2 * 4
+    assert len(final(content)) == 2 * 2 * 5
     for row in select(content["certificates"], n=100) + final(content):
-        smoothing = Smoothing(row["sigma"], 0, Batches(1))
-        h = toy.embed_gallery(smoothing.perturb(x, smoothing.stream(x, "bound"), range(row["n"]))[0])
+        smoothing = NoisyFront(row["sigma"], 0, Batches(1))
+        h = toy.embed_gallery(smoothing.copies(x, smoothing.stream(x, "bound"), range(row["n"]))[0])
         w = toy.text_vector(query["text"]).double().numpy()
         expected = reference.radius(h, gallery, target, row["sigma"], row["k"], 0.001, w, row["method"])
         assert row["radius"] == pytest.approx(expected, abs=1e-5)
@@ -100,7 +100,7 @@ def test_excluded_items_are_no_rivals_and_radii_are_capped(audit, world):
     others = "|".join(f"item-{i:02}" for i in range(2, 12))
     world.ask(f"q,ref-5.png,,item-00,{others}", header="id,reference,text,target,exclude")
     content = audit("--k 2 --attack pgd")
-    assert radii(content) == [pytest.approx(192**0.5)] * 4
+    assert [radii(content, method=name) for name in METHODS] == [[pytest.approx(192**0.5)]] * 4
     assert {attack["outcome"] for attack in content["attacks"]} == {"held"}
 
 
@@ -181,7 +181,8 @@ def test_a_ranking_service_gets_the_same_votes(audit, world, monkeypatch):
     )
     world.ask(*rows)
     content = audit("--sigma 0.4 --attack minimal --attack-queries 1 --attack-steps 4", retriever="ranker")
-    assert final(content) == final(audit("--sigma 0.4", out="embedded"), method="vote")
+    embedded = final(audit("--sigma 0.4", out="embedded"))
+    assert final(content) == [row for row in embedded if row["method"] in ("vote", "served")]
     assert {attack["outcome"] for attack in select(content["attacks"], retriever="smoothed")} == {"not-run"}
     assert {attack["outcome"] for attack in select(content["attacks"], retriever="plain", k=1)} <= {"broken", "already"}
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from certify.sampling.smoothing import Smoothing
+from certify.sampling.front import NoisyFront
 from cig_audit import SmoothedRetriever
 from cig_audit.audit.job import offset_name
 from cig_audit.storage.store import read_run
@@ -60,7 +60,8 @@ def test_each_gallery_item_is_served_with_the_offset_that_was_certified(audit, w
     world.ask("a,item-00,same,item-05", "b,item-01,same,item-05")
     audit("--offset text --offset-steps 12", retriever="with_text")
     served, used = SmoothedRetriever(world.root / "run"), []
-    monkeypatch.setattr("cig_audit.serve.smoothed.Smoothing", lambda *parts: used.append(parts[3]) or Smoothing(*parts))
+    sample = NoisyFront.sample
+    monkeypatch.setattr(NoisyFront, "sample", lambda front, *rest: used.append(front.offset) or sample(front, *rest))
     for i in (0, 1):
         served.query_vector(world.gallery / f"item-0{i}.png", "same", gallery_id=f"item-0{i}")
         assert np.array_equal(

@@ -1,20 +1,11 @@
-"""What a method returns, and the step from a distance between embeddings to one between images."""
-
-from dataclasses import dataclass
+"""What the margin methods share: the step from a distance between embeddings to one between images."""
 
 import numpy as np
 from scipy.special import ndtri
 
 from certify.evidence import Evidence
+from certify.methods.method import Bound
 from certify.rivals import Floats
-
-
-@dataclass(frozen=True)
-class Bound:
-    rho: float  # the radius in units of σ
-    margin: float  # the method's own margin against the K-th rival, estimated ...
-    margin_lower: float  # ... and bounded from below
-    retrieved: bool  # whether the samples, with no allowance for error, put the target in the top K
 
 
 def shift(margin: float) -> float:

@@ -1,0 +1,51 @@
+"""What a method is, what it is asked, and what it returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from math import inf
+from typing import Any, Literal
+
+from certify.observed import Observed
+from certify.retrievers import RetrieverKind
+from certify.rivals import Rivals
+from certify.voting import Voting
+
+
+@dataclass(frozen=True)
+class Claim:
+    """That the target stays in the top `k`. It may be wrong with probability `alpha`."""
+
+    k: int
+    alpha: float
+    voting: Voting = field(default_factory=Voting)
+
+
+@dataclass(frozen=True)
+class Bound:
+    rho: float  # the radius in units of σ
+    margin: float  # the method's own margin against the K-th rival, estimated ...
+    margin_lower: float  # ... and bounded from below
+    retrieved: bool  # whether the samples, with no allowance for error, put the target in the top K
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    retriever: RetrieverKind  # the one that it certifies
+    needs: Literal["embeddings", "ranks", "served_ranks"]  # the member of Observed that `bound` is given
+    bound: Callable[[Any, Claim], Bound]  # a pure function
+    summary: str  # one sentence for the report
+    allows_for_planted: bool = False
+
+    @property
+    def needs_embeddings(self) -> bool:
+        return self.needs == "embeddings"
+
+    def __call__(self, observed: Observed, claim: Claim) -> Bound:
+        return self.bound(getattr(observed, self.needs), claim)
+
+    def without_image(self, rivals: Rivals, claim: Claim) -> Bound:
+        """Where the image plays no part, every copy ranks alike, and a hit cannot be lost."""
+        depth = claim.k - claim.voting.planted if self.allows_for_planted else claim.k
+        margin = rivals.kth_smallest(-rivals.tau, depth) if depth > 0 else 0.0
+        return Bound(inf if margin > 0 else 0.0, margin, margin, retrieved=margin > 0)

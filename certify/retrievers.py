@@ -1,0 +1,87 @@
+"""The three smoothed retrievers that a certificate can be about, and when samples show that one has lost its target.
+
+A run makes many checks for a contradiction, and one that fires says that a certificate is wrong. So each is held to a
+level at which the whole run raises a false alarm less than once in a million.
+"""
+
+from typing import Literal, Protocol
+
+import numpy as np
+
+from certify.band import band
+from certify.observed import Observed, upper_share
+from certify.voting import Voting
+
+FALSE_ALARM = 1e-6
+
+
+def contradiction_level(checks: int, rivals: int) -> float:
+    """`checks` is the most that the whole run can make."""
+    return FALSE_ALARM / (checks * max(1, rivals))
+
+
+class RetrieverKind(Protocol):
+    @property
+    def name(self) -> Literal["mean", "majority", "served"]: ...
+
+    def seems_lost(self, observed: Observed, k: int, voting: Voting) -> bool:
+        """The samples, with no allowance for error, deny what a certificate would promise."""
+
+    def has_lost(self, observed: Observed, k: int, voting: Voting, level: float) -> bool:
+        """They deny it beyond doubt: by chance, with probability at most `level` for each rival."""
+
+
+class Mean:
+    """Ranks the gallery by the exact mean of h over the noise, plus w."""
+
+    name: Literal["mean"] = "mean"
+
+    def seems_lost(self, observed: Observed, k: int, voting: Voting) -> bool:
+        evidence = observed.embeddings
+        assert evidence is not None
+        return evidence.rivals.kth_smallest(evidence.mean_margins, k) <= 0
+
+    def has_lost(self, observed: Observed, k: int, voting: Voting, level: float) -> bool:
+        """K rivals are confirmed ahead: an upper bound on E s_j, the band's mirror image, is at most τ_j."""
+        evidence = observed.embeddings
+        assert evidence is not None
+        rivals, b = evidence.rivals, band(evidence.n, level)
+        suspects, confirmed = np.flatnonzero(evidence.mean_margins <= 0), rivals.tied
+        for start in range(0, len(suspects), evidence.step):
+            which = suspects[start : start + evidence.step]
+            mirrored = -evidence.order_statistics(which, evidence.n + 1 - b.ranks)
+            confirmed += int((-b.lower_mean(mirrored, 0) <= rivals.tau[which]).sum())
+        return confirmed >= k
+
+
+class Majority:
+    """Returns the items that are in the top K for more than half of the noise."""
+
+    name: Literal["majority"] = "majority"
+
+    def seems_lost(self, observed: Observed, k: int, voting: Voting) -> bool:
+        return 2 * observed.ranks.within(k) <= len(observed.ranks)
+
+    def has_lost(self, observed: Observed, k: int, voting: Voting, level: float) -> bool:
+        return upper_share(observed.ranks.within(k), len(observed.ranks), level) < 0.5
+
+
+class Served:
+    """Takes a vote among m fresh copies for each request; see `Voting`.
+
+    Its certificate promises that a copy votes for the target with probability p* or more. Below that, the promise is
+    void, though most requests may still return the target.
+    """
+
+    name: Literal["served"] = "served"
+
+    def seems_lost(self, observed: Observed, k: int, voting: Voting) -> bool:
+        ranks = observed.served_ranks
+        return ranks.within(voting.counted_depth(k)) < voting.needed_share(k) * len(ranks)
+
+    def has_lost(self, observed: Observed, k: int, voting: Voting, level: float) -> bool:
+        ranks = observed.served_ranks
+        return upper_share(ranks.within(voting.counted_depth(k)), len(ranks), level) < voting.needed_share(k)
+
+
+MEAN, MAJORITY, SERVED = Mean(), Majority(), Served()

@@ -1,0 +1,124 @@
+"""From flags and audit.toml to checked settings, with errors in the user's own terms."""
+
+import os
+import re
+import tomllib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_origin
+
+from pydantic import BaseModel, ValidationError
+
+from cig_audit.config.grouped import Grouped, options_of
+from cig_audit.config.settings import Settings
+from cig_core.data.tables import decode, read_bytes
+from cig_core.errors import InputError, did_you_mean, refuse
+from cig_core.options import role
+
+S = TypeVar("S", bound=BaseModel)
+
+_TABLES = ("gate", "runs")  # of audit.toml, which other readers take
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(decode(path, read_bytes(path), None, []))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        hint = "; write paths with / or in 'single quotes'" if re.search("Unescaped|hex", str(error)) else ""
+        raise InputError(f"{path}: not valid TOML ({error}){hint}") from error
+    return _with_underscores(values)
+
+
+def _with_underscores(values: Mapping[str, Any]) -> dict[str, Any]:
+    renamed = {key.replace("-", "_"): value for key, value in values.items()}
+    if len(renamed) < len(values):
+        raise InputError("a key is given twice, once with - and once with _")
+    return renamed
+
+
+def combine(
+    kind: type[S],
+    file: Path | None,
+    flags: Mapping[str, Any],
+    variant: Mapping[str, Any] | None = None,
+    only: Collection[str] | None = None,
+) -> S:
+    """Flags win over a [[runs]] `variant`, and that over the file. The file's paths start from its own folder.
+
+    One audit.toml serves several commands, so a key of `run` that is not among `only` is passed over.
+    """
+    values: dict[str, Any] = {}
+    if file is not None:
+        passed_over = {*_TABLES, *options_of(Settings)}.difference(options_of(kind) if only is None else only)
+        values = {key: value for key, value in read_toml(file).items() if key not in passed_over}
+        values = anchored(kind, values | _with_underscores(variant or {}), file.parent)
+    return validated(kind, values | anchored(kind, given(flags), Path()), f"{file.name}: " if file else "")
+
+
+def given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flags.items() if value is not None}
+
+
+def of_stored_run(stored: Mapping[str, Any], moved: Mapping[str, Any], **overrides: Any) -> Settings:
+    """A stored run's settings. `moved` has the flags that say where its inputs lie now."""
+    return validated(Settings, {**stored, **overrides, **anchored(Settings, given(moved), Path())})
+
+
+def anchored(kind: type[BaseModel], values: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    fields = options_of(kind)
+
+    def anchor(key: str, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [anchor(key, item) for item in value]
+        if key not in fields or not isinstance(value, str | Path):
+            return value
+        if "Path" in str(fields[key].annotation):
+            if not str(value).strip():  # as an unset shell variable leaves it; it would mean the current folder
+                raise InputError(f'{key.replace("_", "-")} is empty; give a path, or "." for the current folder')
+            return os.path.abspath(folder / os.path.expanduser(value))
+        return _anchor_inside(str(value), folder) if role(fields[key]).is_location else value
+
+    return {key: anchor(key, value) for key, value in _with_underscores(values).items()}
+
+
+def _anchor_inside(value: str, folder: Path) -> str:
+    """Makes the path absolute in "folder", "diffusers:folder", "file.py:factory" or "NAME@file". Names stay."""
+    scheme, colon, rest = value.partition(":")
+    if colon and scheme in ("diffusers", "local-dir", "timm", "transformers"):
+        return f"{scheme}:{_anchor_inside(rest, folder)}"
+    file, colon, factory = value.rpartition(":")
+    if colon and file.endswith(".py"):
+        return f"{os.path.abspath(folder / file)}:{factory}"
+    if value not in ("", "demo", "random", "openai") and os.path.exists(folder / value):
+        return os.path.abspath(folder / value)
+    return "@".join(_anchor_inside(part, folder) for part in value.split("@")) if "@" in value else value
+
+
+def validated(kind: type[S], values: Mapping[str, Any], where: str = "") -> S:
+    values, fields = _with_underscores(values), options_of(kind)
+    problems = [
+        f'{where}unknown key "{key}"{did_you_mean(key, [*fields, *_TABLES])}' for key in values if key not in fields
+    ]
+    values = {key: value for key, value in values.items() if key in fields}
+    for key, value in values.items():
+        if get_origin(fields[key].annotation) is tuple and not isinstance(value, list | tuple):
+            values[key] = [] if value is None else [value]
+    try:
+        settings = kind.model_validate(values)
+    except ValidationError as error:
+        refuse(problems + [problem for found in error.errors() if (problem := _in_words(kind, found, values))])
+        raise
+    refuse(problems)
+    return settings
+
+
+def _in_words(kind: type[BaseModel], error: Mapping[str, Any], values: Mapping[str, Any]) -> str | None:
+    place = error["loc"][1:] if issubclass(kind, Grouped) else error["loc"]
+    if not place:
+        return str(error["msg"]).removeprefix("Value error, ")
+    flag = place[0].replace("_", "-")
+    if error["type"] == "missing":
+        return f"--{flag} is needed"
+    if error["type"] == "too_short" and values.get(place[0]):  # only because its one value is wrong, which is said
+        return None
+    return f"{flag} = {error['input']!r}: {error['msg']}"
