@@ -1,6 +1,7 @@
 """The kinds of failure that are not our own fault."""
 
 import difflib
+import textwrap
 from collections.abc import Iterable, Sequence
 
 _MOST_LISTED = 100
@@ -25,6 +26,11 @@ class RunError(RuntimeError):
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     near = difflib.get_close_matches(name, list(known), n=1, cutoff=0.7)
     return f' (did you mean "{near[0]}"?)' if near else ""
+
+
+def in_brief(error: Exception) -> str:
+    """A library's message, which may list every weight of a model, cut to a few lines."""
+    return textwrap.shorten(str(error) or type(error).__name__, 500, placeholder=" ...")
 
 
 def refuse(problems: Sequence[str]) -> None:

@@ -1,6 +1,7 @@
 """From a ModelSpec to a model. Heavy libraries are imported only by the branch that needs them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +14,7 @@ from cig_core.models.composers.simple import ImageOnly, Sum, TextOnly
 from cig_core.models.encoders import load_encoder
 from cig_core.models.encoders.base import Encoder
 from cig_core.retriever import Embedder, Model
-from cig_core.spec import ModelSpec
+from cig_core.spec import PREPROCESSING_FLAGS, ModelSpec
 
 if TYPE_CHECKING:
     from cig_core.models.generator.pipeline import Pipeline
@@ -64,7 +65,10 @@ class Parts:
     @cached_property
     def encoder(self) -> Encoder:
         spec = self.spec
-        return load_encoder(spec.model, spec.pretrained, self.device, spec.precision, spec.image_size)
+        choices = (spec.precision, spec.image_size, spec.pooling, spec.onnx_output)
+        encoder = load_encoder(spec.model, spec.pretrained, self.device, *choices)
+        _apply_preprocessing_flags(spec, encoder)
+        return encoder
 
     @cached_property
     def inverter(self) -> "Inverter":
@@ -103,6 +107,20 @@ class Parts:
         short = pipeline is not None and pipeline.steps <= _FULL_GRADIENT_STEPS
         through = spec.generator_gradient == "full" or (spec.generator_gradient == "auto" and short)
         return Cig(base, pipeline, spec.fusion, spec.fusion_weight, spec.composer == "cig-frozen", through)
+
+
+def _apply_preprocessing_flags(spec: ModelSpec, encoder: Encoder) -> None:
+    own = encoder.preprocessing
+    encoder.preprocessing = replace(
+        own,
+        interpolation=spec.image_interpolation or own.interpolation,
+        resize_mode=spec.image_resize_mode or own.resize_mode,
+        crop_share=spec.image_crop_share or own.crop_share,
+    )
+    own_mean, own_std = encoder.mean.flatten().tolist(), encoder.std.flatten().tolist()
+    encoder.set_normalisation(spec.image_mean or own_mean, spec.image_std or own_std)
+    if given := [name for name in PREPROCESSING_FLAGS if getattr(spec, name)]:
+        encoder.facts["set by hand"] = ", ".join(name.removeprefix("image_").replace("_", " ") for name in given)
 
 
 def _inverter(encoder: Encoder, weights: Path) -> "Inverter":

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import model_validator
+from pydantic import PositiveFloat, field_validator, model_validator
 
 from cig_core.options import Options, location, option
 
 BaseComposer = Literal["image", "text", "sum", "inversion", "gme", "cirevl"]
+PREPROCESSING_FLAGS = ("image_mean", "image_std", "image_interpolation", "image_resize_mode", "image_crop_share")
 
 
 class ModelSpec(Options):
@@ -34,6 +35,24 @@ class ModelSpec(Options):
         "auto", "Retriever", "cpu, cuda or cuda:N. auto takes CUDA where there is one.", may_change=True
     )
     precision: Literal["float32", "bf16"] = option("float32", "Retriever", "Part of the certified function.")
+
+    image_mean: tuple[float, ...] = option(
+        (), "Encoder", "Subtracted from [0, 1] pixels: one value, or red, green and blue. Default: the model's own."
+    )
+    image_std: tuple[PositiveFloat, ...] = option((), "Encoder", "Then divides them. Default: the model's own.")
+    image_interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] | None = option(
+        None, "Encoder", "How pictures are resampled. Default: the model's own."
+    )
+    image_resize_mode: Literal["shortest", "squash", "longest"] | None = option(
+        None, "Encoder", "Fit the short side and crop, squash, or fit the long side and pad. Default: the model's own."
+    )
+    image_crop_share: float | None = option(
+        None, "Encoder", "The share of the resized side that the crop keeps. Default: the model's own.", ge=0.1, le=1
+    )
+    pooling: Literal["cls", "mean", "max", "pooler"] | None = option(
+        None, "Encoder", "How an image-only model's tokens become one vector. Default: the model's own."
+    )
+    onnx_output: str | None = option(None, "Encoder", "The embedding's name, in an ONNX file with several outputs.")
 
     inversion: Literal["searle", "lincir", "pic2word"] = option(
         "lincir", "CIG", "Whose prompt template and preprocessing the inversion composer uses."
@@ -65,6 +84,13 @@ class ModelSpec(Options):
     )
     captioner: str = location("Salesforce/blip2-flan-t5-xl", "GME and CIReVL", "CIReVL's transformers captioner.")
     rewriter: str = location("Qwen/Qwen2.5-1.5B-Instruct", "GME and CIReVL", "CIReVL's transformers instruction model.")
+
+    @field_validator("image_mean", "image_std")
+    @classmethod
+    def _one_value_or_three(cls, values: tuple[float, ...]) -> tuple[float, ...]:
+        if len(values) not in (0, 1, 3):
+            raise ValueError("give one value, or three: red, green and blue")
+        return values
 
     @model_validator(mode="before")
     @classmethod

@@ -1,6 +1,6 @@
 """From a picture to the model's input: (3, S, S) in [0, 1], before mean and std normalisation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -15,11 +15,14 @@ class Preprocessing:
     interpolation: str = "bicubic"
     crop_share: float = 1.0  # of the resized short side, the share that the crop keeps
     pad_ratio: float | None = None  # SEARLE's "targetpad": first pad images longer than this ratio down to it
+    # transformers starts an uneven crop a pixel earlier, and its torchvision backend rounds otherwise than Pillow.
+    crop_rounds_down: bool = field(default=False, repr=False)
+    by_torchvision: bool = field(default=False, repr=False)
 
     def __call__(self, image: Image.Image) -> Tensor:
         image = ImageOps.expand(image, self._border(*image.size)) if self.pad_ratio is not None else image
         width, height = self._resized(*image.size)
-        image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+        image = self._resample(image, width, height)
         left, top = self._margin(width), self._margin(height)
         return to_tensor(image.crop((left, top, left + self.size, top + self.size)))
 
@@ -38,6 +41,29 @@ class Preprocessing:
         padded = (width + 2 * across, height + 2 * down)
         return self._resized(*padded) == padded
 
+    def in_words(self) -> str:
+        side, size = int(self.size / self.crop_share), f"{self.size} × {self.size}"
+        steps = [] if self.pad_ratio is None else [f"pad to a ratio of at most {self.pad_ratio}"]
+        if self.resize_mode == "squash":
+            steps.append(f"squash to {side} × {side}")
+        else:
+            steps.append(f"{self.resize_mode} side to {side}")
+        if self.resize_mode == "longest" or side < self.size:
+            steps.append(f"pad to {size}")
+        elif self.resize_mode == "shortest" or side > self.size:
+            steps.append(f"centre crop to {size}")
+        return ", then ".join(steps)
+
+    def _resample(self, image: Image.Image, width: int, height: int) -> Image.Image:
+        if not self.by_torchvision:
+            return image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+        from torchvision.transforms.v2 import InterpolationMode, functional
+
+        name = self.interpolation.upper()
+        mode = InterpolationMode["NEAREST_EXACT" if name == "NEAREST" else name]
+        levels = functional.pil_to_tensor(image.convert("RGB"))
+        return functional.to_pil_image(functional.resize(levels, [height, width], mode, antialias=True))
+
     def _border(self, width: int, height: int) -> tuple[int, int]:
         if self.pad_ratio is None:
             return 0, 0
@@ -55,8 +81,10 @@ class Preprocessing:
         return int(side * width / shortest), int(side * height / shortest)
 
     def _margin(self, length: int) -> int:
-        """Where the crop starts, rounded as torchvision does when it crops (the first case) and pads."""
-        return round((length - self.size) / 2) if length >= self.size else -((self.size - length) // 2)
+        """Where the crop starts. It is negative where the picture is padded."""
+        if length < self.size:
+            return -((self.size - length) // 2)
+        return (length - self.size) // 2 if self.crop_rounds_down else round((length - self.size) / 2)
 
 
 def to_tensor(image: Image.Image) -> Tensor:

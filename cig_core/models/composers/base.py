@@ -30,6 +30,10 @@ class EncoderModel(Embedder):
     def gallery_digest(self) -> str:
         return self.encoder.digest() + repr(self.preprocessing)
 
+    def details(self) -> dict[str, str]:
+        resizing = {"resize": self.preprocessing.in_words(), "interpolation": self.preprocessing.interpolation.lower()}
+        return self.encoder.details() | resizing
+
 
 def phrasings(texts: tuple[str, ...]) -> list[str]:
     """One text as it is. Several, as FashionIQ's two captions are usually read: trimmed, and joined in both orders."""

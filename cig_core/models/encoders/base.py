@@ -1,19 +1,44 @@
-"""What every image encoder offers."""
+"""What every image encoder offers, and what its loader is told."""
 
+import copy
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.digests import digest, module_digest
+from cig_core.errors import InputError
+from cig_core.models import kernels
+from cig_core.models.encoders.blocks import Layer, if_faithful
+
+_FLAGS = {"pretrained": "--pretrained", "pooling": "--pooling", "output": "--onnx-output"}
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    name: str
+    device: torch.device
+    pretrained: str | None = None
+    precision: str = "float32"
+    size: int | None = None
+    pooling: str | None = None
+    output: str | None = None
+
+    def refuse_any(self, *fields: str) -> None:
+        """A loader names the choices that it cannot follow, so that none is ignored."""
+        if given := [_FLAGS[field] for field in fields if getattr(self, field) is not None]:
+            raise InputError(f"{self.name} has its own weights and output; leave out {' and '.join(given)}")
 
 
 class Encoder:
     """A frozen image network behind its normalisation, so that it takes pixels on the [0, 1] scale."""
 
     reads_text = False
+    text_problem = ""  # why its text tower, if it has one, cannot be used
 
     def __init__(
         self,
@@ -27,27 +52,58 @@ class Encoder:
     ) -> None:
         self.module = module.eval().requires_grad_(False).to(device)
         self.preprocessing, self.device, self.precision = preprocessing, device, precision
-        self.mean, self.std = (torch.tensor(values, device=device).view(-1, 1, 1) for values in (mean, std))
-        self.dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        self.set_normalisation(mean, std)
+        self.shortcut: Layer | None = None  # a faster form of `forward`
+        self.variant = ""  # tells apart two functions of the same weights, such as two poolings
+        self.facts: dict[str, str] = {}  # what the loader settled on, for the report
         self._forward = forward
+        sizes = (layer.weight.numel() for layer in module.modules() if isinstance(layer, nn.Linear))
+        self._has_large_products = max(sizes, default=0) >= kernels.SMALLEST_TUNED_WEIGHT
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.precision == "bf16" else torch.float32
+
+    def set_normalisation(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        self.mean, self.std = (torch.tensor(values, device=self.device).view(-1, 1, 1) for values in (mean, std))
         self._digest: str | None = None
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
 
+    def tuned(self) -> AbstractContextManager[object]:
+        """For the library's own code. In bfloat16, torch chooses oneDNN by itself."""
+        gains = self._has_large_products and self.precision == "float32" and self.device.type == "cpu"
+        return kernels.OneDnnProducts() if gains and kernels.prefers_onednn() else nullcontext()
+
+    def normalise(self, images: Tensor) -> Tensor:
+        return torch.addcmul(-self.mean / self.std, images, 1 / self.std)
+
     def encode_image(self, images: Tensor) -> Tensor:
         """(B, 3, S, S) -> (B, d) float32, not normalised."""
-        return self._encode(torch.addcmul(-self.mean / self.std, images, 1 / self.std))
-
-    def _encode(self, normalised: Tensor) -> Tensor:
-        with self.autocast():
-            return self._forward(normalised).float()
+        if self.shortcut:
+            return self.shortcut(self.normalise(images))
+        with self.autocast(), self.tuned():
+            return self._forward(self.normalise(images)).float()
 
     def encode_text(self, texts: Sequence[str]) -> Tensor:
         raise NotImplementedError("this encoder has no text tower")
 
     def truncates(self, text: str) -> bool:
         return False
+
+    def in_float32(self) -> Self:
+        """The same weights, run by the library's own code in float32."""
+        twin = copy.copy(self)
+        twin.precision, twin.shortcut = "float32", None
+        return twin
+
+    def try_shortcut(self, make: Callable[[], Layer]) -> None:
+        """Keeps it only if it can be made, and agrees with the library's code."""
+        size = self.preprocessing.size
+        probe = torch.rand(1, 3, size, size, generator=torch.Generator().manual_seed(0)).to(self.device)
+        expected, normalised = self.in_float32().encode_image(probe), self.normalise(probe)
+        self.shortcut = if_faithful(make, lambda shortcut: shortcut(normalised), expected, self.dtype)
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
         self.module.load_state_dict(weights)
@@ -56,5 +112,10 @@ class Encoder:
     def digest(self) -> str:
         if self._digest is None:  # the layers' names tell GELU from QuickGELU, which the weights do not
             layers = [type(layer).__name__ for layer in self.module.modules()]
-            self._digest = digest(module_digest(self.module), layers, self.mean.tolist(), self.std.tolist())
+            parts = [module_digest(self.module), layers, self.mean.tolist(), self.std.tolist()]
+            self._digest = digest(*parts, self.variant) if self.variant else digest(*parts)
         return self._digest
+
+    def details(self) -> dict[str, str]:
+        mean, std = (", ".join(f"{value:.6g}" for value in each.flatten().tolist()) for each in (self.mean, self.std))
+        return self.facts | {"mean": mean, "std": std}

@@ -1,80 +1,188 @@
 """Encoders from transformers, with one tower or two."""
 
 import inspect
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
-from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
-from cig_core.data.preprocessing import Preprocessing
-from cig_core.errors import InputError
-from cig_core.models.encoders.base import Encoder
+from cig_core.errors import InputError, in_brief
+from cig_core.models.checkpoints import require_exact_fit
+from cig_core.models.encoders import transformers_pooling as poolings
+from cig_core.models.encoders.base import Encoder, EncoderSpec
+from cig_core.models.encoders.faithfulness import PROBE_TEXT, Embeddings, Reference, refusing, require_faithful
+from cig_core.models.encoders.transformers_processors import ImageProcessor
+from cig_core.models.encoders.transformers_shortcuts import vision_shortcut
+
+
+class Tokenizer:
+    """Prepares text as the model was trained. SigLIP saw lower case, padded to full length, and reads the last
+    position, so any other padding gives another embedding."""
+
+    def __init__(self, own: Any, config: Any) -> None:
+        self.own, self.is_siglip = own, config.model_type.startswith("siglip")
+        self.length = min(own.model_max_length, getattr(config, "max_position_embeddings", own.model_max_length))
+        self._lock = threading.Lock()  # each call changes the tokenizer's settings
+
+    def __call__(self, texts: Sequence[str]) -> Any:
+        padding = "max_length" if self.is_siglip else "longest"
+        with self._lock:
+            return self.own(
+                self._cased(texts), padding=padding, truncation=True, max_length=self.length, return_tensors="pt"
+            )
+
+    def truncates(self, text: str) -> bool:
+        with self._lock:
+            return len(self.own(self._cased([text])).input_ids[0]) > self.length
+
+    def in_words(self) -> str:
+        return f"lower case, padded to {self.length} tokens" if self.is_siglip else f"up to {self.length} tokens"
+
+    def _cased(self, texts: Sequence[str]) -> list[str]:
+        return [text.lower() if self.is_siglip else text for text in texts]
 
 
 class TwoTowerEncoder(Encoder):
     reads_text = True
-    tokenizer: Any
+    module: Any
+    tokenizer: Tokenizer
 
     def encode_text(self, texts: Sequence[str]) -> Tensor:
-        tokens = self.tokenizer(list(texts), padding="max_length", truncation=True, return_tensors="pt")
-        with self.autocast():
-            return self.module.get_text_features(**tokens.to(self.device)).pooler_output.float()
+        tokens = self.tokenizer(texts).to(self.device)
+        with self.autocast(), self.tuned():
+            return self.module.get_text_features(**tokens).pooler_output.float()
 
     def truncates(self, text: str) -> bool:
-        return len(self.tokenizer(text).input_ids) > self.tokenizer.model_max_length
+        return self.tokenizer.truncates(text)
 
 
-def load_whole(kind: Any, name: str, dtype: torch.dtype) -> Any:
-    """A frozen model with every weight from its checkpoint, where transformers would only warn."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        model, info = kind.from_pretrained(name, dtype=dtype, output_loading_info=True, trust_remote_code=False)
-    except Exception as error:  # transformers raises many types for an unknown name or a failed download
-        raise InputError(f"could not load the transformers model {name}: {error}") from error
-    if missing := sorted(key for key in info["missing_keys"] if "pooler" not in key.split(".")):
-        raise InputError(f"{name} has no weights for {', '.join(missing[:3])}, which would be left random")
-    if info["missing_keys"]:  # a classifier's checkpoint has no pooler
-        model.pooler = None
+def load_whole(kind: Any, name: str, dtype: torch.dtype, subfolder: str = "") -> Any:
+    """A frozen model whose weights are exactly its checkpoint's, where transformers would only warn."""
+    _quieten()
+    with refusing(f"could not load the transformers model {name}"):
+        model, info = kind.from_pretrained(
+            name, subfolder=subfolder, dtype=dtype, output_loading_info=True, trust_remote_code=False
+        )
+    # The tanh pooler is no part of a trained ViT: some checkpoints carry one, and some classes expect one.
+    missing, unused = (
+        [key for key in info[keys] if "pooler.dense." not in key] for keys in ("missing_keys", "unexpected_keys")
+    )
+    require_exact_fit(name, missing, unused)
+    for key in info["missing_keys"]:
+        model.get_submodule(key.partition("pooler.dense.")[0].rstrip(".")).pooler = None
     return model.eval().requires_grad_(False)
 
 
-def load(name: str, pretrained: str | None, size: int | None, device: torch.device, precision: str) -> Encoder:
-    """The embedding is the model's pooled output or, where the checkpoint has no pooler, its class token."""
-    if pretrained:
-        raise InputError(f"{name} carries its own weights; leave out --pretrained")
-    model = load_whole(transformers.AutoModel, name, torch.float32)
-    try:
-        processor = transformers.AutoImageProcessor.from_pretrained(name)
-    except (OSError, ValueError) as error:
-        raise InputError(f"{name} has no image processor, so it is no image encoder: {error}") from error
-    both_towers = hasattr(model, "get_image_features")
-    run = model.get_image_features if both_towers else model
-    options = (
-        {"interpolate_pos_encoding": True}
-        if "interpolate_pos_encoding" in inspect.signature(run if both_towers else model.forward).parameters
-        else {}
-    )
+def load(spec: EncoderSpec, subfolder: str = "") -> Encoder:
+    spec.refuse_any("pretrained", "output")
+    model = load_whole(_saved_class(spec.name, subfolder), spec.name, torch.float32, subfolder).to(spec.device)
+    with refusing(f"{spec.name} has no image processor, so it is no image encoder"):
+        own = transformers.AutoImageProcessor.from_pretrained(spec.name, subfolder=subfolder, trust_remote_code=False)
+    processor = ImageProcessor(spec.name, own)
+    with refusing(f"{spec.name} ({type(model).__name__}, with {processor.in_words()}) could not embed a picture"):
+        if hasattr(model, "get_image_features") and hasattr(model, "get_text_features"):
+            encoder, embed = _two_towers(spec, model, processor, subfolder)
+        else:
+            encoder, embed = _one_tower(spec, model, processor)
+        require_faithful(spec.name, encoder, Reference(processor.in_words(), processor.pixels, embed))
+    encoder.facts = {"library": f"transformers ({type(model).__name__})"} | encoder.facts
+    size = spec.size or encoder.preprocessing.size
+    encoder.preprocessing = replace(encoder.preprocessing, size=size)
+    with refusing(f"{spec.name} cannot take pictures of {size} × {size}"):
+        if spec.pooling is None:
+            encoder.try_shortcut(partial(vision_shortcut, model, size, encoder.dtype))
+        else:
+            encoder.encode_image(torch.zeros(1, 3, size, size, device=spec.device))
+    return encoder
+
+
+def _quieten() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+
+def _saved_class(name: str, subfolder: str) -> Any:
+    """AutoModel would drop a projection or a head without a word."""
+    _quieten()
+    with refusing(f"could not load the transformers model {name}"):
+        config = transformers.AutoConfig.from_pretrained(name, subfolder=subfolder, trust_remote_code=False)
+        return getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
+
+
+def _at_any_size(function: Callable[..., Any], config: Any) -> Callable[[Tensor], Any]:
+    """Interpolates the positions where the picture is not of the size that the model was trained at."""
+    own_size = getattr(getattr(config, "vision_config", config), "image_size", None)
+    can_interpolate = "interpolate_pos_encoding" in inspect.signature(function).parameters
+
+    def run(pixels: Tensor) -> Any:
+        if can_interpolate and pixels.shape[-1] != own_size:
+            return function(pixel_values=pixels, interpolate_pos_encoding=True)
+        return function(pixel_values=pixels)
+
+    return run
+
+
+def _two_towers(
+    spec: EncoderSpec, model: Any, processor: ImageProcessor, subfolder: str
+) -> tuple[Encoder, Callable[[Tensor], Embeddings]]:
+    spec.refuse_any("pooling")
+    run = _at_any_size(model.get_image_features, model.config)
 
     def forward(pixels: Tensor) -> Tensor:
-        output = run(pixel_values=pixels, **options)
-        pooled = getattr(output, "pooler_output", None)
-        return output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
+        return run(pixels).pooler_output
 
-    shortest = processor.size.get("shortest_edge")
-    resized = shortest or processor.size["height"]
-    native = processor.crop_size["height"] if getattr(processor, "do_center_crop", False) else resized
-    share = native / resized
-    if getattr(processor, "crop_pct", None) and shortest and shortest < 384:  # ConvNeXt's processor, ResNet's too
-        share = processor.crop_pct
-    interpolation = Image.Resampling(int(processor.resample)).name
-    preprocessing = Preprocessing(size or native, "shortest" if shortest else "squash", interpolation, share)
-    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0.0], [1.0])
-    if both_towers:
-        encoder = TwoTowerEncoder(model, forward, preprocessing, mean, std, device, precision)
-        encoder.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        return encoder
-    return Encoder(model, forward, preprocessing, mean, std, device, precision)
+    parts = (model, forward, processor.preprocessing(), *processor.normalisation(), spec.device, spec.precision)
+    facts = {"pooling": "the model's own (image_embeds)"}
+    try:
+        tokenizer = _tokenizer(spec.name, subfolder, model.config.text_config)
+    except Exception as error:  # each kind of tokenizer fails in its own way without its files
+        without_text = Encoder(*parts)
+        without_text.facts = facts
+        without_text.text_problem = f"{spec.name} has a text tower, but no tokenizer ({in_brief(error)})"
+        return without_text, lambda pixels: Embeddings(forward(pixels))
+
+    def embed(pixels: Tensor) -> Embeddings:
+        options = {"padding": "max_length", "truncation": True, "max_length": tokenizer.length, "return_tensors": "pt"}
+        tokens = tokenizer.own([PROBE_TEXT], **options).to(spec.device)
+        output = _at_any_size(partial(model.forward, **tokens), model.config)(pixels)
+        return Embeddings(output.image_embeds, output.text_embeds)
+
+    encoder = TwoTowerEncoder(*parts)
+    encoder.tokenizer, encoder.facts = tokenizer, facts | {"text": tokenizer.in_words()}
+    return encoder, embed
+
+
+def _tokenizer(name: str, subfolder: str, config: Any) -> Tokenizer:
+    own = transformers.AutoTokenizer.from_pretrained(name, subfolder=subfolder, trust_remote_code=False)
+    if set(own.get_vocab()) <= set(own.all_special_tokens):  # what transformers makes where the files are absent
+        raise ValueError("it has no vocabulary")
+    return Tokenizer(own, config)
+
+
+def _one_tower(
+    spec: EncoderSpec, model: Any, processor: ImageProcessor
+) -> tuple[Encoder, Callable[[Tensor], Embeddings]]:
+    preprocessing = processor.preprocessing()
+    network = model if type(model).__name__.endswith("WithProjection") else model.base_model
+    blank = torch.zeros(1, 3, preprocessing.size, preprocessing.size, device=spec.device)
+    available = poolings.available_poolings(network, _at_any_size(network.forward, model.config)(blank))
+    if spec.pooling not in (None, *available):
+        choices = ", ".join(each for each in available if each != "projection")
+        raise InputError(f'{spec.name} has no pooling "{spec.pooling}"; it offers {choices or "only its own"}')
+    pooling = spec.pooling or poolings.own_pooling(model, network, available)
+    if pooling == "classifier":
+        network, model.classifier = model, nn.Identity()
+    run = _at_any_size(network.forward, model.config)
+
+    def forward(pixels: Tensor) -> Tensor:
+        return poolings.pooled(network, run(pixels), pooling, pixels.shape[-1])
+
+    encoder = Encoder(network, forward, preprocessing, *processor.normalisation(), spec.device, spec.precision)
+    is_usual = pooling in ("pooler", "cls") and pooling == available[0]
+    encoder.variant, encoder.facts = "" if is_usual else pooling, {"pooling": poolings.IN_WORDS[pooling]}
+    return encoder, lambda pixels: Embeddings(forward(pixels))

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from cig_core.errors import InputError
 from cig_core.models.encoders.base import Encoder
+from cig_core.models.encoders.blocks import KeysAndValues, if_faithful
 from cig_core.models.encoders.clip import ClipEncoder
-from cig_core.models.encoders.shortcuts import KeysAndValues, TextShortcut, if_faithful
+from cig_core.models.encoders.shortcuts import TextShortcut
 
 PREFIX = "a photo of"
 

@@ -11,8 +11,9 @@ from safetensors.torch import save_file
 
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.errors import InputError
+from cig_core.models import kernels
 from cig_core.models.composers.simple import Sum, TextOnly
-from cig_core.models.encoders import load_encoder, shortcuts
+from cig_core.models.encoders import blocks, load_encoder
 from cig_core.models.inversion.prompts import TextTower
 from cig_core.retriever import Request
 from tests.support import tiny
@@ -55,7 +56,7 @@ def test_targetpad_pads_long_images_only():
 @pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("quick_gelu", [False, True])
 def test_shortcuts_equal_the_stock_model_and_its_gradient(tmp_path, monkeypatch, quick_gelu, onednn):
-    monkeypatch.setattr(shortcuts, "prefers_onednn", lambda: onednn and torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(kernels, "prefers_onednn", lambda: onednn and torch.backends.mkldnn.is_available())
     model = tiny.clip(tmp_path / "clip", quick_gelu=quick_gelu)
     encoder = load_encoder(str(tmp_path / "clip"), None, CPU)
     assert encoder.shortcut
@@ -82,7 +83,7 @@ def test_other_architectures_keep_the_stock_code(tmp_path, vision):
 
 def test_a_shortcut_that_disagrees_is_dropped(tmp_path, monkeypatch):
     tiny.clip(tmp_path / "clip", quick_gelu=True)
-    monkeypatch.setattr(shortcuts, "_QUICK", 1.6)
+    monkeypatch.setattr(blocks, "_QUICK", 1.6)
     assert load_encoder(str(tmp_path / "clip"), None, CPU).shortcut is None
 
 

@@ -1,0 +1,62 @@
+"""The one table from a kind of model to its loader. A loader's module is imported only when it is needed."""
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from cig_core.data.model_files import ModelFiles
+
+# What a loader takes, and what it returns:
+#   encoder    EncoderSpec -> Encoder
+#   composer   Parts -> a model that embeds
+#   denoiser   (name, device) -> Denoiser
+Role = Literal["encoder", "composer", "denoiser"]
+
+
+@dataclass(frozen=True)
+class Loader:
+    role: Role
+    kind: str  # what the user writes: --composer KIND, --model KIND:NAME or --denoiser KIND:NAME
+    function: str  # "module:name"; a leading dot stands for cig_core.models
+    claims: Callable[[ModelFiles], bool] = lambda files: False  # a name without a kind goes to the first that claims it
+
+    def __call__(self, *arguments: Any) -> Any:
+        name = f"cig_core.models{self.function}" if self.function.startswith(".") else self.function
+        return pkgutil.resolve_name(name)(*arguments)
+
+
+def _is_open_clip(files: ModelFiles) -> bool:
+    built_in = not files.is_folder and ("/" not in files.name or files.name.startswith("ViT-"))
+    return built_in or files.name.startswith(("hf-hub:", "local-dir:")) or files.has("open_clip_config.json")
+
+
+LOADERS = [
+    Loader("encoder", "onnx", ".encoders.onnx_models:load", lambda files: Path(files.name).suffix.lower() == ".onnx"),
+    Loader("encoder", "open_clip", ".encoders.clip:load", _is_open_clip),
+    Loader(
+        "encoder", "sentence-transformers", ".encoders.sentence_models:load", lambda files: files.has("modules.json")
+    ),
+    Loader("encoder", "timm", ".encoders.timm_models:load", lambda files: files.config_has("architecture")),
+    Loader(
+        "encoder", "transformers", ".encoders.transformers_models:load", lambda files: files.config_has("model_type")
+    ),
+]
+
+
+def kinds(role: Role) -> tuple[str, ...]:
+    return tuple(loader.kind for loader in LOADERS if loader.role == role)
+
+
+def loader_of(role: Role, kind: str) -> Loader:
+    return next(loader for loader in LOADERS if (loader.role, loader.kind) == (role, kind))
+
+
+def identify(role: Role, name: str) -> tuple[Loader | None, str]:
+    """The loader that `name` asks for or that claims it, and the name without its kind."""
+    kind, colon, rest = name.partition(":")
+    if colon and kind in kinds(role):
+        return loader_of(role, kind), rest
+    files = ModelFiles(name)
+    return next((loader for loader in LOADERS if loader.role == role and loader.claims(files)), None), name
