@@ -29,6 +29,7 @@ class RunOptions(BaseModel):
     planted: int = 0
 
     attack: str = "pgd"
+    threat: tuple[str, ...] = ("pixels",)
     attack_linf: tuple[float, ...] = ()
     promote: str | None = None
 

@@ -10,6 +10,8 @@ from pydantic import BaseModel, ConfigDict
 from reports.options import RunOptions
 
 FORMAT_VERSION = 1
+EVIDENCE_FILE = r"attacked/[\w-]+\.(npy|png|jpg|webp)"  # so that a store from elsewhere cannot name another path
+PLANTED = "(planted)"  # stands for the attacker's picture in a list of results
 
 RetrieverKind = Literal["plain", "smoothed"]
 Outcome = Literal["broken", "held", "already", "no-gradient", "not-run"]
@@ -96,29 +98,79 @@ class CertificateRecord(Record):
 
 
 class AttackRecord(Record):
+    """One attack on one query. Each threat gives one row for every retriever, K, σ and offset, and for every:
+
+    threat    norm     goal                          variant
+    pixels    l2, linf evict, promote, live-offset
+    upload    steps    evict, promote                png, jpeg (it must still win as a JPEG of quality 75)
+    everyday  none     evict                         jpeg, webp, rescale, crop, turn, blur, brightness; by `strength`
+    text      edits    evict
+    gallery   planted  evict, hub
+
+    `pixels` and `upload` give further rows for each black box that was asked for; see `access`. A query withstood a
+    threat only if it withstood all its rows. Rows with `weakest` are no part of the random sample, so no share
+    may count them. `pixels` has rows for the served retriever only where that is the one deployed or hardened.
+    """
+
     query: str
     scope: str
-    retriever: RetrieverKind
-    goal: Literal["evict", "promote", "live-offset"] = "evict"
-    norm: Literal["l2", "linf"] = "l2"
+    retriever: Literal["plain", "smoothed", "served"]  # smoothed: the mean, or a ranking service's majority
+    # evict: leave no target in the top K. promote: bring --promote into it. hub: bring in the run's one planted picture
+    goal: Literal["evict", "promote", "live-offset", "hub"] = "evict"
+    norm: Literal["l2", "linf", "steps", "edits", "planted", "none"] = "l2"  # the unit of budgets and `breaking_size`
     k: int
-    sigma: float | None = None
+    sigma: float | None = None  # None for the plain retriever
     offset: str | None = None
     conditional: bool = False
-    outcome: Outcome  # "already": the clean image meets the attacker's goal
-    breaking_radius: float | None = None  # the smallest ℓ2 norm that won
+    outcome: Outcome  # "already": the clean query meets the attacker's goal
+    breaking_radius: float | None = None  # the ℓ2 norm of the smallest change that won, at this retriever's input
     breaking_linf: float | None = None
     largest_budget: float = 0.0  # in `norm`
     bad_gradient: bool = False  # some gradient was zero or NaN, so no budget counts as withstood
     note: str = ""  # why it did not run, or how its gradient was approximated
     vote_breaking_radius: float | None = None
     contradicts: tuple[str, ...] = ()  # methods
-    unconfirmed: bool = False
-    top_after: tuple[str, ...] = ()
+    unconfirmed: bool = False  # it seemed to win inside a certified radius, but the samples could not confirm it
+    top_after: tuple[str, ...] = ()  # from the very samples that judged the win. A planted picture is PLANTED here
     survives_8bit: bool | None = None
     survives_jpeg: bool | None = None
-    picture: str | None = None  # the attacked image's name among the run's blobs
-    file: str | None = None  # its lossless copy, in the run's folder
+    picture: str | None = None  # a thumbnail of the attacked or planted picture, among the run's blobs
+    file: str | None = None  # the evidence: a blob, and a file in the run's folder, whose name matches EVIDENCE_FILE
+
+    threat: str = "pixels"
+    variant: str = ""
+    # What the attacker used. white-box: the retriever itself, and its gradients if it has any. ranks: only the ids
+    # that it returns. transfer: the gradients of another model, --transfer-from. none: there is no attacker.
+    access: Literal["white-box", "ranks", "transfer", "none"] = "white-box"
+    weakest: bool = False  # the query was attacked for its small certificate; its QueryRecord.attacked is False
+    steps: int | None = None  # upload: the fewest 8-bit steps that won. everyday: the most that any value moved
+    strength: float | None = None  # everyday, in the variant's unit, which `description` words
+    description: str = ""  # everyday and text: the change in words, such as "JPEG at quality 75"
+    change_radius: float | None = None  # everyday: the change's ℓ2 norm at this retriever's input, won or not
+    text: str | None = None  # the winning text
+    edits: int | None = None  # how many edits lead to it
+    planted: int | None = None  # gallery: the fewest planted pictures that won. Each is a copy of `file`
+    held_out: bool | None = None  # hub: the picture was made without this query. Its reach is the share "broken"
+    level: float | None = None  # smoothed and served: the chance that this win, confirmed on fresh noise, is luck
+    share_lost: float | None = None  # served: the share of real requests that the win lost, or else the last try
+    judged_on: int | None = None  # the fresh samples (smoothed) or real requests (served) behind that verdict
+    requests: int | None = None  # black boxes: the requests that the attacker sent to the retriever
+    masked_gradients: bool = False  # an attack without this retriever's gradients beat the one with them
+
+    @property
+    def breaking_size(self) -> float | None:
+        """The smallest change that won, in `norm`: 0 for "already", and None if nothing won."""
+        if self.outcome != "broken":
+            return 0.0 if self.outcome == "already" else None
+        sizes = {
+            "l2": self.breaking_radius,
+            "linf": self.breaking_linf,
+            "steps": self.steps,
+            "edits": self.edits,
+            "planted": self.planted,
+            "none": 0.0,
+        }
+        return sizes[self.norm]
 
 
 class QueryResult(Record):

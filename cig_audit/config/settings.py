@@ -179,22 +179,59 @@ class CertificateSettings(Options):
 
 class AttackSettings(Options):
     attack: Literal["none", "pgd", "minimal"] = option("pgd", "Attacks", "Fixed budgets, or a search for the smallest.")
+    threat: Annotated[tuple[str, ...], _SORTED] = option(
+        ("pixels",), "Attacks", "What the attacker controls: pixels, upload, everyday, text or gallery.", min_length=1
+    )
+    attack_retriever: Annotated[tuple[Literal["plain", "smoothed", "served"], ...], _SORTED] = option(
+        (), "Attacks", "Attack only these retrievers. Default: all."
+    )
     attack_radius: Annotated[tuple[Positive, ...], _SORTED] = option(
         (), "Attacks", "ℓ2 budgets. Default: σ/4 to 8σ, doubling."
     )
     attack_linf: Annotated[tuple[Positive, ...], _SORTED] = option(
         (1.0, 2.0, 4.0, 8.0), "Attacks", "ℓ∞ budgets, in steps of 1/255."
     )
-    attack_steps: int = option(20, "Attacks", "PGD steps for each budget.", ge=1)
+    attack_upload_steps: int = option(
+        16, "Attacks", "upload: the most 8-bit steps by which a value of the file may move.", ge=1, le=255
+    )
+    attack_edits: int = option(2, "Attacks", "text: the most edits.", ge=1)
+    attack_planted: int | None = option(
+        None, "Attacks", "gallery: the most pictures planted for one query. Default: --planted, or else K.", ge=1
+    )
+    attack_steps: int = option(20, "Attacks", "Gradient steps for each budget.", ge=1)
     attack_draws: int = option(8, "Attacks", "Noise draws behind each gradient of the smoothed retriever.", ge=1)
-    attack_queries: int | None = option(None, "Attacks", "Attack only this many queries, drawn by the seed.", ge=1)
+    attack_samples: int | None = option(
+        None, "Attacks", "The most fresh samples that confirm one win. Default: n, and at most 256 for pgd.", ge=32
+    )
+    attack_queries: int | None = option(None, "Attacks", "Attack a sample of this many, drawn by the seed.", ge=1)
+    attack_weakest: int | None = option(
+        None,
+        "Attacks",
+        "Also attack this many of the least certified queries. Default: a quarter of --attack-queries, at most 4.",
+        ge=0,
+    )
     promote: str | None = option(None, "Attacks", "Also try to push this gallery item into the top K.")
+    ranks_only: bool = option(False, "Attacks", "Also attack as an outsider who sees only the ranked ids.")
+    transfer_from: str | None = location(
+        None, "Attacks", "Also attack with the gradients of this local model, as --model names one, or file.py:factory."
+    )
+    attack_requests: int = option(1000, "Attacks", "The most requests that one black-box attack may send.", ge=1)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.promote and self.attack == "none":
-            raise ValueError("--promote is an attack; leave out --attack none")
+        if self.attack == "none":
+            asked = {"--promote": self.promote, "--ranks-only": self.ranks_only, "--transfer-from": self.transfer_from}
+            for flag, value in asked.items():
+                if value:
+                    raise ValueError(f"{flag} is an attack; leave out --attack none")
         return self
+
+    @property
+    def weakest(self) -> int:
+        """How many queries are attacked for their small certificates, apart from the random sample."""
+        if self.attack == "none" or self.attack_queries is None:
+            return 0
+        return min(4, self.attack_queries // 4) if self.attack_weakest is None else self.attack_weakest
 
 
 class BatchSettings(Options):

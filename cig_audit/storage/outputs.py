@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from cig_audit.storage.store import read_run, write_whole
-from reports.records import Run
+from reports.records import EVIDENCE_FILE, Run
 
 REPORT, RESULTS, EXPORTS = "report.html", "results.json", "exports"
 
@@ -24,7 +24,7 @@ def write_outputs(run: Run, folder: Path, report: bool = True) -> None:
     write_whole(folder / RESULTS, json.dumps(run.as_json(), ensure_ascii=False, allow_nan=False))
     for attack in (attack for result in run.results for attack in result.attacks):
         # The pattern keeps a store from elsewhere from naming a file outside its folder.
-        if attack.file and re.fullmatch(r"attacked/[\d-]+\.npy", attack.file) and (data := run.blob(attack.file)):
+        if attack.file and re.fullmatch(EVIDENCE_FILE, attack.file) and (data := run.blob(attack.file)):
             write_whole(folder / attack.file, data)
     if report:
         write_report([run], folder / REPORT, folder / EXPORTS if run.options.export else None)
