@@ -58,6 +58,8 @@ def opened(data: bytes) -> OpenedFile:
 
 def decoded(file: OpenedFile, background: str) -> Image.Image:
     image: Image.Image = file.image
+    if image.info.get("default_image"):  # an animated PNG's stand-in, for programs that cannot play it
+        image.seek(1)
     try:
         image.load()
     except OSError:

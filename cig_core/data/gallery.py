@@ -1,26 +1,33 @@
 """The items that a retriever searches, and the names by which users call them."""
 
+import mimetypes
 import os
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from cig_core.data.decoding import WHITE
 from cig_core.data.pictures import SUFFIXES, Picture
-from cig_core.errors import InputError
+from cig_core.errors import InputError, refuse
 
 _SYSTEM_FOLDERS = {"__MACOSX", "$RECYCLE.BIN", "@eaDir", "System Volume Information"}
+_ABSOLUTE = re.compile(r"(\w+:)?/")  # also C:/ and s3://
 _UNREADABLE_IMAGES = {".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw"}
 
 
+@dataclass(eq=False)
 class Gallery:
-    """Item ids in row order. `pictures` is None for an index that came without its images."""
-
-    def __init__(self, ids: Sequence[str], pictures: Sequence[Picture] | None) -> None:
-        self.ids = ids
-        self.pictures = pictures
+    ids: Sequence[str]  # in row order
+    pictures: Sequence[Picture] | None  # None for an index that came without its images
+    background: str = WHITE  # of its pictures, and of every picture that is searched with
+    notices: tuple[str, ...] = ()
+    by_file_name: "Gallery | None" = (
+        None  # the same rows under their names in the folder, where an index has longer ids
+    )
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -42,7 +49,7 @@ class Gallery:
                 raise InputError(f'"{name}" could be {options}; write the full name')
             if found:
                 return found[0]
-        return None
+        return self.by_file_name.find(name) if self.by_file_name else None
 
     @cached_property
     def _by_loose_stem(self) -> dict[str, list[int]]:
@@ -71,7 +78,7 @@ def _loose(name: str) -> str:
     return number[1] if number else name.casefold()
 
 
-def scan(folder: Path) -> Gallery:
+def scan(folder: Path, background: str = WHITE) -> Gallery:
     """Every image under `folder`, sorted by id. Hidden files, system folders and other files are passed over."""
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder")
@@ -79,7 +86,7 @@ def scan(folder: Path) -> Gallery:
     def unreadable(error: OSError) -> None:
         raise InputError(f"{error.filename}: cannot be read ({error.strerror})")
 
-    ids, seen = [], set()
+    ids, passed_over, seen = [], [], set()
     for root, folders, files in os.walk(folder, onerror=unreadable, followlinks=True):
         real = os.path.realpath(root)
         if real in seen:  # a link back into the gallery
@@ -92,6 +99,8 @@ def scan(folder: Path) -> Gallery:
                 raise InputError(f"{path}: {path.suffix} images are not supported; convert them to PNG or JPEG")
             if path.suffix.lower() in SUFFIXES:
                 ids.append(path.relative_to(folder).as_posix())
+            elif _may_be_a_rival(path):
+                passed_over.append(path.relative_to(folder).as_posix())
     if not ids:
         raise InputError(f"{folder}: holds no images ({', '.join(sorted(SUFFIXES))})")
     if odd := next((name for name in ids if re.search("[\ud800-\udfff]", name)), None):
@@ -99,4 +108,68 @@ def scan(folder: Path) -> Gallery:
             f"{folder}: the file name {odd!a} is not text in this locale; use a UTF-8 locale, or rename it"
         )
     ids.sort()
-    return Gallery(ids, [Picture(folder / name) for name in ids])
+    notices = []
+    if passed_over:
+        notices.append(
+            f"{len(passed_over):,} file(s) in {folder.name} may be pictures, but lack a suffix that is read, and are "
+            f"not in the audit: {_some(sorted(passed_over))}."
+        )
+    return Gallery(ids, [Picture(folder / name, background=background) for name in ids], background, tuple(notices))
+
+
+def scan_for(ids: Sequence[str], folder: Path, background: str = WHITE) -> Gallery:
+    """The gallery that an index's `ids` make, with their pictures from `folder`. Ids may include the folder's path."""
+    found = scan(folder, background)
+    assert found.pictures is not None
+    rows = [found.find(name) for name in ids]
+    shortened = None in rows
+    if shortened:
+        rows = min(
+            [rows, *(_rows_below(prefixes, ids, found) for prefixes in _folder_prefixes(ids, folder))], key=_gaps
+        )
+    refuse([f'"{name}" has no image in {folder}' for name, row in zip(ids, rows, strict=True) if row is None])
+    kept = [row for row in rows if row is not None]
+    names, pictures = [found.ids[row] for row in kept], [found.pictures[row] for row in kept]
+    if len(set(kept)) < len(kept):
+        twice = Counter(kept).most_common(1)[0][0]
+        both = '" and "'.join([name for name, row in zip(ids, rows, strict=True) if row == twice][:2])
+        raise InputError(f'the ids "{both}" both name {folder / found.ids[twice]}')
+    notices = list(found.notices)
+    if unlisted := sorted(set(found.ids) - set(names)):
+        notices.append(
+            f"{len(unlisted):,} image(s) in {folder.name} are not among the index's ids, so they are not searched: "
+            f"{_some(unlisted)}. If the index has more shards, give them all."
+        )
+    return Gallery(ids, pictures, background, tuple(notices), Gallery(names, None) if shortened else None)
+
+
+def _folder_prefixes(ids: Sequence[str], folder: Path) -> list[list[str]]:
+    """Ways to read the ids. Each is a list of beginnings that stand for `folder`, here or where the index was made."""
+    parents = Counter(name[: slash.end()] for name in map(_portable, ids) for slash in re.finditer("/", name))
+    own_names = {Path(os.path.abspath(folder)).name.casefold(), folder.resolve().name.casefold()}
+    named = sorted((parent for parent in parents if Path(parent).name.casefold() in own_names), key=len)
+    moved = sorted((parent for parent in parents if parents[parent] == len(ids) and _ABSOLUTE.match(parent)), key=len)
+    return [named, *([parent] for parent in moved)]
+
+
+def _rows_below(prefixes: Sequence[str], ids: Sequence[str], found: Gallery) -> list[int | None]:
+    def row(name: str) -> int | None:
+        rests = [name.removeprefix(prefix) for prefix in prefixes if name.startswith(prefix)]
+        return next((row for row in map(found.find, rests or [name]) if row is not None), None)
+
+    return [row(_portable(name)) for name in ids]
+
+
+def _gaps(rows: list[int | None]) -> int:
+    return rows.count(None)
+
+
+def _may_be_a_rival(path: Path) -> bool:
+    """A picture in a format that is not read, one saved with no suffix, or a link to something that is gone."""
+    if (mimetypes.guess_type(path.name)[0] or "").startswith("image/") or not path.exists():
+        return True
+    return not path.suffix and path.is_file() and Picture(path).problem() is None
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join([*names[:5], "…"] if len(names) > 5 else names)

@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from PIL import Image, UnidentifiedImageError
@@ -70,6 +70,13 @@ class Picture:
         except InputError as error:
             return str(error)
         return None
+
+    def is_transparent(self) -> bool:
+        """Whether the background shows anywhere."""
+        with _named_errors(self.path, MAX_PIXELS):
+            if not opened(_content(self.path)).image.has_transparency_data:
+                return False
+        return replace(self, background=WHITE).load() != replace(self, background="black").load()
 
     def load(self) -> Image.Image:
         rgb = read_picture(self.path, background=self.background)

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
+from cig_core.data.cells import Unreadable
 from cig_core.data.gallery import Gallery
-from cig_core.data.pictures import Picture
-from cig_core.data.tables import NESTED, Cell, Row, read_table
+from cig_core.data.pictures import SUFFIXES, Picture
+from cig_core.data.tables import Row, read_table
 from cig_core.data.task import Query, Task
 from cig_core.errors import InputError, did_you_mean, refuse
 
@@ -24,7 +25,10 @@ _NAMES = {
     "target_hard ground_truth",
     "exclude": "exclude excluded excludes exclude_ids",
 }
+_LISTED_ROWS = 20
 _FIELDS = {name.replace("_", ""): field for field, names in _NAMES.items() for name in names.split()}
+
+Readable = str | list[str]
 
 
 def _key(heading: str) -> str:
@@ -38,6 +42,8 @@ def _header_score(cells: Sequence[str]) -> int:
 
 def read_queries(path: Path, gallery: Gallery, keep_reference: bool = False, encoding: str | None = None) -> Task:
     table = read_table(path, _header_score, encoding)
+    reader = _RowReader(path.parent, gallery, keep_reference, table.problems)
+    table.check_above_header(reader.names_a_picture)
     if not table.rows and not table.problems:
         raise InputError(
             f'{path}: no queries found; it needs the heading "reference" (and "text", "target") over its rows'
@@ -53,10 +59,28 @@ def read_queries(path: Path, gallery: Gallery, keep_reference: bool = False, enc
     if "target" not in fields:
         table.notices.append(f'{path.name} has no "target" column, so the audit is of the top result\'s stability.')
 
-    reader = _RowReader(path.parent, gallery, keep_reference, table.problems)
     queries = [query for number, row in enumerate(table.rows, 1) if (query := reader.read(row, number))]
     refuse(list(dict.fromkeys(table.problems)))
-    return Task(gallery, queries, keep_reference, "text" in fields, tuple(table.notices))
+    if full := [row for row in table.above_header if len(row.cells) > 1 and all(row.cells.values())]:
+        table.notices.append(f"{path.name}: passed over {_listed(full)}, above the header.")
+    if "target" in fields:
+        table.notices += _empty_targets(path, table.rows, queries)
+    return Task(gallery, queries, keep_reference, "text" in fields, (*gallery.notices, *table.notices))
+
+
+def _empty_targets(path: Path, rows: Sequence[Row], queries: Sequence[Query]) -> list[str]:
+    empty = [row for row, query in zip(rows, queries, strict=True) if not query.targets]
+    if not empty:
+        return []
+    return [
+        f"{path.name}: {len(empty):,} of {len(rows):,} queries have an empty target ({_listed(empty)}), as merged "
+        "cells give. They do not count towards recall; only the stability of their top result is audited."
+    ]
+
+
+def _listed(rows: Sequence[Row]) -> str:
+    places = [row.where.rpartition(", ")[2] for row in rows[:_LISTED_ROWS]]
+    return ", ".join(places) + (f" and {len(rows) - len(places):,} more" if len(rows) > len(places) else "")
 
 
 class _RowReader:
@@ -99,6 +123,18 @@ class _RowReader:
         self.problems += [f"{row.where}: {problem}" for problem in found]
         return query
 
+    def names_a_picture(self, row: Row) -> bool:
+        """Whether its reference or a target is a gallery item or a picture's file, as no title's would be."""
+        for heading, cell in row.cells.items():
+            if _FIELDS.get(_key(heading)) in ("reference", "target") and isinstance(cell, str):
+                for name in _parts([cell, *cell.split("|")]):
+                    if os.path.splitext(name)[1].lower() in SUFFIXES or self._locate(name) != (None, None):
+                        return True
+        return False
+
+    def _picture(self, file: Path) -> Picture:
+        return Picture(file, background=self.gallery.background)
+
     def _reference(self, names: list[str]) -> tuple[str, Picture, int | None]:
         if len(names) != 1:
             raise InputError(f"needs one reference, and has {len(names) or 'none'}")
@@ -109,11 +145,11 @@ class _RowReader:
             raise InputError(f'reference "{names[0]}" is in the index, but its image is needed; give --gallery too')
         if file is None:
             raise InputError(f'reference "{names[0]}" is neither in the gallery nor a file{self._hint(names[0])}')
-        if problem := Picture(file).problem():
+        if problem := self._picture(file).problem():
             raise InputError(problem)
-        return names[0].replace("\\", "/"), Picture(file), row
+        return names[0].replace("\\", "/"), self._picture(file), row
 
-    def _rows(self, cells: dict[str, Cell], field: str, found: list[str]) -> tuple[int, ...]:
+    def _rows(self, cells: dict[str, Readable], field: str, found: list[str]) -> tuple[int, ...]:
         cell = cells.get(field, "")
         rows = []
         for name in _parts(cell if isinstance(cell, list) or cell in self.gallery.rows else cell.split("|")):
@@ -133,7 +169,7 @@ class _RowReader:
             return row, None
         if self.gallery.pictures is None:
             return row, file
-        if row is not None and Picture(file).digest() != self.gallery.pictures[row].digest():
+        if row is not None and self._picture(file).digest() != self.gallery.pictures[row].digest():
             raise InputError(f'"{name}" names both a gallery item and another image, {file}; rename one')
         return (self._rows_by_file.get(os.path.realpath(file)) if row is None else row), file
 
@@ -149,17 +185,19 @@ class _RowReader:
         return did_you_mean(name[:200], self.gallery.ids) if len(self.problems) < _SUGGESTIONS else ""
 
 
-def _by_field(row: Row) -> dict[str, Cell]:
+def _by_field(row: Row) -> dict[str, Readable]:
     headings: dict[str, str] = {}
+    cells = {}
     for heading, cell in row.cells.items():
         if (field := _FIELDS.get(_key(heading))) is None:
             continue
         if headings.setdefault(field, heading) != heading:
             raise InputError(f'"{headings[field]}" and "{heading}" could both be the {field}; rename one')
-        if cell == NESTED:
-            raise InputError(f'"{heading}" is nested too deeply; use text or a list of texts')
-    return {field: row.cells[heading] for field, heading in headings.items()}
+        if isinstance(cell, Unreadable):
+            raise InputError(f'"{heading}" {cell.cause}')
+        cells[field] = cell
+    return cells
 
 
-def _parts(cell: Cell) -> list[str]:
+def _parts(cell: Readable) -> list[str]:
     return [part.strip() for part in ([cell] if isinstance(cell, str) else cell) if part.strip()]

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from cig_core.data.gallery import scan
-from cig_core.data.pictures import Picture
+from cig_core.data.pictures import SUFFIXES, Picture
 from cig_core.data.preprocessing import Preprocessing
-from cig_core.data.tables import decode, read_bytes, read_table
+from cig_core.data.tables import read_table
+from cig_core.data.text import read_text
 from cig_core.digests import digest
 from cig_core.errors import refuse
 from cig_core.training.keywords import Masked, mask
@@ -57,7 +58,7 @@ def _from_folder(folder: Path, problems: list[str]) -> list[tuple[Picture, str]]
     for picture in scan(folder).pictures or ():
         file = picture.path.with_suffix(".txt")
         if file.is_file():
-            pairs.append((picture, decode(file, read_bytes(file), None, []).strip()))
+            pairs.append((picture, read_text(file).strip()))
         else:
             problems.append(f"{picture.path}: has no caption file {file.name}")
     return pairs
@@ -65,6 +66,7 @@ def _from_folder(folder: Path, problems: list[str]) -> list[tuple[Picture, str]]
 
 def _from_table(path: Path, problems: list[str]) -> list[tuple[Picture, str]]:
     table = read_table(path, lambda cells: sum(cell.strip().lower() in _IMAGE + _CAPTION for cell in cells) // 2)
+    table.check_above_header(lambda row: any(Path(str(cell)).suffix.lower() in SUFFIXES for cell in row.cells.values()))
     problems += table.problems
     pairs = []
     for row in table.rows:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from cig_core.data.benchmarks import circo, cirr, fashioniq, genecis
 from cig_core.data.benchmarks.base import Entry, published_form, to_task
+from cig_core.data.decoding import WHITE
 from cig_core.data.tables import read_json
 from cig_core.data.task import Task
 from cig_core.errors import InputError, did_you_mean, refuse
@@ -13,13 +14,18 @@ BENCHMARKS = {"cirr": cirr.CIRR, "circo": circo.CIRCO, "fashioniq": fashioniq.FA
 
 
 def load_benchmark(
-    name: str, root: Path, split: str = "val", categories: Sequence[str] = (), skip_missing: bool = False
+    name: str,
+    root: Path,
+    split: str = "val",
+    categories: Sequence[str] = (),
+    skip_missing: bool = False,
+    background: str = WHITE,
 ) -> tuple[Task, list[Entry]]:
     benchmark = BENCHMARKS[name]
     known = benchmark.categories
     refuse([f'{name} has no category "{each}"{did_you_mean(each, known)}' for each in categories if each not in known])
     entries, pictures = benchmark.read_split(root, split, [each for each in known if each in (categories or known)])
-    return to_task(entries, pictures, benchmark.keeps_reference, skip_missing), entries
+    return to_task(entries, pictures, benchmark.keeps_reference, skip_missing, background), entries
 
 
 def score_submission(name: str, annotations: Path, submission: Path) -> dict[str, float]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from cig_core.data.decoding import WHITE
 from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import Picture
 from cig_core.data.task import Query, Rows, Task
@@ -60,12 +61,19 @@ def first_existing(*paths: Path) -> Path:
 
 
 def to_task(
-    entries: Sequence[Entry], pictures: Mapping[str, Picture], keeps_reference: bool, skip_missing: bool
+    entries: Sequence[Entry],
+    pictures: Mapping[str, Picture],
+    keeps_reference: bool,
+    skip_missing: bool,
+    background: str = WHITE,
 ) -> Task:
+    pictures = {name: replace(picture, background=background) for name, picture in pictures.items()}
     named = {name for entry in entries for name in (entry.reference, *entry.targets)}
     named.update(name for names in _distinct_scopes(entries).values() for name in names)
     missing = {name: f'"{name}" is in the annotations but not in the split' for name in sorted(named - set(pictures))}
-    missing |= {name: problem for name, picture in pictures.items() if (problem := picture.problem())}
+    missing |= {
+        name: problem for name, picture in pictures.items() if (problem := picture.problem(decode=skip_missing))
+    }
     if missing and not skip_missing:
         head = (
             f"{len(missing)} images are missing or unreadable; --skip-missing leaves them out, which changes the "
@@ -73,7 +81,7 @@ def to_task(
         )
         refuse([head, *missing.values()])
     ids = [name for name in pictures if name not in missing]
-    gallery = Gallery(ids, [pictures[name] for name in ids])
+    gallery = Gallery(ids, [pictures[name] for name in ids], background)
     rows = gallery.rows
     shared: dict[int, Rows] = {
         key: np.array([rows[name] for name in names if name in rows], dtype=np.intp)
@@ -98,7 +106,7 @@ def to_task(
         raise InputError("no query has all its images; check --data-root")
     notices = []
     if missing:
-        listed = ", ".join(list(missing)[:50]) + ", …" * (len(missing) > 50)
+        listed = ", ".join([*list(missing)[:50], "…"] if len(missing) > 50 else missing)
         notices.append(
             f"Skipped {len(missing)} missing images and {len(entries) - len(queries)} queries, so the figures "
             f"are not the benchmark's: {listed}."

@@ -79,6 +79,14 @@ def test_missing_images_are_listed_and_skipped_only_on_request(cli, cirr, tmp_pa
     assert ran.json()["Recall@5"] == 1
 
 
+def test_an_image_that_is_cut_off_in_its_pixels_is_skipped_too(cli, cirr, rng, tmp_path):
+    path = tmp_path / "cirr" / "img_raw" / "dev" / "dev-1.png"
+    Image.fromarray(rng.integers(256, size=(64, 64, 3), dtype=np.uint8)).save(path, "JPEG")
+    path.write_bytes(path.read_bytes()[:-500])
+    ran = cli("evaluate --skip-missing", cirr)
+    assert (ran.code, "not the benchmark's: dev-1." in ran.err) == (0, True), ran.err
+
+
 def test_circo_keeps_the_reference_and_has_several_targets(cli, tmp_path):
     coco = tmp_path / "COCO2017_unlabeled"
     for i in range(8):

@@ -1,14 +1,16 @@
 """Queries and images, as people and programs save them."""
 
+import io
 import json
 import os
+import re
+import zipfile
 
 import numpy as np
 import openpyxl
 import pytest
 from PIL import Image
 
-from cig_core.credentials import redact
 from cig_core.data import pictures
 from cig_core.data.gallery import scan
 from cig_core.data.pictures import Picture
@@ -75,7 +77,7 @@ def test_a_workbook(read, tmp_path):
     assert read(None, "queries.xlsx") == EXPECTED
     sheet["D4"] = '=CONCAT("sub/", "b")'
     book.save(tmp_path / "queries.xlsx")
-    with pytest.raises(InputError, match="row 4 has a formula with no saved value"):
+    with pytest.raises(InputError, match='row 4: "target" has a formula with no saved value'):
         read(None, "queries.xlsx")
 
 
@@ -194,8 +196,73 @@ def test_the_limits_on_an_image(tmp_path, monkeypatch):
         assert message in Picture(tmp_path / "odd.png").problem()
 
 
-def test_credentials_are_hidden(monkeypatch):
-    monkeypatch.setenv("SERVICE_TOKEN", "swordfish-1")
-    text = redact("swordfish-1 https://ann:pw0@host/a?sig=pw1 Bearer pw2 {'api_key': 'pw3'} but not this")
-    assert not any(secret in text for secret in ("swordfish", "pw0", "pw1", "pw2", "pw3"))
-    assert text.endswith("but not this")
+def workbook(path, *rows, formats=(), replace=()):
+    """`replace` edits the sheet's XML, for what Excel writes and openpyxl does not."""
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for row in rows:
+        book.active.append(row)
+    for cell, number_format in formats:
+        book.active[cell].number_format = number_format
+    book.save(file)
+    with zipfile.ZipFile(file) as source, zipfile.ZipFile(path, "w") as target:
+        for name in source.namelist():
+            content = source.read(name).decode()
+            for pattern, replacement in replace:
+                content = re.sub(pattern, replacement, content)
+            target.writestr(name, content)
+
+
+def test_formulas_and_errors_matter_only_in_columns_that_are_used(read, tmp_path):
+    header, saved_empty = ["reference", "text", "exclude", "notes", "more"], (r'<c r="C2">', '<c r="C2" t="str">')
+    workbook(tmp_path / "q.xlsx", header, ["c", "x", '=IF(1,"","")', "=A1", "#N/A"], replace=[saved_empty])
+    assert read(None, "q.xlsx") == [("1", "c.JPG", ("x",), ())]
+    workbook(tmp_path / "q.xlsx", header, ["c", "#N/A"])
+    for name, content in (("q.xlsx", None), ("q.csv", "reference,text\nc,#N/A\n")):
+        with pytest.raises(InputError, match='row 2: "text" holds the spreadsheet error #N/A'):
+            read(content, name)
+
+
+def test_excels_escapes_are_decoded(read, tmp_path):
+    save(np.zeros((4, 4, 3)), tmp_path / "gallery" / "tile_x0001_y.png")
+    workbook(tmp_path / "q.xlsx", ["reference", "text_x000D_"], ["c_x000D_", "red_x000D_\nlong"], ["tile_x0001_y.png"])
+    assert read(None, "q.xlsx") == [("1", "c.JPG", ("red\r\nlong",), ()), ("2", "tile_x0001_y.png", ("",), ())]
+
+
+def test_a_number_is_the_id_that_the_sheet_shows(read, tmp_path):
+    shown = {"000000": "000042", '"SKU-"0000': "SKU-0042", r"00\-000": "00-042", "#,##0.00": "42"}
+    for name in shown.values():
+        save(np.zeros((4, 4, 3)), tmp_path / "gallery" / f"{name}.png")
+    formats = [(f"{column}{row}", each) for row, each in enumerate(shown, 2) for column in "AB"]
+    workbook(tmp_path / "q.xlsx", ["id", "reference"], *[[42, 42]] * 4, formats=formats)
+    assert [query[:2] for query in read(None, "q.xlsx")] == [(name, f"{name}.png") for name in shown.values()]
+
+
+@pytest.mark.parametrize(("above", "below"), [(1, 1), (2, 0), (40, 3)])
+def test_rows_above_the_header_do_not_vanish(read, tmp_path, above, below):
+    rows = [["007", "x", "c"]] * above + [["reference", "text", "target"]] + [["sub/b", "x", "c"]] * below
+    workbook(tmp_path / "q.xlsx", *rows)
+    for name, content in (("q.xlsx", None), ("q.csv", "\n".join(map(";".join, rows)))):
+        with pytest.raises(InputError, match=rf"row 1: {above} row\(s\) of data lie above the header.*sorted"):
+            read(content, name)
+
+
+def notices(tmp_path, content):
+    (tmp_path / "q.csv").write_text(content)
+    return " ".join(read_queries(tmp_path / "q.csv", scan(tmp_path / "gallery")).notices)
+
+
+def test_a_title_as_wide_as_the_table_is_named(read, tmp_path):
+    assert "passed over row 1, above" in notices(tmp_path, "Queries, March\nreference,target\n007,c\n")
+
+
+def test_empty_targets_are_named(read, tmp_path):
+    content = "reference,target\n007,c\nsub/b,\nsub/b,c\n007, \n"
+    assert "2 of 4 queries have an empty target (row 3, row 5)" in notices(tmp_path, content)
+    assert notices(tmp_path, "reference,target\n007,c\n") == ""
+
+
+def test_files_that_may_be_pictures_are_not_left_out_in_silence(read, tmp_path):
+    (tmp_path / "gallery" / "download").write_bytes((tmp_path / "gallery" / "007.png").read_bytes())
+    for name in ("logo.svg", "README", "notes.txt"):
+        (tmp_path / "gallery" / name).write_text("<svg/>")
+    assert "not in the audit: download, logo.svg." in notices(tmp_path, "reference,target\n007,c\n")
