@@ -1,5 +1,6 @@
 """Embeds a gallery, and remembers each embedding by the image's content and the model."""
 
+import hashlib
 import logging
 import os
 import sqlite3
@@ -23,7 +24,7 @@ from cig_core.retriever import Embedder, Model, unit
 
 Entry = tuple[str, NDArray[np.float32]]  # a digest of the preprocessed pixels, and their embedding
 
-_LOADER_VERSION = 1  # raise it when a change to pictures.py or preprocessing.py changes pixels
+_LOADER_VERSION = 2  # raise it when a change to decoding.py or preprocessing.py changes pixels
 _log = logging.getLogger("cig_audit")
 
 
@@ -56,30 +57,49 @@ class Cache:
         self.usable = True
 
     def get(self, files: Sequence[str]) -> Iterator[tuple[int, Entry]]:
-        """The positions in `files` that are known, with their entries."""
-        query = "SELECT pixels, vector FROM embeddings WHERE model = ? AND file = ?"
+        """The positions in `files` that are known, with their entries. A damaged entry is not known."""
+        query = (  # damage can change a value's type too
+            "SELECT CAST(pixels AS BLOB), CAST(vector AS BLOB), CAST(checksum AS BLOB) FROM checked_embeddings "
+            "WHERE model = ? AND file = ?"
+        )
+        damaged = 0
         try:
             with closing(self._connect()) as database:
                 for position, file in enumerate(files):
-                    if row := database.execute(query, (self.model, file)).fetchone():
-                        yield position, (row[0], np.frombuffer(row[1], np.float32))
-        except (OSError, sqlite3.Error) as error:
+                    if (row := database.execute(query, (self.model, file)).fetchone()) is None:
+                        continue
+                    pixels, vector, checksum = (value or b"" for value in row)
+                    if checksum == self._checksum(file, pixels, vector):
+                        yield position, (pixels.decode(), np.frombuffer(vector, np.float32))
+                    else:
+                        damaged += 1
+        except (OSError, UnicodeError, sqlite3.Error) as error:
             self._give_up(error)
+        if damaged:
+            _log.warning("%d vector(s) in the cache %s were damaged, and are embedded again.", damaged, cache_file())
 
     def put(self, entries: dict[str, Entry]) -> None:
-        rows = [(self.model, file, pixels, vector.tobytes()) for file, (pixels, vector) in entries.items()]
+        rows = [
+            (self.model, file, pixels, vector.tobytes(), self._checksum(file, pixels.encode(), vector.tobytes()))
+            for file, (pixels, vector) in entries.items()
+        ]
         try:
             if self.usable:
                 with closing(self._connect()) as database, database:
-                    database.executemany("INSERT OR REPLACE INTO embeddings VALUES (?, ?, ?, ?)", rows)
-        except (OSError, sqlite3.Error) as error:
+                    database.executemany("INSERT OR REPLACE INTO checked_embeddings VALUES (?, ?, ?, ?, ?)", rows)
+        except (OSError, UnicodeError, sqlite3.Error) as error:
             self._give_up(error)
+
+    def _checksum(self, file: str, pixels: bytes, vector: bytes) -> bytes:
+        """It covers the key too, so that a sound vector cannot be served for another picture."""
+        return hashlib.sha256(b"\0".join([self.model.encode(), file.encode(), pixels, vector])).digest()
 
     def _connect(self) -> sqlite3.Connection:
         cache_file().parent.mkdir(parents=True, exist_ok=True)
         database = sqlite3.connect(cache_file(), timeout=30)
         database.execute(
-            "CREATE TABLE IF NOT EXISTS embeddings (model, file, pixels, vector, PRIMARY KEY (model, file))"
+            "CREATE TABLE IF NOT EXISTS checked_embeddings "
+            "(model, file, pixels, vector, checksum, PRIMARY KEY (model, file))"
         )
         return database
 
