@@ -1,15 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
+MICROMAMBA ?= micromamba
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get
 
-.PHONY: demo test lint bench demo-model browser
+.PHONY: demo test lint bench demo-model browser postgres
 
 demo: $(VENV)/.product
 	$(BIN)/cig-audit demo
 
-test: $(VENV)/.dev browser
+test: $(VENV)/.dev browser postgres
 	$(BIN)/pytest
 
 lint: $(VENV)/.dev
@@ -29,6 +30,14 @@ demo-model: $(VENV)/.product
 browser:
 	@[ -n "$$CHROMIUM" ] || [ -n "$$(command -v chromium || command -v chromium-browser || command -v google-chrome)" ] \
 		|| { $(APT) update -qq && $(APT) install -y -qq chromium; }
+
+# The pgvector tests start a PostgreSQL of their own. CIG_AUDIT_POSTGRES may name another installation's prefix.
+postgres: $(if $(CIG_AUDIT_POSTGRES),,.postgres/bin/postgres)
+
+.postgres/bin/postgres:
+	@command -v $(MICROMAMBA) >/dev/null || { echo "The tests need micromamba, to install PostgreSQL and pgvector"; exit 1; }
+	$(MICROMAMBA) create --yes --quiet --prefix $(CURDIR)/.postgres --override-channels --channel conda-forge \
+		postgresql=18 pgvector=0.8
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -10,6 +10,8 @@ import torch
 from hypothesis import settings
 
 from cig_audit.cli import main
+from tests.support.flags import last_of_each
+from tests.support.postgres import database, postgres_server  # noqa: F401 (fixtures)
 from tests.support.pretend_gpu import pretend_gpu
 from tests.support.world import World
 
@@ -75,13 +77,16 @@ class Ran:
 
 @pytest.fixture
 def cli(capsys):
-    """Runs the command in this process. Strings with spaces are split; paths and lists are not."""
+    """Runs the command in this process. Strings with spaces are split; paths and lists are not.
 
-    def run(*parts):
+    Of a flag that takes one value, only the last is passed on, so a test can override a fixture's, unless `raw`.
+    """
+
+    def run(*parts, raw=False):
         words = [w for p in parts for w in (p.split() if isinstance(p, str) else p if isinstance(p, list) else [p])]
         capsys.readouterr()
         with pytest.raises(SystemExit) as stop:
-            main([str(word) for word in words])
+            main([str(word) for word in words] if raw else last_of_each([str(word) for word in words]))
         return Ran(stop.value.code, *capsys.readouterr())
 
     return run

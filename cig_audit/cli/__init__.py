@@ -1,6 +1,7 @@
 """The command line. Commands import what they need when they run, so that --help, report and gate skip torch."""
 
 import io
+import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import typer
 
 from cig_audit.cli import auditing, judging, retrieval
 from cig_audit.cli.exits import BAD_INPUT, BROKEN
+from cig_audit.cli.strict import StrictCommand
 from cig_audit.progress import say
 from cig_core.credentials import redact
 from cig_core.errors import InputError, RunError
@@ -29,7 +31,7 @@ for command in (
     retrieval.score,
     retrieval.train,
 ):
-    app.command(cls=judging.GateCommand if command is judging.gate else None)(command)
+    app.command(cls=judging.GateCommand if command is judging.gate else StrictCommand)(command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -71,4 +73,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 def _with_ray_address(arguments: Sequence[str]) -> list[str]:
     """A bare --ray means --ray local."""
     pairs = zip(arguments, [*arguments[1:], "--"], strict=False)
-    return ["--ray=local" if word == "--ray" and following.startswith("--") else word for word, following in pairs]
+    return ["--ray=local" if word == "--ray" and not _is_address(following) else word for word, following in pairs]
+
+
+def _is_address(word: str) -> bool:
+    is_settings_file = word.lower().endswith(".toml") or (os.path.isfile(word) and word not in ("local", "auto"))
+    return not (word.startswith("--") or is_settings_file)

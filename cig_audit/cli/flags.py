@@ -42,9 +42,11 @@ def _parameter(name: str, field: FieldInfo, show_default: bool) -> inspect.Param
         text, kind = f"{text} One of: {', '.join(get_args(kind))}.", str
     if show_default and not field.is_required() and kind is not bool and field.default not in (None, ()):
         text += f" Default: {', '.join(map(str, field.default)) if several else field.default}."
+    if several:
+        text += " May be repeated."
     option = typer.Option(
         f"{flag}/--no-{flag[2:]}" if kind is bool else flag,
-        help=text + " May be repeated." * several,
+        help=text,
         metavar=None if kind is bool else {Path: "PATH", int: "N", float: "X"}.get(kind, "NAME"),
         rich_help_panel=role(field).panel,
         show_default=False,

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from cig_audit.cli.exits import BROKEN, FAILED
 from cig_audit.cli.flags import with_flags
+from cig_audit.cli.strict import StrictCommand
 from cig_audit.config.settings import MOVABLE_KEYS, Settings
 from cig_audit.gate.judge import judge
 from cig_audit.gate.outputs import VerdictFiles
@@ -20,7 +20,7 @@ from reports.gate_files import Verdict
 Folder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
 
 
-class GateCommand(TyperCommand):
+class GateCommand(StrictCommand):
     """Withdraws the last build's verdict before anything can go wrong, even the reading of the flags."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

@@ -11,8 +11,9 @@ from pydantic import BaseModel, ValidationError
 
 from cig_audit.config.grouped import Grouped, options_of
 from cig_audit.config.settings import Settings
-from cig_core.data.tables import decode, read_bytes
+from cig_core.data.text import read_text
 from cig_core.errors import InputError, did_you_mean, refuse
+from cig_core.indexes.addresses import is_database
 from cig_core.options import role
 
 S = TypeVar("S", bound=BaseModel)
@@ -22,7 +23,7 @@ _TABLES = ("gate", "runs")  # of audit.toml, which other readers take
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        values = tomllib.loads(decode(path, read_bytes(path), None, []))
+        values = tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         hint = "; write paths with / or in 'single quotes'" if re.search("Unescaped|hex", str(error)) else ""
         raise InputError(f"{path}: not valid TOML ({error}){hint}") from error
@@ -70,7 +71,7 @@ def anchored(kind: type[BaseModel], values: Mapping[str, Any], folder: Path) -> 
     def anchor(key: str, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [anchor(key, item) for item in value]
-        if key not in fields or not isinstance(value, str | Path):
+        if key not in fields or not isinstance(value, str | Path) or is_database(value):
             return value
         if "Path" in str(fields[key].annotation):
             if not str(value).strip():  # as an unset shell variable leaves it; it would mean the current folder

@@ -4,11 +4,13 @@ from math import ceil, log
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, PlainSerializer, model_validator
 
 from cig_audit.config.grouped import Grouped, options_of
 from cig_core.credentials import redact
+from cig_core.data.decoding import WHITE, checked_background
 from cig_core.errors import InputError
+from cig_core.indexes.addresses import holds_password, is_database
 from cig_core.options import Options, location, option, role
 from cig_core.spec import ModelSpec
 
@@ -23,7 +25,15 @@ def _in_order(values: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(sorted(set(values)))
 
 
+def _plain_if_one(paths: tuple[Any, ...]) -> list[str] | str | None:
+    """Readers of results.json know these keys as one path or null."""
+    if len(paths) > 1:
+        return [str(path) for path in paths]
+    return str(paths[0]) if paths else None
+
+
 _SORTED = AfterValidator(_in_order)
+_PLAIN_IF_ONE = PlainSerializer(_plain_if_one, when_used="json")
 
 
 class RetrieverSettings(ModelSpec):
@@ -62,9 +72,58 @@ class RetrieverSettings(ModelSpec):
 
 class GallerySettings(Options):
     gallery: Path | None = location(None, "Data", "A folder of images.")
-    index: Path | None = location(None, "Data", "Your gallery vectors, as .npy, .safetensors or a FAISS index.")
-    ids: Path | None = location(None, "Data", "The id of each row of the index, one a line.")
+    background: Annotated[str, AfterValidator(checked_background)] = option(
+        WHITE, "Data", "What transparent pictures are put on: a colour, or none to drop the alpha channel."
+    )
     keep_reference: bool = option(False, "Data", "Let a reference that is in the gallery take part in its own ranking.")
+
+    index: Annotated[tuple[Path | str, ...], _PLAIN_IF_ONE] = location(
+        (),
+        "Your index",
+        "Your gallery vectors: .npy, .safetensors or FAISS files, clip-retrieval's folder, or postgresql://user@host/db.",
+    )
+    ids: Annotated[tuple[Path, ...], _PLAIN_IF_ONE] = location(
+        (), "Your index", "The id of each row of the index: one a line, or JSON, .npy or parquet."
+    )
+    index_parameter: Annotated[tuple[str, ...], _SORTED] = option(
+        (), "Your index", "A search setting as your service has it, such as nprobe=16 or hnsw.ef_search=100."
+    )
+    index_table: str | None = option(
+        None, "Your index", "The database's table. Default: the only one with vectors.", may_change=True
+    )
+    index_id_column: str | None = option(
+        None, "Your index", "Its column of ids. Default: id, or else the primary key.", may_change=True
+    )
+    index_vector_column: str | None = option(
+        None, "Your index", "Its column of vectors. Default: the only one.", may_change=True
+    )
+    index_distance: Literal["cosine", "inner-product", "l2"] | None = option(
+        None, "Your index", "What the database ranks by. Default: what its index is built for, or else cosine."
+    )
+
+    @model_validator(mode="after")
+    def _consistent_index(self) -> Self:
+        if self.database and holds_password(self.database):
+            raise ValueError("--index is stored with the run, so give its password in PGPASSWORD or ~/.pgpass")
+        if self.database and (len(self.index) > 1 or self.ids):
+            raise ValueError("a database holds the whole gallery and its ids; give one --index, and no --ids")
+        of_table = (self.index_table, self.index_id_column, self.index_vector_column, self.index_distance)
+        if any(of_table) and not self.database:
+            raise ValueError("--index-table, its columns and --index-distance need --index postgresql://…")
+        if self.index_parameter and not self.index:
+            raise ValueError("--index-parameter needs --index")
+        if len(self.search_parameters) < len(self.index_parameter) or not all(self.search_parameters.values()):
+            raise ValueError("each --index-parameter is NAME=VALUE, with a name of its own")
+        return self
+
+    @property
+    def database(self) -> str | None:
+        return next((str(each) for each in self.index if is_database(each)), None)
+
+    @property
+    def search_parameters(self) -> dict[str, str]:
+        pairs = (each.partition("=") for each in self.index_parameter)
+        return {name.strip(): value.strip() for name, _, value in pairs}
 
 
 class DataSettings(GallerySettings):

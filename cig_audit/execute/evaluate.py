@@ -138,7 +138,7 @@ def search(settings: Settings, reference: str, text: str, top: int) -> Found:
     source = read_gallery(settings.data)
     ids, pictures, row = source.gallery.ids, source.gallery.pictures, source.gallery.find(reference)
     if Path(reference).is_file():
-        picture = Picture(Path(reference))
+        picture = Picture(Path(reference), background=settings.data.background)
         row = next((i for i, each in enumerate(pictures or ()) if each.path.samefile(reference)), None)
     elif row is not None and pictures is not None:
         picture = pictures[row]

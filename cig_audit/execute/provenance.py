@@ -40,6 +40,7 @@ def describe(run: PreparedRun) -> Provenance:
                 inputs.source.digest(), tensor_digest(torch.from_numpy(index.vectors)) if index else None
             ),
             "queries": inputs.digest(),
+            **({"index": run.context.index.digest()} if run.context.index else {}),
         },
         versions=_versions(),
         device=run.device,
@@ -144,7 +145,7 @@ def hardware(device: torch.device) -> str:
 
 
 def content_differences(before: Provenance, now: Provenance, precision: str) -> list[str]:
-    found = [f"the {name} changed" for name, value in now.hashes.items() if before.hashes.get(name) != value]
+    found = [f"the {name} changed" for name, value in before.hashes.items() if now.hashes.get(name) != value]
     if before.device != now.device:
         found.append(f"the device was {before.device}, and is now {now.device}; they draw different noise")
     if not found and not same_answers(before.probe, now.probe, precision):

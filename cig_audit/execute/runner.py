@@ -98,14 +98,17 @@ def _execute(run: PreparedRun, jobs: Iterable[Job]) -> Iterator[Done]:
 
 def _with_index_agreement(run: PreparedRun, done: Done) -> QueryResult:
     """Certificates assume exact search, so an approximate index is asked the plain query, and compared."""
-    index, vector, vectors = run.inputs.source.index, done.plain_vector, run.context.vectors
-    if index is None or index.search is None or vector is None or vectors is None:
+    index, vector, vectors = run.context.index, done.plain_vector, run.context.vectors
+    if index is None or vector is None or vectors is None:
         return done.result
     excluded, ks = run.inputs.task.queries[done.result.query.position].excluded, run.settings.certificates.k
     depth = max(ks) + len(excluded)
     exact, found = (
-        [row for row in rows.tolist() if row not in excluded]
-        for rows in ((-(vectors @ vector)).argsort(kind="stable")[:depth], index.search(vector, depth))
+        [row for row in rows if row not in excluded]
+        for rows in (
+            (-(vectors @ vector)).argsort(kind="stable")[:depth].tolist(),
+            index.search(vector[None], depth)[0],
+        )
     )
     agrees = {"index_agrees": {k: set(exact[:k]) == set(found[:k]) for k in ks}}
     rankings = [each.model_copy(update=agrees) if each.retriever == "plain" else each for each in done.result.rankings]

@@ -22,7 +22,7 @@ class VerdictFiles:
         """Finds them in a command line that may be wrong in every other way."""
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         for flag in ("--junit", "--markdown", "--json"):
-            parser.add_argument(flag, type=Path, nargs="?")
+            parser.add_argument(flag, type=lambda text: Path(text) if text.strip() else None, nargs="?")
         return cls(**vars(parser.parse_known_args(arguments)[0]))
 
     def write(self, verdict: Verdict) -> None:

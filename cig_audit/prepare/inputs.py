@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,13 +12,14 @@ import numpy as np
 from cig_audit.config.settings import DataSettings, GallerySettings
 from cig_core.data.benchmarks import load_benchmark
 from cig_core.data.benchmarks.base import Entry
-from cig_core.data.gallery import Gallery, scan
+from cig_core.data.gallery import Gallery, scan, scan_for
 from cig_core.data.pictures import Picture
 from cig_core.data.queries import read_queries
 from cig_core.data.task import Query, Task
 from cig_core.digests import digest
 from cig_core.errors import InputError, refuse
-from cig_core.indexes.files import Index, read_ids, read_index
+from cig_core.indexes.files import read_id_files, read_index
+from cig_core.indexes.index import Index
 
 
 @dataclass(frozen=True)
@@ -59,28 +61,47 @@ class Inputs:
 
 
 def read_gallery(settings: GallerySettings) -> GallerySource:
-    folder = scan(settings.gallery) if settings.gallery else None
-    index = read_index(settings.index) if settings.index else None
-    ids = read_ids(settings.ids, len(index.vectors) if index else None) if settings.ids else index and index.labels
-    if not ids:
-        if index:
-            raise InputError("--index needs --ids, the id of each row")
-        if folder is None:
+    index = _read_index(settings)
+    if index is None and not settings.ids:
+        if settings.gallery is None:
             raise InputError("give --gallery, a folder of images")
-        return GallerySource(folder)
-    if folder is None:
-        return GallerySource(Gallery(ids, None), index)
-    assert folder.pictures is not None
-    rows = {name: folder.find(name) for name in ids}
-    refuse([f'"{name}" has no image in {settings.gallery}' for name, row in rows.items() if row is None])
-    return GallerySource(Gallery(ids, [folder.pictures[row] for row in rows.values() if row is not None]), index)
+        return GallerySource(scan(settings.gallery, settings.background))
+    ids = index.ids if index else read_id_files(settings.ids)
+    if settings.gallery:
+        return GallerySource(scan_for(ids, settings.gallery, settings.background), index)
+    if index and index.unconfirmed:
+        raise InputError(
+            "the index has labels of its own, and a plain list does not say which id belongs to which; give --ids as "
+            'JSON from label to id, such as {"7": "a.jpg"}, or give --gallery to have the order checked'
+        )
+    return GallerySource(Gallery(ids, None, settings.background), index)
+
+
+def _read_index(settings: GallerySettings) -> Index | None:
+    if not settings.index:
+        return None
+    if settings.database is None:
+        return read_index([Path(path) for path in settings.index], settings.ids, settings.search_parameters)
+    try:
+        from cig_core.indexes.postgres import TableChoice, read_postgres
+    except ImportError as error:
+        raise InputError(f"an index in PostgreSQL needs cig-audit[pgvector] ({error})") from error
+    choice = TableChoice(
+        settings.index_table, settings.index_id_column, settings.index_vector_column, settings.index_distance
+    )
+    return read_postgres(settings.database, choice, settings.search_parameters)
 
 
 def read_inputs(settings: DataSettings, pseudo_targets: Path | None = None) -> Inputs:
     if settings.dataset:
         assert settings.data_root is not None
         task, entries = load_benchmark(
-            settings.dataset, settings.data_root, settings.split, settings.category, settings.skip_missing
+            settings.dataset,
+            settings.data_root,
+            settings.split,
+            settings.category,
+            settings.skip_missing,
+            settings.background,
         )
         source, problems = GallerySource(task.gallery), []
     else:
@@ -95,13 +116,18 @@ def read_inputs(settings: DataSettings, pseudo_targets: Path | None = None) -> I
     chosen = [task.queries[position] for position in order]
     supplied = {}
     if pseudo_targets:
-        folder = scan(pseudo_targets)
+        folder = scan(pseudo_targets, settings.background)
         assert folder.pictures is not None
         rows = {query.id: folder.find(query.id) for query in chosen}
         supplied = {name: folder.pictures[row] for name, row in rows.items() if row is not None}
         problems += [f'{pseudo_targets} has no image for query "{name}"' for name in rows if name not in supplied]
     refuse(problems + unreadable(supplied.values()))
-    notices = (*task.notices, *_duplicates(source, chosen), *(source.index.notices if source.index else ()))
+    notices = (
+        *task.notices,
+        *_duplicates(source, chosen),
+        *_transparent_references(source, chosen),
+        *(source.index.notices if source.index else ()),
+    )
     return Inputs(source, replace(task, notices=notices), order, supplied, entries)
 
 
@@ -118,7 +144,27 @@ def _duplicates(source: GallerySource, queries: list[Query]) -> list[str]:
     if not groups:
         return []
     named = "; ".join(" = ".join(source.gallery.ids[row] for row in group[:4]) for group in groups[:5])
+    if len(groups) > 5:
+        named += "; …"
     return [
-        f"The gallery has {len(groups)} set(s) of duplicate images: {named}{'; …' * (len(groups) > 5)}. "
+        f"The gallery has {len(groups)} set(s) of duplicate images: {named}. "
         "A duplicate ties with a target, and ties count against it."
+    ]
+
+
+def _transparent_references(source: GallerySource, queries: list[Query]) -> list[str]:
+    """An index does not say which background it was made with, and only a sample of the gallery is checked."""
+    if source.index is None:
+        return []
+    names = {query.reference: query.reference_name for query in queries}
+    transparent = []
+    for picture, name in names.items():
+        with suppress(InputError):  # a damaged picture is named when its query is audited
+            if picture.is_transparent():
+                transparent.append(name)
+    if not transparent:
+        return []
+    return [
+        f"{len(transparent):,} reference(s) are transparent, such as {transparent[0]}, and are read with --background "
+        f'{source.gallery.background}. If the index was made otherwise, give its colour, or "none" for dropped alpha.'
     ]

@@ -82,7 +82,7 @@ class SmoothedRetriever:
         if samples < 1:
             raise InputError("samples must be at least 1")
         model, front = self._retriever.smoothed, self._retriever.front(self._sigma)
-        picture = read_picture(image)
+        picture = read_picture(image, background=self._settings.data.background)
         request = Request(texts, front.resize(picture)).to(model.device)
         query = self._retriever.bind_smoothed(request)
         vector = query.w

@@ -1,117 +1,181 @@
-"""A user's own gallery vectors, as .npy, safetensors or FAISS, and the ids of their rows."""
+"""Joins a user's files of vectors and of ids into one index, so that no id can land on another's vector."""
 
-from collections import Counter
-from collections.abc import Callable
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cig_core.data.tables import decode, read_bytes, read_json
-from cig_core.data.task import Rows
 from cig_core.errors import InputError
+from cig_core.indexes import arrays
+from cig_core.indexes.ids import IdList, check_distinct, read_ids
+from cig_core.indexes.index import Index, all_unit
 from cig_core.indexes.search import SearchIndex
-
-_UNIT_WITHIN = 2e-3  # float16's rounding
-_ID_HEADINGS = ("id", "ids", "name", "image", "path", "filename", "file_name")
 
 
 @dataclass(frozen=True)
-class Index:
+class VectorFile:
+    path: Path
     vectors: NDArray[np.float32]
-    labels: list[str] | None = None  # the ids that the index itself holds
-    search: Callable[[NDArray[np.float32], int], Rows] | None = None  # the index's own search, where it is approximate
-    lossy: bool = False  # it keeps only compressed vectors
+    labels: NDArray[np.int64]  # what its search returns for each vector: the row, unless FAISS was given others
+    has_own_labels: bool = False
+    in_order_added: bool = True
+    exact: bool = True
+    lossy: bool = False
+    faiss_index: Any = None
     notices: tuple[str, ...] = ()
-    searcher: SearchIndex | None = None  # None where exact search over `vectors` is what serves
 
 
-def read_index(path: Path) -> Index:
+@dataclass(frozen=True)
+class Naming:
+    ids: list[str]
+    unconfirmed: Sequence[int] = ()
+
+
+def read_index(
+    paths: Sequence[Path], id_paths: Sequence[Path] = (), parameters: Mapping[str, str] | None = None
+) -> Index:
+    """Several `paths` are the shards of one gallery. `id_paths` has a file for each, or is one list for them all."""
+    vector_paths, beside = [], []
+    for path in paths:
+        found, found_ids = _clip_retrieval_files(path) if path.is_dir() else ([path], [])
+        vector_paths += found
+        beside += found_ids
+    files = [_read_vectors(path) for path in vector_paths]
+    for file in files:
+        if (width := file.vectors.shape[1]) != (first := files[0].vectors.shape[1]):
+            raise InputError(f"{file.path} has dimension {width}, but {files[0].path} has {first}")
+    lists = [read_ids(path) for path in id_paths or beside]
+    namings = [_naming(file, ids) for file, ids in zip(files, _one_for_each(files, lists), strict=True)]
+    ids = [name for naming in namings for name in naming.ids]
+    check_distinct(ids, _in_words([each.source for each in lists] or [str(path) for path in vector_paths]))
+    shards = [range(*ends) for ends in pairwise(accumulate((len(file.vectors) for file in files), initial=0))]
+    return Index(
+        ids,
+        files[0].vectors if len(files) == 1 else np.concatenate([file.vectors for file in files]),
+        _searcher(files, parameters or {}),
+        lossy=any(file.lossy for file in files),
+        notices=tuple(notice for file in files for notice in file.notices),
+        shards=tuple(shards) if len(shards) > 1 else (),
+        unconfirmed=tuple(rows[i] for rows, naming in zip(shards, namings, strict=True) for i in naming.unconfirmed),
+    )
+
+
+def read_id_files(paths: Sequence[Path]) -> list[str]:
+    """The ids of a gallery that comes without its vectors."""
+    ids = [name for path in paths for name in read_ids(path).without_heading(None)]
+    check_distinct(ids, _in_words([str(path) for path in paths]))
+    return ids
+
+
+def _clip_retrieval_files(folder: Path) -> tuple[list[Path], list[Path]]:
+    """`clip-retrieval inference` writes img_emb/img_emb_N.npy, and the ids of each in metadata/metadata_N.parquet."""
+    vectors, ids = _numbered(folder / "img_emb", ".npy"), _numbered(folder / "metadata", ".parquet")
+    if not vectors:
+        raise InputError(
+            f"{folder}: is a folder, but not clip-retrieval's, which has img_emb/img_emb_0.npy; "
+            "give each file of vectors as --index"
+        )
+    for number in range(min(vectors.keys() | ids.keys()), max(vectors.keys() | ids.keys()) + 1):
+        if number not in vectors:
+            raise InputError(f"{folder}: img_emb lacks shard {number}, so a part of the gallery is missing")
+        if ids and number not in ids:
+            raise InputError(f"{folder}: metadata lacks shard {number}, which has the ids of {vectors[number].name}")
+    return [vectors[number] for number in sorted(vectors)], [ids[number] for number in sorted(ids)]
+
+
+def _numbered(folder: Path, suffix: str) -> dict[int, Path]:
+    found: dict[int, Path] = {}
+    for path in sorted(folder.glob(f"[!.]*{suffix}")):
+        number = re.fullmatch(rf"{folder.name}_([0-9]+)", path.stem)
+        if number is None or found.setdefault(int(number[1]), path) != path:
+            raise InputError(f"{path}: is not named {folder.name}_N{suffix} with an N of its own; rename or remove it")
+    return found
+
+
+def _read_vectors(path: Path) -> VectorFile:
     if not path.is_file():
         raise InputError(f"{path}: no such file")
-    if path.suffix.lower() not in (".npy", ".safetensors"):
-        return _from_faiss(path)
-    try:
-        vectors = np.load(path, allow_pickle=False) if path.suffix.lower() == ".npy" else _from_safetensors(path)
-        if vectors.ndim != 2 or not vectors.size or vectors.dtype.kind != "f":
-            raise ValueError(f"it holds {vectors.dtype} of shape {vectors.shape}")
-    except Exception as error:  # safetensors has a type of its own
-        raise InputError(f"{path}: should hold one (items, d) array of floats: {error}") from error
-    vectors = np.ascontiguousarray(vectors, dtype=np.float32)
-    notice = f"The vectors in {path.name} are not of unit length. The audit is of a search that ranks them by cosine."
-    return Index(vectors, notices=() if _all_unit(vectors) else (notice,))
-
-
-def _from_safetensors(path: Path) -> Any:
-    from safetensors.torch import load_file
-
-    tables = {
-        name: tensor for name, tensor in load_file(path).items() if tensor.ndim == 2 and tensor.is_floating_point()
-    }
-    if len(tables) != 1:
-        raise ValueError(f"it has {len(tables)} such tensors ({', '.join(list(tables)[:5])})")
-    return tables.popitem()[1].float().numpy()
-
-
-def _all_unit(vectors: NDArray[np.float32]) -> bool:
-    return bool(np.allclose(np.sqrt(np.einsum("ij,ij->i", vectors, vectors)), 1, rtol=0, atol=_UNIT_WITHIN))
-
-
-def _from_faiss(path: Path) -> Index:
-    try:
-        import faiss
-    except ImportError as error:
-        raise InputError(f"{path} is not .npy or .safetensors; a FAISS index needs the faiss-cpu package") from error
-    try:
-        whole = faiss.read_index(str(path))
-        mapped = hasattr(whole, "id_map")
-        index = faiss.downcast_index(whole.index) if mapped else whole
-        if index.metric_type not in (faiss.METRIC_INNER_PRODUCT, faiss.METRIC_L2):
-            raise InputError(f"{path} ranks by FAISS metric {index.metric_type}; certificates assume cosine search")
-        vectors = index.reconstruct_n(0, index.ntotal)
-    except (RuntimeError, MemoryError) as error:
-        remedy = "export its vectors as .npy"
-        raise InputError(
-            f"{path}: not a FAISS index that gives its vectors back ({str(error)[-150:]}); {remedy}"
-        ) from error
-    exact = isinstance(index, faiss.IndexFlat)
-    lossy = not (exact or isinstance(index, faiss.IndexIVFFlat | faiss.IndexHNSWFlat | faiss.IndexNSGFlat))
-    if not len(vectors):
-        raise InputError(f"{path}: the index is empty")
-    if not (abs(np.linalg.norm(vectors, axis=1).mean() - 1) < 0.25 if lossy else _all_unit(vectors)):
-        metric = "ℓ2 distance" if index.metric_type == faiss.METRIC_L2 else "inner product"
-        raise InputError(
-            f"{path} ranks vectors that are not of unit length by {metric}; certificates assume cosine search"
+    if path.suffix.lower() in arrays.SUFFIXES:
+        vectors = arrays.read_array(path)
+        notice = (
+            f"The vectors in {path.name} are not of unit length. The audit is of a search that ranks them by cosine."
         )
+        return VectorFile(path, vectors, np.arange(len(vectors)), notices=() if all_unit(vectors) else (notice,))
+    if find_spec("faiss") is None:
+        raise InputError(f"{path} is not .npy or .safetensors; a FAISS index needs the faiss-cpu package")
+    from cig_core.indexes.faiss_files import read_faiss
 
-    def search(query: NDArray[np.float32], count: int) -> Rows:
-        assert whole is not None  # it owns the memory of `index`, so the closure must keep it
-        return index.search(query[None] / np.linalg.norm(query), count)[1][0]
-
-    labels = [str(label) for label in faiss.vector_to_array(whole.id_map)] if mapped else None
-    return Index(vectors, labels, None if exact else search, lossy)
+    index, found = read_faiss(path)
+    own = hasattr(index, "id_map") or not np.array_equal(found.labels, np.arange(len(found.labels)))
+    return VectorFile(path, found.vectors, found.labels, own, found.in_order_added, found.exact, found.lossy, index)
 
 
-def read_ids(path: Path, expected: int | None = None) -> list[str]:
-    """One id a line, a JSON list, or a .npy array."""
-    if path.suffix.lower() in (".json", ".npy"):
-        try:
-            values = read_json(path) if path.suffix.lower() == ".json" else np.load(path, allow_pickle=False).tolist()
-        except (OSError, ValueError, EOFError) as error:
-            raise InputError(f"{path}: cannot be read ({error})") from error
-        if not isinstance(values, list) or not all(isinstance(value, str | int) for value in values):
-            raise InputError(f"{path}: should be a list of ids")
-        ids = [str(value) for value in values]
-    else:
-        lines = decode(path, read_bytes(path), None, []).splitlines()
-        ids = [name for line in lines if (name := line.strip().strip('"'))]
-        if ids and ids[0].lower() in _ID_HEADINGS and len(ids) != expected:
-            del ids[0]
-    if not ids or (expected is not None and len(ids) != expected):
-        raise InputError(f"{path} has {len(ids)} ids" + (f", but the index has {expected} vectors" if expected else ""))
-    name, count = Counter(ids).most_common(1)[0]
-    if count > 1:
-        raise InputError(f'{path}: the id "{name}" is there {count} times')
-    return ids
+def _one_for_each(files: Sequence[VectorFile], lists: Sequence[IdList]) -> Sequence[IdList | None]:
+    if not lists:
+        return [None] * len(files)
+    if len(lists) == len(files):
+        return lists
+    if (len(files) > 1 and len(lists) > 1) or any(each.labels for each in lists):
+        raise InputError(f"there are {len(files)} files of vectors and {len(lists)} of ids; give one --ids for each")
+    source, sizes = _in_words([each.source for each in lists]), [len(file.vectors) for file in files]
+    names = [name for each in lists for name in each.without_heading(sum(sizes))]
+    if len(files) == 1:
+        return [IdList(source, names)]
+    if any(file.has_own_labels for file in files) and max(file.labels.max() for file in files) < len(names):
+        return [IdList(source, names, labels=list(range(len(names))))] * len(files)
+    if len(names) != sum(sizes) or any(file.has_own_labels for file in files):
+        raise InputError(f"{source} has {len(names)} ids for {sum(sizes)} vectors; give one --ids for each --index")
+    return [IdList(source, names[start:end]) for start, end in pairwise(accumulate(sizes, initial=0))]
+
+
+def _naming(file: VectorFile, ids: IdList | None) -> Naming:
+    """A list of ids is in the order of the vectors, or is looked up by label. Where that is open, images must tell."""
+    labels = file.labels.tolist()
+    if ids is None:
+        if not file.has_own_labels:
+            raise InputError("--index needs --ids, the id of each row")
+        return Naming([str(label) for label in labels])
+    if ids.labels is not None:
+        by_label = dict(zip(ids.labels, ids.names, strict=True))
+        if unnamed := [label for label in labels if label not in by_label]:
+            raise InputError(f"{ids.source} has no id for the label {unnamed[0]} of {file.path}")
+        return Naming([by_label[label] for label in labels])
+    names = ids.without_heading(len(labels))
+    if not file.has_own_labels and len(names) == len(labels):
+        return Naming(names)
+    if file.has_own_labels:
+        own = [str(label) for label in labels]
+        if names == own or (set(names) >= set(own) and max(labels) >= len(names)):
+            return Naming(own)
+        if len(labels) <= max(labels) < len(names):  # the gaps in its labels show that some were removed
+            return Naming([names[label] for label in labels])
+        if len(names) == len(labels):
+            order_is_known = file.in_order_added and max(labels) >= len(names)
+            return Naming(names, () if order_is_known else [row for row, label in enumerate(labels) if row != label])
+    raise InputError(f"{ids.source} has {len(names)} ids, but the index has {len(labels)} vectors ({file.path.name})")
+
+
+def _searcher(files: Sequence[VectorFile], parameters: Mapping[str, str]) -> SearchIndex | None:
+    if all(file.exact for file in files):
+        if parameters:
+            raise InputError(f'this index is searched exactly, and has no search parameter "{next(iter(parameters))}"')
+        return None
+    from cig_core.indexes.faiss_search import FaissSearch, Shard
+
+    shards = [
+        Shard.of_vectors(file.vectors)
+        if file.faiss_index is None
+        else Shard.of_file(file.path, file.faiss_index, file.labels)
+        for file in files
+    ]
+    return FaissSearch(shards, parameters)
+
+
+def _in_words(names: Sequence[str]) -> str:
+    return " and ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more files"

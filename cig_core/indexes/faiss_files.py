@@ -1,0 +1,120 @@
+"""Takes the vectors and their labels out of a FAISS index.
+
+FAISS's own reconstruct_n assumes that labels count from 0, and ends the process for some kinds of index. So the
+wrappers and inverted lists are opened here, and only what is known to be safe is asked of each.
+"""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import faiss
+import numpy as np
+from numpy.typing import NDArray
+
+from cig_core.errors import InputError
+from cig_core.indexes.index import all_unit, lengths
+
+
+@dataclass(frozen=True)
+class Contents:
+    labels: NDArray[np.int64]  # what a search returns for each vector
+    vectors: NDArray[np.float32]
+    exact: bool = False  # its search compares the query with every vector, uncompressed
+    lossy: bool = False
+    in_order_added: bool = True  # inverted lists forget that order, and are given in the order of their labels
+
+
+def read_faiss(path: Path) -> tuple[Any, Contents]:
+    try:
+        index = faiss.read_index(str(path))
+        if not index.ntotal:
+            raise InputError("the index is empty")
+        contents = _contents(index)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    except (RuntimeError, MemoryError, ValueError) as error:
+        cause = re.split(r"\.(?:cpp|h):\d+: ", str(error).strip())[-1][:200]  # without the place in FAISS's source
+        raise InputError(
+            f"{path}: not a FAISS index that gives its vectors back ({cause}); export its vectors as .npy"
+        ) from error
+    labels, counts = np.unique(contents.labels, return_counts=True)
+    if counts.max() > 1:
+        raise InputError(f"{path}: {counts.max()} vectors have the label {labels[counts.argmax()]}")
+    if labels[0] < 0:
+        raise InputError(f"{path}: has the label {labels[0]}, but FAISS uses negative labels for no result")
+    if not contents.lossy and not all_unit(contents.vectors):
+        metric = "ℓ2 distance" if index.metric_type == faiss.METRIC_L2 else "inner product"
+        found = lengths(contents.vectors)
+        raise InputError(
+            f"{path} ranks vectors that are not of unit length ({found.min():.3g} to {found.max():.3g}) by {metric}; "
+            "certificates assume cosine search"
+        )
+    return index, contents
+
+
+def _contents(index: Any) -> Contents:
+    if index.metric_type not in (faiss.METRIC_INNER_PRODUCT, faiss.METRIC_L2):
+        raise InputError(f"it ranks by FAISS metric {index.metric_type}; certificates assume cosine search")
+    if isinstance(index, faiss.IndexLSH):
+        raise InputError("it ranks by the Hamming distance of hashes; certificates assume cosine search")
+    if isinstance(index, faiss.IndexIDMap):
+        return _through_id_map(index)
+    if isinstance(index, faiss.IndexPreTransform):
+        return _through_transforms(index)
+    if isinstance(index, faiss.IndexRefine):
+        return replace(_contents(faiss.downcast_index(index.refine_index)), exact=False)
+    if isinstance(index, faiss.IndexHNSW | faiss.IndexNSG | faiss.IndexNNDescent):
+        if index.storage is None:
+            raise InputError("its graph was saved without its vectors")
+        return replace(_contents(faiss.downcast_index(index.storage)), exact=False)
+    if isinstance(index, faiss.IndexIVF):
+        return _from_inverted_lists(index)
+    index.reconstruct(0)  # for one vector, a kind that cannot do it raises an error
+    flat = isinstance(index, faiss.IndexFlat)
+    return Contents(np.arange(index.ntotal), index.reconstruct_n(0, index.ntotal), exact=flat, lossy=not flat)
+
+
+def _through_id_map(index: Any) -> Contents:
+    inner, labels = _contents(faiss.downcast_index(index.index)), faiss.vector_to_array(index.id_map)
+    if not np.array_equal(inner.labels, np.arange(len(labels))):
+        raise InputError(
+            "its IDMap no longer matches the index inside it, as after remove_ids on IDMap over IVF, so its own "
+            "search returns wrong ids; build it again"
+        )
+    return replace(inner, labels=labels, in_order_added=True)
+
+
+def _through_transforms(index: Any) -> Contents:
+    contents = _contents(faiss.downcast_index(index.index))
+    for place in reversed(range(index.chain.size())):
+        transform = faiss.downcast_VectorTransform(index.chain.at(place))
+        if isinstance(transform, faiss.PCAMatrix) and transform.eigen_power:
+            raise InputError("it whitens the vectors before it ranks them; certificates assume cosine search")
+        if not (isinstance(transform, faiss.NormalizationTransform) and transform.norm == 2):
+            contents = replace(contents, vectors=transform.reverse_transform(contents.vectors), exact=False, lossy=True)
+    return contents
+
+
+def _from_inverted_lists(index: Any) -> Contents:
+    if index.invlists is None:
+        raise InputError("it was saved without its inverted lists")
+    if isinstance(index, faiss.IndexIVFPQFastScan):
+        index.fine_quantizer = index.pq  # read_index leaves it null
+    elif isinstance(index, faiss.IndexIVFAdditiveQuantizerFastScan):
+        index.fine_quantizer = index.aq
+    elif isinstance(index, faiss.IndexIVFFastScan):
+        raise InputError(f"FAISS does not decode the vectors of {type(index).__name__} rightly; export them as .npy")
+    sizes = [index.invlists.list_size(number) for number in range(index.nlist)]
+    if sum(sizes) != index.ntotal:
+        raise InputError(f"its lists hold {sum(sizes):,} of its {index.ntotal:,} vectors; export its vectors as .npy")
+    labels = np.concatenate(
+        [faiss.rev_swig_ptr(index.invlists.get_ids(number), size) for number, size in enumerate(sizes) if size]
+    )
+    order = np.argsort(labels, kind="stable")
+    places = ((number, offset) for number, size in enumerate(sizes) for offset in range(size))
+    vectors = np.empty((index.ntotal, index.d), np.float32)
+    for row, (number, offset) in zip(np.argsort(order), places, strict=True):
+        index.reconstruct_from_offset(number, offset, faiss.swig_ptr(vectors[row]))
+    return Contents(labels[order], vectors, lossy=not isinstance(index, faiss.IndexIVFFlat), in_order_added=False)

@@ -1,0 +1,79 @@
+"""Files that give the ids of an index's rows."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cig_core.data.tables import read_json
+from cig_core.data.text import read_text
+from cig_core.errors import InputError
+
+_HEADINGS = ("id", "ids", "name", "image", "path", "filename", "file_name")
+_PARQUET_COLUMNS = ("image_path", *_HEADINGS, "key")  # the first is clip-retrieval's
+
+
+@dataclass(frozen=True)
+class IdList:
+    source: str  # for messages
+    names: list[str]
+    labels: list[int] | None = None  # where the file says which FAISS label each name has
+    may_have_heading: bool = False
+
+    def without_heading(self, expected: int | None) -> list[str]:
+        """A first line such as "id" is a heading, unless the `expected` count needs it as an id."""
+        return self.names[1:] if self.may_have_heading and len(self.names) != expected else self.names
+
+
+def read_ids(path: Path) -> IdList:
+    """One id a line, a JSON list, a JSON object from label to id, a .npy array, or a column of a parquet file."""
+    suffix = path.suffix.lower()
+    if suffix not in (".json", ".npy", ".parquet"):
+        names = [name for line in read_text(path).splitlines() if (name := line.strip().strip('"'))]
+        return IdList(str(path), names, may_have_heading=bool(names) and names[0].lower() in _HEADINGS)
+    values = {".json": read_json, ".npy": _from_npy, ".parquet": _from_parquet}[suffix](path)
+    labels = None
+    if isinstance(values, dict) and all(re.fullmatch(r"0|-?[1-9][0-9]{0,18}", key) for key in values):
+        labels, values = [int(key) for key in values], list(values.values())
+    if not isinstance(values, list):
+        raise InputError(f'{path}: should be a list of ids, or an object from row or label to id: {{"0": "a.jpg"}}')
+    for number, value in enumerate(values, 1):
+        if type(value) not in (str, int) or value == "":
+            raise InputError(f"{path}: should be a list of ids, but entry {number} is {str(value)[:40]!r}")
+    return IdList(str(path), [str(value) for value in values], labels)
+
+
+def check_distinct(ids: Sequence[str], source: str) -> None:
+    if not ids:
+        raise InputError(f"{source} has 0 ids")
+    name, count = Counter(ids).most_common(1)[0]
+    if count > 1:
+        raise InputError(f'{source}: the id "{name}" is there {count} times')
+
+
+def _from_npy(path: Path) -> Any:
+    try:
+        array = np.load(path, allow_pickle=False)
+        return (np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array).tolist()
+    except Exception as error:  # a damaged header is parsed as Python, and fails in as many ways
+        raise InputError(f"{path}: cannot be read ({error})") from error
+
+
+def _from_parquet(path: Path) -> Any:
+    try:
+        from pyarrow import ArrowException, parquet
+    except ImportError as error:
+        raise InputError(f"{path}: parquet needs pyarrow; install cig-audit[parquet]") from error
+    try:
+        with parquet.ParquetFile(path) as file:
+            columns = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
+            known = [column for wanted in _PARQUET_COLUMNS for column in columns if column.lower() == wanted]
+            if not known and len(columns) != 1:
+                raise InputError(f'{path}: none of its columns ({", ".join(columns)}) is named "id" or "image_path"')
+            return file.read(columns=(known or columns)[:1]).column(0).to_pylist()
+    except (OSError, UnicodeError, ArrowException) as error:
+        raise InputError(f"{path}: cannot be read ({error})") from error

@@ -1,0 +1,176 @@
+"""Asks PostgreSQL's catalog which table holds the gallery, and how it is indexed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import psycopg
+from psycopg import sql
+
+from cig_core.errors import InputError, did_you_mean
+
+Connection = psycopg.Connection[tuple[Any, ...]]
+
+
+@dataclass(frozen=True)
+class Distance:
+    operator: str
+    class_ending: str  # of the operator classes that index it
+    in_words: str
+
+
+DISTANCES = {
+    "cosine": Distance("<=>", "_cosine_ops", "cosine distance"),
+    "inner-product": Distance("<#>", "_ip_ops", "inner product"),
+    "l2": Distance("<->", "_l2_ops", "ℓ2 distance"),
+}
+_VECTOR_TYPES = ("vector", "halfvec")
+
+_COLUMNS = """
+    SELECT space.nspname, class.relname, pg_table_is_visible(class.oid), class.relispartition, attname, typname,
+        EXISTS (SELECT FROM pg_index WHERE indrelid = class.oid AND indisprimary AND indnkeyatts = 1
+            AND indkey[0] = attnum)
+    FROM pg_class AS class
+    JOIN pg_namespace AS space ON space.oid = relnamespace
+    JOIN pg_attribute ON attrelid = class.oid AND attnum > 0 AND NOT attisdropped
+    JOIN pg_type AS type ON type.oid = atttypid
+    WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND space.nspname NOT IN ('pg_catalog', 'information_schema')
+    ORDER BY 1, 2, attnum
+"""
+# For each of pgvector's indexes on a table or its partitions: its column, if it covers all of one; and its file.
+_INDEXES = """
+    SELECT index.relname, amname, opcname, CASE WHEN indpred IS NULL THEN attname END, index.relfilenode::bigint
+    FROM pg_index
+    JOIN pg_class AS index ON index.oid = indexrelid
+    JOIN pg_am AS method ON method.oid = index.relam
+    JOIN pg_opclass AS operators ON operators.oid = indclass[0]
+    LEFT JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0]
+    WHERE (indrelid = $1::regclass OR indrelid IN (SELECT relid FROM pg_partition_tree($1::regclass)))
+        AND indisvalid AND amname NOT IN ('btree', 'hash', 'gin', 'gist', 'spgist', 'brin')
+    ORDER BY 1
+"""
+
+
+@dataclass(frozen=True)
+class Column:
+    schema: str
+    table: str
+    on_search_path: bool
+    in_partition: bool
+    name: str
+    type: str
+    is_primary_key: bool
+
+
+@dataclass(frozen=True)
+class VectorIndex:
+    name: str
+    method: str  # hnsw or ivfflat
+    operator_class: str
+    column: str | None  # None for an index of an expression, or of some rows only
+    file: int
+
+    @property
+    def distance(self) -> str | None:
+        return next((name for name, each in DISTANCES.items() if self.operator_class.endswith(each.class_ending)), None)
+
+
+@dataclass(frozen=True)
+class VectorTable:
+    schema: str
+    table: str
+    id_column: str
+    vector_column: str
+    vector_type: str
+    distance: str  # a key of DISTANCES
+    methods: tuple[str, ...]  # of the indexes that can serve that distance
+    notices: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{self.schema}.{self.table}"
+
+    @property
+    def identifier(self) -> sql.Identifier:
+        return sql.Identifier(self.schema, self.table)
+
+    def index_builds(self, connection: Connection) -> tuple[int, ...]:
+        """An index that is built again has other random choices, and so other results. It also has a new file."""
+        indexes = _indexes(connection, self.identifier)
+        return tuple(
+            each.file for each in indexes if (each.column, each.distance) == (self.vector_column, self.distance)
+        )
+
+
+def describe_table(
+    connection: Connection, table: str | None, id_column: str | None, vector_column: str | None, distance: str | None
+) -> VectorTable:
+    """Names are only compared with the catalog's, and it is the catalog's that go into SQL, quoted."""
+    columns = _columns_of(table, [Column(*row) for row in connection.execute(_COLUMNS)])
+    schema, table = columns[0].schema, columns[0].table
+    vectors = {column.name: column.type for column in columns if column.type in _VECTOR_TYPES}
+    vector_column = _chosen(vector_column, list(vectors), list(vectors), f"vector column in {table}", "vector-column")
+    names = [column.name for column in columns]
+    likely = ["id"] if "id" in names else [column.name for column in columns if column.is_primary_key]
+    id_column = _chosen(id_column, names, likely, f"id column in {table}", "id-column")
+
+    indexes = _indexes(connection, sql.Identifier(schema, table))
+    own = [each for each in indexes if each.column == vector_column]
+    if own and distance is None and not any(each.distance for each in own):
+        raise InputError(f"{table} is indexed with {own[0].operator_class}; certificates assume cosine search")
+    indexed = sorted({each.distance for each in own if each.distance})
+    distance = _chosen(distance, list(DISTANCES), indexed or ["cosine"], f"distance for {table}", "distance")
+    used = [each for each in own if each.distance == distance]
+    notices = [
+        f"The audit's search does not go through the index {each.name}, which is for another expression, distance or "
+        "set of rows. If your service's does, it is not the search that was audited."
+        for each in indexes
+        if not used and each.column in (None, vector_column)
+    ]
+    methods = tuple(sorted({each.method for each in used}))
+    return VectorTable(schema, table, id_column, vector_column, vectors[vector_column], distance, methods, (*notices,))
+
+
+def search_settings(connection: Connection, table: VectorTable, parameters: Mapping[str, str]) -> dict[str, str]:
+    """The settings of the table's kind of index as they are now, and the user's. Every search sets them all again."""
+    connection.execute("SELECT '[1]'::vector")  # loads the extension, which then declares its settings
+    known = dict(connection.execute("SELECT lower(name), current_setting(name) FROM pg_settings ORDER BY 1").fetchall())
+    settings = {name: value for name, value in known.items() if name.partition(".")[0] in table.methods}
+    if table.methods:
+        # The planner would choose between the index and an exact scan by statistics that change.
+        settings["enable_seqscan"] = "off"
+    for name, value in parameters.items():
+        if name.lower() not in known:
+            raise InputError(f'PostgreSQL has no setting "{name}"{did_you_mean(name, known)}')
+        connection.execute("SELECT set_config($1, $2, true)", [name, value])  # which checks the value
+        settings[name.lower()] = value
+    return settings
+
+
+def _columns_of(table: str | None, columns: Sequence[Column]) -> list[Column]:
+    def name(column: Column) -> str:
+        qualified = f"{column.schema}.{column.table}"
+        return column.table if column.on_search_path and table != qualified else qualified
+
+    vectors = [column for column in columns if column.type in _VECTOR_TYPES]
+    tables = list(dict.fromkeys(name(column) for column in vectors))
+    likely = list(dict.fromkeys(name(column) for column in vectors if not column.in_partition))
+    chosen = _chosen(table, tables, likely, "table of vectors", "table")
+    return [column for column in columns if name(column) == chosen]
+
+
+def _chosen(given: str | None, possible: Sequence[str], likely: Sequence[str], what: str, flag: str) -> str:
+    if given is None and len(likely) == 1:
+        return likely[0]
+    if not possible:
+        raise InputError(f"the database has no {what}")
+    options = ", ".join((possible if given else likely or possible)[:20])
+    if given is None:
+        raise InputError(f"give --index-{flag}, the {what}: one of {options}")
+    if given not in possible:
+        raise InputError(f'"{given}" is not a {what}; there are {options}')
+    return given
+
+
+def _indexes(connection: Connection, table: sql.Identifier) -> list[VectorIndex]:
+    return [VectorIndex(*row) for row in connection.execute(_INDEXES, [table.as_string(connection)])]
