@@ -5,6 +5,8 @@ import importlib
 import os
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,7 +17,7 @@ from torch import Tensor, nn
 
 from cig_core.credentials import redact
 from cig_core.digests import digest, module_digest, tensor_digest
-from cig_core.errors import InputError, did_you_mean
+from cig_core.errors import InputError, QueryError, RunError, did_you_mean
 
 _OUR_NAMES = ("attacks", "certify", "reports")
 _SEARCH_DEPTH = 4
@@ -35,7 +37,7 @@ def make(spec: str) -> tuple[Any, str]:
         made = getattr(module, name)()
     except InputError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         folder = Path(source).parent if source.endswith(".py") else Path()
         shadowed = [str(path) for own in _OUR_NAMES if (path := folder / f"{own}.py").is_file()]
         hint = f"; note that {', '.join(shadowed)} has the name of one of cig-audit's packages" if shadowed else ""
@@ -60,7 +62,20 @@ def _import_module(name: str) -> ModuleType:
     return importlib.import_module(name)
 
 
-def describe(error: Exception) -> str:
+@contextmanager
+def users_code(what: str, spec: str) -> Iterator[None]:
+    """Around a call of a plug-in. Its exception fails one query; its attempt to end the process breaks off the run."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, InputError, KeyboardInterrupt):
+        raise
+    except Exception as error:
+        raise QueryError(f"{what} raised {describe(error)}") from error
+    except BaseException as error:
+        raise RunError(f"{what} {spec} ended the run with {describe(error)}. The same command resumes it") from error
+
+
+def describe(error: BaseException) -> str:
     """A user's exception in one line that is safe to store."""
     place = traceback.extract_tb(error.__traceback__)[-1]
     return redact(f"{type(error).__name__}: {error} ({Path(place.filename).name}, line {place.lineno})")

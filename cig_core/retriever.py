@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from cig_core.data.preprocessing import Preprocessing
-from cig_core.errors import NoDirectionError
+from cig_core.errors import NoDirectionError, QueryError
 
 
 class Retriever(Protocol):
@@ -80,11 +80,25 @@ class BoundQuery:
     approximation: str = ""  # how the gradient of h differs from the true one
     pseudo_target: Tensor | None = None  # for the report
     notice: str = ""
+    dimension: int | None = None  # the gallery's, once that is known
+
+    def for_gallery_of(self, dimension: int) -> "BoundQuery":
+        """The same query, which now fails if one of its vectors does not fit the gallery's."""
+        fitted = replace(self, dimension=dimension)
+        for what, vector in (("the text vector", self.w), ("the guide", self.guide)):
+            if vector is not None:
+                fitted._require_fit(vector, what)
+        return fitted
+
+    def _require_fit(self, vectors: Tensor, what: str) -> Tensor:
+        if self.dimension not in (None, vectors.shape[-1]):
+            raise QueryError(f"{what} has dimension {vectors.shape[-1]}, but the gallery's have {self.dimension}")
+        return vectors
 
     def embed(self, images: Tensor, generators: Generators) -> Tensor:
         """Unit h of each image. A sample that is not a direction fails the query: dropping it would bias the mean."""
         assert self.h is not None
-        return unit(self.h(images, generators), "a query embedding")
+        return unit(self._require_fit(self.h(images, generators), "a query embedding"), "a query embedding")
 
     def vectors(self, images: Tensor, generators: Generators | None = None) -> Tensor:
         """unit h + w. Without generators, this is the plain retriever."""
@@ -114,6 +128,7 @@ class Model(ABC):
     pixels: str = "float"  # what the retriever accepts; see cig_core.data.pixels
     uses_text: bool = True
     thread_safe: bool = False  # h may run in several threads at once
+    may_change: bool = True  # it runs the user's code or calls a service, so it may not stay one function
 
     @abstractmethod
     def preprocess(self, image: Image.Image) -> Tensor: ...

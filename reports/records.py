@@ -204,6 +204,14 @@ class StudentRecord(Record):
     summary: str  # how well it matched its teacher on pictures held out of training
 
 
+class Fingerprint(Record):
+    """A retriever's answers for fixed pictures. They reveal changes that no hash can."""
+
+    batch_size: int
+    random: bool
+    answers: dict[str, list[list[float]]]  # by picture: one short point or, for a random retriever, a sample of them
+
+
 class Provenance(Record):
     started: str
     retriever: str  # in words
@@ -221,7 +229,8 @@ class Provenance(Record):
     budgets: tuple[float, ...]  # the attacks' ℓ2 grid
     repeatable: bool = True  # the seed fixes the retriever's results
     probe_texts: tuple[str, ...] = ()
-    probe: tuple[float, ...] = ()  # answers for fixed pictures and those texts; they reveal changes that no hash can
+    probe: tuple[float, ...] = ()  # what older runs have in place of a fingerprint
+    fingerprint: Fingerprint | None = None
     notices: tuple[str, ...] = ()
     method_properties: tuple[MethodRecord, ...] = _METHODS_OF_VERSION_1
     headline_method: str | None = None  # fixed before sampling; None: the stop method, or else the first of `methods`
@@ -245,6 +254,7 @@ class Run:
     provenance: Provenance
     results: list[QueryResult]
     blob: Callable[[str], bytes | None] = lambda name: None
+    changed: str | None = None  # why the retriever may not have been one function throughout; it voids the run
 
     @cached_property
     def options(self) -> RunOptions:
@@ -266,7 +276,7 @@ class Run:
 
     @property
     def complete(self) -> bool:
-        return not self.missing and not self.failed
+        return not self.missing and not self.failed and not self.changed
 
     @property
     def contradictions(self) -> list[AttackRecord]:
@@ -281,7 +291,7 @@ class Run:
             "format_version": FORMAT_VERSION,
             "complete": self.complete,
             "settings": self.settings,
-            "provenance": self.provenance.model_dump(mode="json", exclude={"probe", "probe_texts"}),
+            "provenance": self.provenance.model_dump(mode="json", exclude={"probe", "probe_texts", "fingerprint"}),
             "queries": [result.query.model_dump(mode="json") for result in self.results],
             **lists,
         }

@@ -41,13 +41,14 @@ class EmbeddingAudit:
         model, job = self.retriever.plain, self.job
         assert isinstance(model, Embedder)
         request, smoothed_request = job.request.to(model.device), job.smoothed_request.to(model.device)
-        query = model.bind(request)
+        dimension = self.gallery.raw.shape[1]
+        query = model.bind(request).for_gallery_of(dimension)
         self.recorder.notice = query.notice
         if query.pseudo_target is not None:
             self.recorder.blobs[pseudo_picture(job.position)] = thumbnails.encode(to_image(query.pseudo_target))
         vector = self._plain(self.retriever.behind_plain_front(query), request.reference)
         if self.retriever.linear_resize is not None:
-            query = self.retriever.bind_smoothed(smoothed_request)
+            query = self.retriever.bind_smoothed(smoothed_request).for_gallery_of(dimension)
         for sigma, offset in product(self.settings.sigma, self.settings.offset):
             smoothing = Smoothing(sigma, offset, conditional=query.conditional or offset == "query")
             self._smoothed(query, smoothed_request.reference, smoothing)

@@ -3,18 +3,20 @@
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from certify.sampling.offsets import text_pool
 from cig_audit.audit.job import Job, RunContext
 from cig_audit.config.settings import Settings
 from cig_audit.prepare import preflight
+from cig_audit.prepare.answers import patiently
 from cig_audit.prepare.certifying import headline_method, methods_for
 from cig_audit.prepare.gallery_vectors import gallery_vectors
 from cig_audit.prepare.inputs import Inputs
 from cig_audit.prepare.retriever import AuditedRetriever
 from cig_core.data.gallery import Gallery
 from cig_core.data.task import Query
-from cig_core.errors import InputError, did_you_mean, refuse
+from cig_core.errors import InputError, QueryError, did_you_mean, refuse
 from cig_core.retriever import Embedder, Model, Request
 from reports.records import Provenance
 
@@ -42,6 +44,7 @@ class PreparedRun:
     context: RunContext
     findings: preflight.Findings
     device: str  # the kind on which samples are drawn; the noise depends on it
+    first_references: list[Tensor]  # plain inputs, by which to tell that the retriever has not changed
 
     @classmethod
     def open(cls, settings: Settings, inputs: Inputs) -> "PreparedRun":
@@ -61,7 +64,8 @@ class PreparedRun:
             )
         methods = methods_for(embeds)
         headline = headline_method(settings, methods)
-        findings = preflight.check(retriever, settings, _examples(retriever, inputs), source.gallery)
+        examples = _examples(retriever, inputs)
+        findings = preflight.check(retriever, settings, examples, source.gallery)
         vectors, images = None, source.files or None
         if embeds:
             embedded = gallery_vectors(retriever, source, settings)
@@ -82,7 +86,8 @@ class PreparedRun:
             promoted=promoted,
             index=index,
         )
-        return cls(inputs, retriever, context, findings, "cuda" if far_gpus else retriever.plain.device.type)
+        device = "cuda" if far_gpus else retriever.plain.device.type
+        return cls(inputs, retriever, context, findings, device, [each.plain.reference for each in examples[:2]])
 
     @property
     def settings(self) -> Settings:
@@ -121,9 +126,9 @@ def _examples(retriever: AuditedRetriever, inputs: Inputs) -> list[preflight.Exa
     examples, problems = [], []
     for position in inputs.order[:_PREFLIGHT_QUERIES]:
         try:
-            job = _job(retriever, inputs, position)
-            examples.append(preflight.Example(job.request, job.smoothed_request))
-        except InputError as error:
+            job = patiently(_job)(retriever, inputs, position)
+            examples.append(preflight.Example(job.upload, job.request, job.smoothed_request))
+        except (InputError, QueryError) as error:
             problems.append(str(error))
     refuse(problems)
     return examples

@@ -17,16 +17,19 @@ from certify.methods.method import Method
 from cig_audit.config.settings import RetrieverSettings
 from cig_audit.execute.prepared import TEXT_IGNORED, PreparedRun
 from cig_audit.prepare.certifying import voting_of
-from cig_audit.prepare.probe import probe, same_answers
+from cig_audit.prepare.fingerprint import Probe, take_fingerprint
 from cig_audit.prepare.retriever import AuditedRetriever
+from cig_audit.prepare.unchanged import answers_as_before
 from cig_core.digests import digest, tensor_digest
 from cig_core.models.students import Student
 from reports.records import MethodRecord, Provenance, StudentRecord
 
+_NO_FINGERPRINT = "The retriever answered none of the test pictures, so a change to it could not have been noticed."
 _PACKAGES = ["cig-audit", "torch", "numpy", "scipy", "pillow", "open_clip_torch", "timm", "transformers", "diffusers"]
 
 
 def describe(run: PreparedRun) -> Provenance:
+    """All but the fingerprint, which only a new run needs."""
     settings, model, inputs = run.settings, run.retriever.plain, run.inputs
     index, texts = inputs.source.index, inputs.task.queries[inputs.order[0]].texts
     smoothed_size = run.retriever.smoothed.image_size
@@ -61,9 +64,16 @@ def describe(run: PreparedRun) -> Provenance:
         budgets=settings.budgets,
         repeatable=run.findings.repeatable,
         probe_texts=texts,
-        probe=probe(run.retriever, texts, settings.certificates.sigma[0], run.findings.repeatable),
         notices=(*inputs.task.notices, *run.findings.notices, *_notices(run)),
     )
+
+
+def with_fingerprint(run: PreparedRun, record: Provenance) -> Provenance:
+    sigma, batch_size = run.settings.certificates.sigma[0], run.retriever.batches.size
+    probe = Probe(record.probe_texts, sigma, batch_size, run.findings.random, run.first_references)
+    fingerprint = take_fingerprint(run.retriever, probe)
+    notices = record.notices if fingerprint.answers else (*record.notices, _NO_FINGERPRINT)
+    return record.model_copy(update={"fingerprint": fingerprint, "notices": notices})
 
 
 def _kind_of_weights(settings: RetrieverSettings) -> Literal["named", "demo", "random", "user"]:
@@ -144,11 +154,11 @@ def hardware(device: torch.device) -> str:
     return f"{name}, {torch.get_num_threads()} threads"
 
 
-def content_differences(before: Provenance, now: Provenance, precision: str) -> list[str]:
+def content_differences(before: Provenance, now: Provenance, run: PreparedRun) -> list[str]:
     found = [f"the {name} changed" for name, value in before.hashes.items() if now.hashes.get(name) != value]
     if before.device != now.device:
         found.append(f"the device was {before.device}, and is now {now.device}; they draw different noise")
-    if not found and not same_answers(before.probe, now.probe, precision):
+    if not found and not answers_as_before(run.retriever, run.settings, before, run.first_references):
         found.append("the retriever gives other answers than before, so it has changed")
     return found
 

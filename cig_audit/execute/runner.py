@@ -11,6 +11,7 @@ from cig_audit.config.settings import Settings
 from cig_audit.execute import forecast, provenance
 from cig_audit.execute.illustrator import Illustrator
 from cig_audit.execute.prepared import PreparedRun
+from cig_audit.execute.watch import Watch
 from cig_audit.prepare.inputs import read_inputs
 from cig_audit.progress import Progress, say
 from cig_audit.storage.outputs import write_outputs
@@ -31,16 +32,19 @@ def audit(settings: Settings, report: bool = True) -> None:
         run = PreparedRun.open(settings, inputs)
         record = provenance.describe(run)
         if earlier:
-            found = provenance.content_differences(earlier.provenance, record, settings.retriever.precision)
+            found = provenance.content_differences(earlier.provenance, record, run)
             _refuse_mixing(folder, found + provenance.version_differences(earlier.provenance, record))
             run, record = run.continuing(earlier.provenance), earlier.provenance
+        else:
+            record = provenance.with_fingerprint(run, record)
         for notice in record.notices:
             say(f"Note: {notice}")
         store.begin(settings.stored(), record)
-        finished = store.finished()
+        finished, watch = store.finished(), Watch(run, store, record)
         try:
-            _work_through(run, store, [position for position in inputs.order if position not in finished])
-        except KeyboardInterrupt:
+            _work_through(run, store, watch, [position for position in inputs.order if position not in finished])
+            watch.at_end()
+        except (KeyboardInterrupt, RunError, InputError):  # or the files of an earlier attempt would stand
             with suppress(RunError):
                 write_outputs(read_run(folder), folder)
             raise
@@ -60,7 +64,7 @@ def _refuse_mixing(folder: Path, differences: list[str]) -> None:
         raise InputError(f"{folder} holds another run: {'; '.join(differences)}. Choose another --out")
 
 
-def _work_through(run: PreparedRun, store: Store, todo: list[int]) -> None:
+def _work_through(run: PreparedRun, store: Store, watch: Watch, todo: list[int]) -> None:
     if not todo:
         return say("Every query is already done.")
     seconds = forecast.expected_seconds(run, todo)
@@ -73,6 +77,7 @@ def _work_through(run: PreparedRun, store: Store, todo: list[int]) -> None:
             store.save(result, done.blobs | illustrator.pictures(result))
             if result.query.error:
                 say(f'Query "{result.query.id}" failed: {result.query.error}')
+            watch.after(result.query)
             progress.advance(expected=seconds[result.query.position])
 
         def jobs() -> Iterator[Job]:

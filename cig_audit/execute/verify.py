@@ -35,7 +35,7 @@ def verify(folder: Path, names: Sequence[str], count: int, moved: Mapping[str, A
     inputs = read_inputs(settings.data, settings.retriever.pseudo_targets)
     prepared = PreparedRun.open(settings, inputs).continuing(run.provenance)
     here, precision = provenance.describe(prepared), settings.retriever.precision
-    if differences := provenance.content_differences(run.provenance, here, precision):
+    if differences := provenance.content_differences(run.provenance, here, prepared):
         raise InputError(f"these are not the run's inputs: {'; '.join(differences)}")
     auditor, tolerance = Auditor(prepared.retriever, prepared.context), _TOLERANCE[precision]
     checks = [_queries_agree(run, prepared), *_files_agree(run, folder)]

@@ -47,6 +47,10 @@ class AuditedRetriever:
         resize = linear_resize(plain, smoothed.image_size) if student or settings.resize == "linear" else None
         return cls(plain, smoothed, batches(plain), batches(smoothed), resize, denoiser, student)
 
+    @property
+    def may_change(self) -> bool:
+        return self.plain.may_change or self.denoiser is not None
+
     def front(self, sigma: float, seed: int = 0) -> NoisyFront:
         """The one place where the smoothed side's front is put together."""
         return NoisyFront(

@@ -19,8 +19,8 @@ from cig_audit.config.reading import of_stored_run
 from cig_audit.config.settings import Settings
 from cig_audit.prepare.certifying import offset_search
 from cig_audit.prepare.inputs import read_gallery, read_inputs
-from cig_audit.prepare.probe import probe, same_answers
 from cig_audit.prepare.retriever import AuditedRetriever
+from cig_audit.prepare.unchanged import answers_as_before
 from cig_audit.storage.store import read_run
 from cig_core.data.pictures import read_picture
 from cig_core.errors import InputError
@@ -56,9 +56,8 @@ class SmoothedRetriever:
         if isinstance(self._retriever.plain, Ranker):
             raise InputError("this retriever returns only ranked ids, so it has no query vector")
         audited = self._run.provenance
-        answers = probe(self._retriever, audited.probe_texts, settings.certificates.sigma[0], audited.repeatable)
         same_weights = self._retriever.weights_digest() == audited.hashes["weights"]
-        if not (same_weights and same_answers(audited.probe, answers, settings.retriever.precision)):
+        if not (same_weights and answers_as_before(self._retriever, settings, audited)):
             raise InputError("the retriever has changed since the audit, so the certificates are not about it")
         self._offsets = (
             _TextOffsets(self._run, settings, self._retriever, self._sigma) if self._mode == "text" else None

@@ -3,7 +3,7 @@
 import json
 import os
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +12,11 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from cig_core.errors import InputError, RunError
-from reports.records import FORMAT_VERSION, Provenance, QueryResult, Run
+from reports.records import FORMAT_VERSION, Provenance, QueryRecord, QueryResult, Run
 
 STORE = "run.sqlite"
 _LOCK = ".lock"
+_UNCONFIRMED = "the run ended before its last check that the retriever is unchanged; the same command makes it"
 _SCHEMA = (
     "CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL)",
     "CREATE TABLE results (position INTEGER PRIMARY KEY, failed INTEGER NOT NULL, json TEXT NOT NULL)",
@@ -101,6 +102,20 @@ class Store:
         with self._transaction() as database:
             database.execute("INSERT OR REPLACE INTO results VALUES (?, ?, ?)", row)
             database.executemany("INSERT OR REPLACE INTO blobs VALUES (?, ?)", blobs.items())
+            database.execute("INSERT OR REPLACE INTO meta VALUES ('unconfirmed', '')")
+
+    def confirm(self) -> None:
+        """The retriever was found unchanged after the last result."""
+        with self._transaction() as database:
+            database.execute("DELETE FROM meta WHERE key IN ('unconfirmed', 'changed')")
+
+    def void(self, queries: Iterable[QueryRecord], error: str, reason: str) -> None:
+        """Takes back the results of `queries`, which a resumed run then does again."""
+        failed = [QueryResult(query=query.model_copy(update={"error": error})) for query in queries]
+        with self._transaction() as database:
+            rows = [(result.query.position, result.model_dump_json()) for result in failed]
+            database.executemany("INSERT OR REPLACE INTO results VALUES (?, 1, ?)", rows)
+            database.execute("INSERT OR REPLACE INTO meta VALUES ('changed', ?)", (reason,))
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
@@ -124,7 +139,11 @@ def read_run(folder: Path) -> Run:
         if (header := _header(database)) is None:
             raise InputError(f"{folder} holds a run that never started; run its command again")
         rows = database.execute("SELECT json FROM results ORDER BY position")
-        return Run(folder.resolve().name, *header, [QueryResult.model_validate_json(text) for (text,) in rows], blob)
+        results = [QueryResult.model_validate_json(text) for (text,) in rows]
+        marks = dict(database.execute("SELECT key, value FROM meta WHERE key IN ('changed', 'unconfirmed')"))
+    unconfirmed = "unconfirmed" in marks and len(results) == header.provenance.planned
+    changed = marks.get("changed") or (_UNCONFIRMED if unconfirmed else None)
+    return Run(folder.resolve().name, *header, results, blob, changed)
 
 
 @contextmanager

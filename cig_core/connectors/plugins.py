@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.digests import digest
 from cig_core.errors import InputError, QueryError
-from cig_core.factories import describe, holdings, holdings_digest, make, require_eval_mode
+from cig_core.factories import holdings, holdings_digest, make, require_eval_mode, users_code
 from cig_core.models.composers.base import phrasings
 from cig_core.retriever import BoundQuery, Embedder, Model, Ranker, Request
 
@@ -86,19 +86,20 @@ class Plugin(Model):
         return tensor if tensor.dtype == torch.float64 else tensor.float()
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        try:
+        with users_code("the retriever", self.spec):
             return getattr(self.own, method)(*arguments)
-        except (torch.OutOfMemoryError, InputError):
-            raise
-        except Exception as error:
-            raise QueryError(f"the retriever raised {describe(error)}") from error
 
 
 class EmbeddingPlugin(Plugin, Embedder):
     needed = ("image_size", "embed_gallery", "embed_query")
+    _width = 0  # of the first gallery embeddings
 
     def embed_gallery(self, images: Tensor) -> Tensor:
-        return self._embeddings("embed_gallery", images)
+        embeddings = self._embeddings("embed_gallery", images)
+        self._width = self._width or embeddings.shape[1]
+        if embeddings.shape[1] != self._width:
+            raise QueryError(f"embed_gallery returned dimension {embeddings.shape[1]}, and before that {self._width}")
+        return embeddings
 
     def bind(self, request: Request) -> BoundQuery:
         text = phrasings(request.texts)[0]

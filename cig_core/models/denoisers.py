@@ -31,6 +31,7 @@ class Own:
     """Any module or function of the images, and of `sigma` too if it has a parameter of that name."""
 
     def __init__(self, spec: str, device: torch.device) -> None:
+        self.spec = spec
         self.own, source_digest = factories.make(spec)
         if not callable(self.own):
             raise InputError(f"{spec} made a {type(self.own).__name__}, which cannot be called on images")
@@ -40,12 +41,8 @@ class Own:
         self.digest = digest(source_digest, factories.holdings_digest(self.own))
 
     def __call__(self, images: Tensor, sigma: float) -> Tensor:
-        try:
+        with factories.users_code("the denoiser", self.spec):
             cleaned = self.own(images.clone(), **({"sigma": sigma} if self.takes_sigma else {}))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            raise QueryError(f"the denoiser raised {factories.describe(error)}") from error
         if not isinstance(cleaned, Tensor) or cleaned.shape != images.shape:
             raise QueryError(f"the denoiser must return a tensor of its input's shape, {tuple(images.shape)}")
         return cleaned

@@ -24,6 +24,8 @@ def _voiding(run: Run) -> Iterator[str]:
             "rely on any certificate of this run. Either the retriever is not one fixed function, or cig-audit has a "
             "bug."
         )
+    if run.changed:
+        yield f"Not to be relied on: {run.changed}."
     if run.missing:
         yield (
             f"Incomplete: {run.missing:,} of {run.provenance.planned:,} queries have not been audited. The same "

@@ -11,7 +11,7 @@ TRUNCATED = "The text is longer than the model reads, and was cut."
 
 
 class EncoderModel(Embedder):
-    thread_safe = True
+    thread_safe, may_change = True, False
     preprocessing: Preprocessing
 
     def __init__(self, encoder: Encoder) -> None:

@@ -36,6 +36,7 @@ class Cig(Embedder):
         self.reader = base  # embeds the pseudo-target, which is clean: a student takes the place of `base` alone
         self.frozen, self.through_generator = frozen, through_generator
         self.image_size, self.device, self.pixels = base.image_size, base.device, base.pixels
+        self.may_change = base.may_change
         self.thread_safe, self.preprocessing = base.thread_safe, base.preprocessing
 
     def preprocess(self, image: Image.Image) -> Tensor:

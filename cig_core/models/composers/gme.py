@@ -16,6 +16,8 @@ GALLERY_INSTRUCTION = "You are a helpful assistant."  # the model was trained wi
 
 
 class Gme(Embedder):
+    may_change = False
+
     def __init__(self, name: str, instruction: str, size: int | None, device: torch.device, precision: str) -> None:
         dtype = torch.bfloat16 if precision == "bf16" else torch.float32
         self.network = load_whole(transformers.Qwen2VLForConditionalGeneration, name, dtype).model.to(device)

@@ -9,6 +9,7 @@ import zipfile
 import pytest
 
 import cig_audit
+from cig_audit.config.grouped import options_of
 from cig_audit.config.plans import run_plan
 from cig_audit.config.settings import Settings
 from tests.support.world import ROOT, TOYS, results
@@ -78,7 +79,7 @@ def test_every_setting_is_a_flag_and_is_in_the_manual(cli, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     shown = re.sub(r"\x1b\[[\d;]*m", "", cli("run --help").out)
     manual = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
-    flags = [f"--{name.replace('_', '-')}" for name in Settings.model_fields]
+    flags = [f"--{name.replace('_', '-')}" for name in options_of(Settings)]
     assert [flag for flag in flags if not all(re.search(rf"{flag}(?![\w-])", text) for text in (shown, manual))] == []
 
 

@@ -15,6 +15,7 @@ from cig_audit.execute.provenance import describe
 from cig_audit.prepare.inputs import read_inputs
 from cig_core.demo import FILES
 from cig_core.factories import make
+from tests.support import ramps
 from tests.support.world import TOYS, radii, results
 
 
@@ -112,3 +113,10 @@ def test_a_parcel_holds_a_plugins_neighbours_and_weights_but_not_its_other_files
     moved = parcel.unpack(settings.retriever, there)
     assert moved.retriever == f"{there}{world.root}/mine.py:make"
     assert Path("w.pt").resolve().is_relative_to(there)
+
+
+def test_bad_input_in_mid_query_exits_as_in_one_process(cli, world):
+    ramps.ramp_world(world)
+    flags = world.flags(f"{ramps.FILE}:BadInputInMidQuery"), "--k 1"
+    for ran in (cli("run", *flags), cli("run", *flags, "--ray --ray-workers 1")):
+        assert (ran.code, "this text cannot be audited" in ran.err, "Traceback" in ran.err) == (2, True, False), ran.err

@@ -1,0 +1,157 @@
+"""Every bound needs independent samples, so no row of a batch may depend on another row, or on its own place."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import stats
+from torch import Tensor
+
+from certify.rivals import Floats
+from certify.sampling.noise import Stream
+from cig_audit.prepare.answers import Answerer, distances
+from cig_core.errors import InputError, QueryError
+
+SAME = 1e-4  # between unit vectors computed at one place in batches of one shape
+_CLOSE = 2e-2  # at another place or in another shape, where half precision may round differently
+_FALSE_REFUSAL = 1e-7  # for each test of a random retriever
+_RANDOM_ROWS = 96  # behind such a test
+_FEW, _FEW_LISTS = 3, 16  # rows for the quick tests
+_REPEATS_OF_LISTS = 24
+_SWAPPED_SHARE = 0.1  # of result lists, that rounding may change
+_STREAM = Stream.of("independence")
+
+_MIXES = (
+    "a {kind} depends on the other images in its batch, so samples would not be independent. "
+    "Look for batch statistics, a model in training mode, dynamic quantisation, or one row given back for all"
+)
+_BY_PLACE = (
+    "a {kind} depends on its place in the batch. Return the rows in the images' order, and do not reseed inside the "
+    "retriever"
+)
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    random: bool = False
+    repeatable: bool = True  # the seed fixes its answers
+    checked: bool = True  # False where its answers never differed, so that one row could stand for all unseen
+
+
+class _Dependent(InputError):
+    """A difference that only chance could excuse."""
+
+
+def require_independence(answerer: Answerer, image: Tensor, sigma: float, batch_size: int) -> Behaviour:
+    """Tries batches of `batch_size` different pictures like `image`, in several orders and in other company."""
+    noise = sigma * _STREAM.gaussian(range(2 * batch_size), tuple(image.shape), image.device)
+    try:
+        return _behaviour(answerer, *(_varied(image, batch_size) + noise).split(batch_size))
+    except QueryError:  # one of the odd pictures has no answer, which no real sample need share
+        return _behaviour(answerer, *(image + noise).split(batch_size))
+
+
+def _varied(image: Tensor, count: int) -> Tensor:
+    """The image and its negative, turned and tinted, so that even a coarse retriever tells them apart. Then as many
+    strangers, which are darker, so that they move a batch's statistics."""
+    rng, pictures = _STREAM.generator(), []
+    for index in range(2 * count):
+        base = (1 - image if index % 3 == 2 else image).rot90(index % 4, dims=(1, 2))
+        tint = image.new_tensor(rng.uniform(0.1, 0.9) + rng.uniform(-0.1, 0.1, 3)).view(3, 1, 1)
+        picture = torch.lerp(base, tint, 0.7 * rng.uniform() if index else 0.0)
+        pictures.append(picture if index < count else 0.5 * picture)
+    return torch.stack(pictures)
+
+
+def _behaviour(answerer: Answerer, batch: Tensor, strangers: Tensor) -> Behaviour:
+    few = batch[: _FEW_LISTS if answerer.discrete else _FEW]
+    first = answerer(few)
+    repeatable = bool(distances(first, answerer(few)).max() <= SAME)
+    random = not repeatable or bool(distances(first, answerer(few, seed=1)).max() > SAME)
+    if len(batch) == 1:
+        return Behaviour(random, repeatable)
+    if repeatable:
+        try:
+            _same_in_other_company(answerer, few, strangers, first)
+            if not random:
+                return Behaviour(checked=_same_when_moved(answerer, batch, strangers))
+        except _Dependent:
+            if not _ever_varies(answerer, batch):
+                raise
+            repeatable = False
+    _own_randomness(answerer, batch)
+    _same_distribution_when_moved(answerer, batch, strangers)
+    return Behaviour(random=True, repeatable=repeatable)
+
+
+def _ever_varies(answerer: Answerer, batch: Tensor) -> bool:
+    """A retriever that is random only near a tie can pass for a fixed one on a few pictures."""
+    first = answerer(batch)
+    repeats = range(_REPEATS_OF_LISTS if answerer.discrete else 1)
+    return any(distances(first, answerer(batch)).max() > SAME for _ in repeats)
+
+
+def _same_in_other_company(answerer: Answerer, batch: Tensor, strangers: Tensor, expected: Floats) -> None:
+    """The rows stay in their places, so nothing may differ beyond float32's rounding."""
+    for kept in _halves(len(batch)):
+        mixed = strangers[: len(batch)].clone()
+        mixed[kept] = batch[kept]
+        if _too_many(answerer, distances(expected[kept], answerer(mixed)[kept]) > SAME):
+            raise _Dependent(_MIXES.format(kind=answerer.kind))
+
+
+def _same_when_moved(answerer: Answerer, batch: Tensor, strangers: Tensor) -> bool:
+    """Returns whether the answers differed enough for the test to mean something."""
+    expected, moved = answerer(batch), _moved(answerer, batch, strangers, seed=0)
+    alone = answerer(batch[-1:])
+    spread = max(distances(expected, expected[0]).max(), distances(moved, expected[0]).max())
+    tolerance = np.clip(0.2 * spread, SAME, _CLOSE)
+    if _too_many(answerer, distances(expected, moved) > tolerance):
+        _same_in_other_company(answerer, batch, strangers, expected)
+        raise _Dependent(_BY_PLACE.format(kind=answerer.kind))
+    if not answerer.discrete and distances(expected[-1], alone[0]) > _CLOSE:
+        raise _Dependent(_MIXES.format(kind=answerer.kind))
+    return bool(spread > SAME)
+
+
+def _same_distribution_when_moved(answerer: Answerer, batch: Tensor, strangers: Tensor) -> None:
+    """A row's answer after a move must lie no further from its first answer than a plain repetition does. If rows are
+    independent, the two are exchangeable, so each is the further one half of the time."""
+    further = nearer = 0
+    for attempt in range(-(-_RANDOM_ROWS // len(batch))):
+        first, again = (answerer(batch, seed=(attempt, call)) for call in range(2))
+        excess = distances(first, _moved(answerer, batch, strangers, seed=attempt)) - distances(first, again)
+        further, nearer = further + int((excess > SAME).sum()), nearer + int((excess < -SAME).sum())
+    if stats.binom.sf(further - 1, further + nearer, 0.5) < _FALSE_REFUSAL:
+        raise InputError(_MIXES.format(kind=answerer.kind))
+
+
+def _own_randomness(answerer: Answerer, batch: Tensor) -> None:
+    """Two copies of one image in one call must differ as much as two in different calls."""
+    copies = batch[[0, 0]]
+    answers = [answerer(copies, seed=("copies", call)) for call in range(_RANDOM_ROWS)]
+    within = np.array([distances(pair[0], pair[1]) for pair in answers[::2]])
+    across = np.array([distances(pair[0], other[1]) for pair, other in zip(answers[::2], answers[1::2], strict=True)])
+    nearer, further = int((within < across - SAME).sum()), int((within > across + SAME).sum())
+    if stats.binom.sf(nearer - 1, nearer + further, 0.5) < _FALSE_REFUSAL:
+        raise InputError(f"the {answerer.kind}s of one batch share their randomness; draw it for each image")
+
+
+def _moved(answerer: Answerer, batch: Tensor, strangers: Tensor, seed: int) -> Floats:
+    """Each row's answer at another place, among other pictures."""
+    order, parts = _STREAM.child(seed).generator().permutation(len(batch)), []
+    places = np.roll(order, 1)[np.argsort(order)]  # one cycle, so that no row stays where it was
+    for half, kept in enumerate(_halves(len(batch))):
+        mixed = strangers.clone()
+        mixed[places[kept].tolist()] = batch[kept]
+        parts.append(answerer(mixed, seed=("moved", seed, half))[places[kept]])
+    return np.concatenate(parts)[np.argsort(np.concatenate(_halves(len(batch))))]
+
+
+def _halves(count: int) -> tuple[list[int], list[int]]:
+    return list(range(0, count, 2)), list(range(1, count, 2))
+
+
+def _too_many(answerer: Answerer, differs: np.ndarray) -> bool:
+    allowed = int(_SWAPPED_SHARE * len(differs)) if answerer.discrete else 0
+    return int(differs.sum()) > allowed
