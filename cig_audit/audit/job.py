@@ -23,7 +23,7 @@ class RunContext:
 
     settings: Settings
     methods: tuple[str, ...]
-    headline_method: str  # the one that decides when to stop early
+    default_method: str
     ids: Sequence[str]
     vectors: NDArray[np.float32] | None  # None for a ranking service
     images: Sequence[str] | None  # equal where two items have the same image
@@ -31,6 +31,11 @@ class RunContext:
     differentiable: dict[str, bool]  # by retriever: plain, smoothed
     promoted: int | None
     index: SearchIndex | None = None  # the user's own search, where that is what serves
+
+    @property
+    def headline_method(self) -> str:
+        """The one that decides when to stop early."""
+        return self.settings.certificates.stop_method or self.default_method
 
 
 @dataclass(frozen=True)

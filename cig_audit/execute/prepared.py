@@ -10,7 +10,7 @@ from cig_audit.audit.job import Job, RunContext
 from cig_audit.config.settings import Settings
 from cig_audit.prepare import preflight
 from cig_audit.prepare.answers import patiently
-from cig_audit.prepare.certifying import headline_method, methods_for
+from cig_audit.prepare.certifying import check_stop_method, default_method, methods_for
 from cig_audit.prepare.gallery_vectors import gallery_vectors
 from cig_audit.prepare.inputs import Inputs
 from cig_audit.prepare.retriever import AuditedRetriever
@@ -63,7 +63,7 @@ class PreparedRun:
                 "--planted holds only under our own exact search, not for an approximate index or a service"
             )
         methods = methods_for(embeds)
-        headline = headline_method(settings, methods)
+        check_stop_method(settings.certificates, methods)
         examples = _examples(retriever, inputs)
         findings = preflight.check(retriever, settings, examples, source.gallery)
         vectors, images = None, source.files or None
@@ -77,7 +77,7 @@ class PreparedRun:
         context = RunContext(
             settings=settings,
             methods=methods,
-            headline_method=headline,
+            default_method=default_method(settings, methods),
             ids=source.gallery.ids,
             vectors=vectors,
             images=images,
@@ -95,8 +95,8 @@ class PreparedRun:
 
     def continuing(self, stored: Provenance) -> "PreparedRun":
         """A stored run keeps the methods that it began with."""
-        headline = stored.headline_method or headline_method(self.settings, stored.methods)
-        return replace(self, context=replace(self.context, methods=stored.methods, headline_method=headline))
+        default = stored.headline_method or stored.methods[0]
+        return replace(self, context=replace(self.context, methods=stored.methods, default_method=default))
 
     def attacked(self, position: int) -> bool:
         attacks = self.settings.attacks

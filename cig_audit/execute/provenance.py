@@ -59,7 +59,7 @@ def describe(run: PreparedRun) -> Provenance:
         keeps_reference=inputs.task.keeps_reference,
         methods=run.context.methods,
         method_properties=tuple(_properties(METHODS[name]) for name in run.context.methods),
-        headline_method=run.context.headline_method,
+        headline_method=run.context.default_method,
         serving_index=run.context.index.description if run.context.index else "",
         budgets=settings.budgets,
         repeatable=run.findings.repeatable,

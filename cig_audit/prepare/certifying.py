@@ -41,14 +41,15 @@ def methods_for(has_embeddings: bool) -> tuple[str, ...]:
     return tuple(name for name, method in METHODS.items() if has_embeddings or not method.needs_embeddings)
 
 
-def headline_method(settings: Settings, methods: tuple[str, ...]) -> str:
-    """The method that stops sampling early, and that the report and the gate use unless told otherwise."""
-    if (chosen := settings.certificates.stop_method) is not None:
-        if chosen not in methods:
-            raise InputError(
-                f'--stop-method "{chosen}"{did_you_mean(chosen, methods)}: this retriever has {", ".join(methods)}'
-            )
-        return chosen
+def default_method(settings: Settings, methods: tuple[str, ...]) -> str:
+    """The one that the report and the gate use unless told otherwise."""
     if settings.retriever.hardened or settings.retriever.deployed == "served":
         return next((name for name in methods if METHODS[name].retriever is SERVED), methods[0])
     return methods[0]
+
+
+def check_stop_method(settings: CertificateSettings, methods: tuple[str, ...]) -> None:
+    if (chosen := settings.stop_method) is not None and chosen not in methods:
+        raise InputError(
+            f'--stop-method "{chosen}"{did_you_mean(chosen, methods)}: this retriever has {", ".join(methods)}'
+        )

@@ -51,7 +51,7 @@ def test_the_table_sorts_and_filters(page):
     page.get_by_label("Status").select_option("")
     page.get_by_label("Search").fill("SCRIPT")
     assert column(page, "Query") == HOSTILE[:1]
-    page.get_by_label("NoisyFront").select_option(index=1)
+    page.get_by_label("Smoothing").select_option(index=1)
     assert column(page, "Status") == ["certified\nconditional"]
 
 

@@ -84,9 +84,7 @@ def test_every_setting_is_a_flag_and_is_in_the_manual(cli, monkeypatch):
 
 
 def test_the_public_names():
-    names = (
-        "Certificate RankingService Retriever SmoothedRetriever assert_gate certify_samples figure figure_data results"
-    )
+    names = "Certificate RankingService Retriever SmoothedRetriever assert_gate certify_ranks certify_samples figure figure_data results"
     assert cig_audit.__all__ == names.split()
     assert all(callable(getattr(cig_audit, name)) for name in cig_audit.__all__)
 
