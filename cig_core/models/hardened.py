@@ -30,7 +30,9 @@ _LARGEST_ROUNDING = 1e-3
 class Teacher:
     """The image tower that a student learns from."""
 
-    features: Callable[[Tensor], Tensor]  # the model's own input (B, 3, S, S) -> (B, d), not normalised
+    preprocess: Callable[[Image.Image], Tensor]
+    device: torch.device
+    features: Callable[[Tensor], Tensor]  # (B, 3, S, S) -> (B, d), not normalised
     fingerprint: str  # the same for every composer and precision
     framing: Preprocessing  # which part of a picture it looks at
 
@@ -44,11 +46,13 @@ def teacher_of(model: Model) -> Teacher:
     if isinstance(model, TextOnly):
         raise InputError("the text composer ignores the picture, so it has nothing to harden")
     if isinstance(model, ImageOnly | Inversion):
-        return Teacher(model.encoder.encode_image, _fingerprint(model.encoder), model.preprocessing)
+        encoder = model.encoder
+        return Teacher(model.preprocess, model.device, encoder.encode_image, _fingerprint(encoder), model.preprocessing)
     if isinstance(model, EmbeddingPlugin):
         _require_image_only(model)
         features = partial(_embed_query, model, _PROBE_TEXTS[0])
-        return Teacher(features, model.weights_digest(), Preprocessing(model.image_size))
+        framing = Preprocessing(model.image_size)
+        return Teacher(model.preprocess, model.device, features, model.weights_digest(), framing)
     raise InputError(
         "this retriever has no image embedding for a student to learn. The composers image, sum, inversion and cig "
         "can be hardened, and so can a --retriever with embed_query"
