@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from cig_audit.cli import auditing, judging, retrieval
+from cig_audit.cli import auditing, hardening, judging, retrieval
 from cig_audit.cli.exits import BAD_INPUT, BROKEN
 from cig_audit.cli.strict import StrictCommand
 from cig_audit.progress import say
@@ -24,6 +24,7 @@ for command in (
     auditing.demo,
     auditing.run,
     auditing.report,
+    hardening.harden,
     judging.gate,
     judging.verify,
     retrieval.search,

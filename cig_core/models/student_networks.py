@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,29 +20,40 @@ class Architecture:
     body: Callable[[bool], nn.Sequential]  # given whether to start from published weights; it gives a feature map
     width: int  # that map's channels
     size: int  # the input's side, unless the user chooses another
-    learning_rate: float
+    adam_rate: float
+    muon_rate: float
 
 
-def _resnet(name: str, pretrained: bool) -> nn.Sequential:
+def _convolution(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+
+
+def _resnet18(pretrained: bool) -> nn.Sequential:
     import timm
 
+    name = "resnet18.a1_in1k"
     try:
-        net = timm.create_model(name, pretrained=pretrained)
+        net: Any = timm.create_model(name, pretrained=pretrained)
     except Exception as error:  # timm raises many types for a failed download
         raise InputError(f"could not load {name}, which the student starts from: {error}") from error
-    return nn.Sequential(*list(net.children())[:-2])  # all but the pooling and the classifier
+    # On a small picture the last stage sees 2×2 places, yet holds three quarters of the weights. It is left out.
+    stages = [net.conv1, net.bn1, net.act1, net.maxpool, net.layer1, net.layer2, net.layer3]
+    return nn.Sequential(*stages, *_convolution(256, 768, kernel=1))
 
 
 def _tiny(_: bool) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for inputs, outputs, stride in ((3, 32, 2), (32, 32, 1), (32, 64, 2), (64, 128, 2)):
-        layers += [nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
-    return nn.Sequential(*layers)
+    return nn.Sequential(
+        *_convolution(3, 16, stride=2),
+        *_convolution(16, 32, stride=2),
+        *_convolution(32, 64, stride=2),
+        *_convolution(64, 64),
+        *_convolution(64, 128, kernel=1),
+    )
 
 
 ARCHITECTURES = {
-    "resnet18": Architecture(partial(_resnet, "resnet18.a1_in1k"), width=512, size=64, learning_rate=1.5e-3),
-    "tiny": Architecture(_tiny, width=128, size=32, learning_rate=1e-2),
+    "resnet18": Architecture(_resnet18, width=768, size=64, adam_rate=1.5e-3, muon_rate=0.03),
+    "tiny": Architecture(_tiny, width=128, size=32, adam_rate=1e-2, muon_rate=0.1),
 }
 
 
@@ -52,17 +63,15 @@ class StudentNetwork(nn.Module):
     centre: Tensor  # (d,): the mean of the teacher's unit features
     spread: Tensor  # their mean distance from it
     length: Tensor  # the features' mean length
-    codebook: Tensor  # (codes, d): typical unit features
 
-    def __init__(self, architecture: str, dimension: int, codes: int, pretrained: bool = False) -> None:
+    def __init__(self, architecture: str, dimension: int, pretrained: bool = False) -> None:
         super().__init__()
-        kind = ARCHITECTURES[architecture]
+        self.architecture, kind = architecture, ARCHITECTURES[architecture]
         self.body = kind.body(pretrained).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.head = nn.Sequential(nn.BatchNorm1d(kind.width), nn.Linear(kind.width, dimension + 1))
         self.register_buffer("centre", torch.zeros(dimension))
         self.register_buffer("spread", torch.ones(()))
         self.register_buffer("length", torch.ones(()))
-        self.register_buffer("codebook", torch.zeros(codes, dimension))
 
     def estimate(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The departure (B, d), in units of `spread`, and the logarithm (B,) of the length over the usual one."""
@@ -72,14 +81,12 @@ class StudentNetwork(nn.Module):
             outputs = self.head(pooled) / len(self.centre) ** 0.5
         return outputs[:, :-1], outputs[:, -1]
 
-    def likeness(self, departures: Tensor) -> Tensor:
-        """(B, codes): the cosine between each departure and each code's."""
-        return F.normalize(departures, dim=1) @ F.normalize(self.codebook - self.centre, dim=1).T
+    def direction(self, departures: Tensor) -> Tensor:
+        return F.normalize(self.centre + self.spread * departures, dim=1)
 
     def forward(self, images: Tensor) -> Tensor:
         departures, log_length = self.estimate(images)
-        direction = F.normalize(self.centre + self.spread * departures, dim=1)
-        return direction * self.length * log_length.exp()[:, None]
+        return self.direction(departures) * self.length * log_length.exp()[:, None]
 
     def freeze(self, dtype: torch.dtype) -> "StudentNetwork":
         """Ends training. Each batch norm is folded into the convolution before it, and the body takes `dtype`."""

@@ -15,6 +15,8 @@ from cig_core.digests import digest
 from cig_core.errors import InputError
 from cig_core.models.student_networks import ARCHITECTURES, StudentNetwork
 
+Precision = Literal["float32", "bf16"]
+
 FORMAT_VERSION = 1
 CARD, WEIGHTS = "student.json", "student.safetensors"
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
@@ -25,11 +27,10 @@ class Card(BaseModel):
 
     format_version: int = FORMAT_VERSION
     architecture: str
-    precision: Literal["float32", "bf16"]
+    precision: Precision
     size: int = Field(gt=0, le=4096)
     sigma: float = Field(gt=0)
     dimension: int = Field(gt=0)
-    codes: int = Field(gt=0)
     teacher: str  # its fingerprint
     teacher_name: str
     weights_sha256: str
@@ -74,7 +75,7 @@ def load_student(folder: Path, device: torch.device) -> Student:
         raise InputError(f"{path} is damaged, or belongs to another {CARD}; copy the student's folder again")
     try:
         with torch.random.fork_rng(devices=[]):
-            network = StudentNetwork(card.architecture, card.dimension, card.codes).freeze(DTYPES[card.precision])
+            network = StudentNetwork(card.architecture, card.dimension).freeze(DTYPES[card.precision])
         network.load_state_dict(safetensors.torch.load(weights))
     except (RuntimeError, safetensors.SafetensorError) as error:
         raise InputError(f"{path} does not hold the network that {CARD} describes: {str(error)[:300]}") from error

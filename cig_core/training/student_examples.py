@@ -32,9 +32,9 @@ class ExampleMaker:
     skip: Callable[[str], None]  # told why a picture is left out
 
     def batches_of(self, pictures: Sequence[Picture]) -> Iterator[tuple[int, list[Example]]]:
-        """Goes through `pictures` in order. Each batch tells how many have been read so far, and its examples."""
+        """Goes through `pictures` in order. Each batch tells how many it read, and its examples."""
         return self.batches.map(
-            lambda part: (part.stop, self._examples([pictures[i] for i in part])), range(len(pictures))
+            lambda part: (len(part), self._examples([pictures[i] for i in part])), range(len(pictures))
         )
 
     @torch.no_grad()

@@ -1,0 +1,32 @@
+"""harden."""
+
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cig_audit.cli.exits import resumable
+from cig_audit.cli.flags import with_flags
+from cig_audit.config.hardening import HARDEN_KEYS, HardenSettings, harden_settings
+
+
+@with_flags(HardenSettings, HARDEN_KEYS)
+def harden(
+    config: Annotated[
+        Path | None, typer.Argument(help="An audit.toml, for its retriever and gallery. Flags win over it.")
+    ] = None,
+    **flags: Any,
+) -> None:
+    """Train a small student that reads noisy pictures in your image tower's place, for `run --hardened`.
+
+    It needs no labels. The gallery, the index and the text tower stay as they are.
+    """
+    started, settings = time.monotonic(), harden_settings(config, flags)
+    from cig_audit.execute import harden as hardening
+
+    with resumable():
+        card = hardening.harden(settings, started)
+    typer.echo(card.summary)
+    typer.echo(f"Student: {settings.hardening.out} (σ = {card.sigma:g} at {card.size} pixels, {card.precision})")
+    typer.echo(f"Next, add to `cig-audit run`: --hardened {settings.hardening.out} --serve-samples 64")
