@@ -10,8 +10,8 @@ from certify.sampling.front import NoisyFront
 from certify.sampling.noise import Stream
 from cig_audit.config.settings import SearchSettings
 from cig_audit.prepare.retriever import AuditedRetriever
-from cig_core.models.encoders.shortcuts import cpu_has_bf16
 from cig_core.models.inversion.network import InversionNetwork
+from cig_core.models.kernels import cpu_has_bf16
 from cig_core.retriever import Request
 
 GFLOP_AN_IMAGE = 8.8

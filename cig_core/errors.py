@@ -2,7 +2,8 @@
 
 import difflib
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 _MOST_LISTED = 100
 
@@ -31,6 +32,17 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 def in_brief(error: Exception) -> str:
     """A library's message, which may list every weight of a model, cut to a few lines."""
     return textwrap.shorten(str(error) or type(error).__name__, 500, placeholder=" ...")
+
+
+@contextmanager
+def refusing(problem: str) -> Iterator[None]:
+    """The libraries raise many types for a failed download, a wrong checkpoint or a model of another kind."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{problem}: {in_brief(error)}") from error
 
 
 def refuse(problems: Sequence[str]) -> None:

@@ -1,6 +1,5 @@
-"""From a ModelSpec to a model. Heavy libraries are imported only by the branch that needs them."""
+"""From a ModelSpec to a model. Its loaders are in the registry."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -8,19 +7,17 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from cig_core import registry
 from cig_core.demo import FILES
 from cig_core.errors import InputError
-from cig_core.models.composers.simple import ImageOnly, Sum, TextOnly
 from cig_core.models.encoders import load_encoder
 from cig_core.models.encoders.base import Encoder
-from cig_core.retriever import Embedder, Model
+from cig_core.retriever import Model
 from cig_core.spec import PREPROCESSING_FLAGS, ModelSpec
 
 if TYPE_CHECKING:
     from cig_core.models.generator.pipeline import Pipeline
     from cig_core.models.inversion.inverter import Inverter
-
-_FULL_GRADIENT_STEPS = 8
 
 
 def load_model(spec: ModelSpec) -> Model:
@@ -37,7 +34,8 @@ def choose_device(name: str) -> torch.device:
     if device.type == "cuda":
         if (device.index or 0) >= torch.cuda.device_count():
             raise InputError(f"device {name} was asked for, but torch sees {torch.cuda.device_count()} GPUs")
-        torch.backends.cudnn.allow_tf32 = False  # "float32" must mean it, since precision is part of h
+        torch.backends.cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("highest")  # "float32" must mean it, since precision is part of h
     return device
 
 
@@ -49,18 +47,26 @@ class Parts:
 
     def model(self) -> Model:
         spec = self.spec
-        with_cig = spec.composer in ("cig", "cig-frozen")
-        if spec.retriever:
-            from cig_core.connectors.plugins import load_plugin
-
-            model: Model = load_plugin(spec.retriever, self.device)
+        if spec.composer in registry.kinds("wrapper"):
+            model = registry.loader_of("wrapper", spec.composer)(self, self._retriever(spec.base))
         else:
-            name = spec.base if with_cig else spec.composer or ("sum" if self.encoder.reads_text else "image")
-            model = _COMPOSERS[name](self)
-        if with_cig:
-            model = self._with_cig(model)
+            model = self._retriever(spec.composer)
+        self._refuse_unused_encoder_flags()
         model.pixels = spec.pixels or model.pixels
         return model
+
+    def _retriever(self, composer: str | None) -> Model:
+        if self.spec.retriever:
+            return registry.loader_of("retriever", "plugin")(self.spec.retriever, self.device)
+        if composer is None:
+            composer = "sum" if self.encoder.reads_text or self.encoder.text_problem else "image"
+        return registry.loader_of("composer", composer)(self)
+
+    def _refuse_unused_encoder_flags(self) -> None:
+        given = [name for name in (*PREPROCESSING_FLAGS, "pooling", "onnx_output") if getattr(self.spec, name)]
+        if given and "encoder" not in vars(self):
+            flags = ", ".join(f"--{name.replace('_', '-')}" for name in given)
+            raise InputError(f"{flags} would have no effect, since this retriever does not use an encoder of --model")
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -81,10 +87,10 @@ class Parts:
 
     @cached_property
     def pipeline(self) -> "Pipeline":
-        from cig_core.models.generator.presets import load_pipeline, preset_of
+        from cig_core.models.generator.presets import defaults_of, load_pipeline
 
         spec = self.spec
-        names = spec.prompt_model or preset_of(spec).prompt_models
+        names = spec.prompt_model or defaults_of(spec).prompt_models
         own = {spec.model, f"{spec.model}@{spec.pretrained or 'openai'}"}
         if not spec.prompt_inversion and len(names) == 1 and names[0] in own:
             return load_pipeline(spec, [self.inverter])
@@ -96,17 +102,6 @@ class Parts:
             model, _, weights = name.partition("@")
             inverters.append(_inverter(load_encoder(model, weights or None, self.device, spec.precision), file))
         return load_pipeline(spec, inverters)
-
-    def _with_cig(self, base: Model) -> Model:
-        from cig_core.models.composers.cig import Cig
-
-        if not isinstance(base, Embedder):
-            raise InputError("CIG adds to a query vector, and this retriever returns only ranked ids")
-        spec = self.spec
-        pipeline = None if spec.pseudo_targets else self.pipeline
-        short = pipeline is not None and pipeline.steps <= _FULL_GRADIENT_STEPS
-        through = spec.generator_gradient == "full" or (spec.generator_gradient == "auto" and short)
-        return Cig(base, pipeline, spec.fusion, spec.fusion_weight, spec.composer == "cig-frozen", through)
 
 
 def _apply_preprocessing_flags(spec: ModelSpec, encoder: Encoder) -> None:
@@ -127,32 +122,3 @@ def _inverter(encoder: Encoder, weights: Path) -> "Inverter":
     from cig_core.models.inversion.inverter import Inverter
 
     return Inverter.load(encoder, weights)
-
-
-def _inversion(parts: Parts) -> Model:
-    from cig_core.models.composers.inversion import Inversion
-
-    return Inversion(parts.inverter, parts.spec.inversion)
-
-
-def _gme(parts: Parts) -> Model:
-    from cig_core.models.composers.gme import Gme
-
-    spec = parts.spec
-    return Gme(spec.model, spec.instruction, spec.image_size, parts.device, spec.precision)
-
-
-def _cirevl(parts: Parts) -> Model:
-    from cig_core.models.composers.cirevl import Cirevl
-
-    return Cirevl(parts.encoder, parts.spec.captioner, parts.spec.rewriter)
-
-
-_COMPOSERS: dict[str, Callable[[Parts], Model]] = {
-    "image": lambda parts: ImageOnly(parts.encoder),
-    "text": lambda parts: TextOnly(parts.encoder),
-    "sum": lambda parts: Sum(parts.encoder, parts.spec.text_weight),
-    "inversion": _inversion,
-    "gme": _gme,
-    "cirevl": _cirevl,
-}

@@ -10,9 +10,11 @@ from cig_core.data.model_files import ModelFiles
 
 # What a loader takes, and what it returns:
 #   encoder    EncoderSpec -> Encoder
-#   composer   Parts -> a model that embeds
+#   composer   ComposerParts -> Embedder
+#   wrapper    (ComposerParts, the retriever that it adds to) -> Embedder; it too is chosen by --composer
+#   retriever  (name, device) -> Model
 #   denoiser   (name, device) -> Denoiser
-Role = Literal["encoder", "composer", "denoiser"]
+Role = Literal["encoder", "composer", "wrapper", "retriever", "denoiser"]
 
 
 @dataclass(frozen=True)
@@ -32,16 +34,34 @@ def _is_open_clip(files: ModelFiles) -> bool:
     return built_in or files.name.startswith(("hf-hub:", "local-dir:")) or files.has("open_clip_config.json")
 
 
+def _is_onnx(files: ModelFiles) -> bool:
+    return Path(files.name).suffix.lower() == ".onnx"
+
+
+def _has_file(name: str) -> Callable[[ModelFiles], bool]:
+    return lambda files: files.has(name)
+
+
+def _config_has(key: str) -> Callable[[ModelFiles], bool]:
+    return lambda files: key in files.config("config.json")
+
+
 LOADERS = [
-    Loader("encoder", "onnx", ".encoders.onnx_models:load", lambda files: Path(files.name).suffix.lower() == ".onnx"),
+    Loader("encoder", "onnx", ".encoders.onnx_models:load", _is_onnx),
     Loader("encoder", "open_clip", ".encoders.clip:load", _is_open_clip),
-    Loader(
-        "encoder", "sentence-transformers", ".encoders.sentence_models:load", lambda files: files.has("modules.json")
-    ),
-    Loader("encoder", "timm", ".encoders.timm_models:load", lambda files: files.config_has("architecture")),
-    Loader(
-        "encoder", "transformers", ".encoders.transformers_models:load", lambda files: files.config_has("model_type")
-    ),
+    Loader("encoder", "sentence-transformers", ".encoders.sentence_models:load", _has_file("modules.json")),
+    Loader("encoder", "timm", ".encoders.timm_models:load", _config_has("architecture")),
+    Loader("encoder", "transformers", ".encoders.transformers_models:load", _config_has("model_type")),
+    Loader("composer", "image", ".composers.simple:load_image"),
+    Loader("composer", "text", ".composers.simple:load_text"),
+    Loader("composer", "sum", ".composers.simple:load_sum"),
+    Loader("composer", "inversion", ".composers.inversion:load"),
+    Loader("composer", "gme", ".composers.gme:load"),
+    Loader("composer", "cirevl", ".composers.cirevl:load"),
+    Loader("wrapper", "cig", ".composers.cig:load"),
+    Loader("wrapper", "cig-frozen", ".composers.cig:load"),
+    Loader("retriever", "plugin", "cig_core.connectors.plugins:load_plugin"),
+    Loader("denoiser", "diffusers", ".diffusion_denoiser:load"),
 ]
 
 

@@ -1,13 +1,19 @@
 """Says which retriever to load. It is plain data, so that it can be stored, compared and sent to a worker."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import PositiveFloat, field_validator, model_validator
 
 from cig_core.options import Options, location, option
+from cig_core.registry import kinds
 
-BaseComposer = Literal["image", "text", "sum", "inversion", "gme", "cirevl"]
+if TYPE_CHECKING:
+    BaseComposer = Composer = str
+else:
+    BaseComposer = Literal[*kinds("composer")]
+    Composer = Literal[*kinds("composer"), *kinds("wrapper")]
+
 PREPROCESSING_FLAGS = ("image_mean", "image_std", "image_interpolation", "image_resize_mode", "image_crop_share")
 
 
@@ -21,7 +27,7 @@ class ModelSpec(Options):
         None, "Retriever", "A tag, a checkpoint file, or random. Default: OpenAI's weights."
     )
     image_size: int | None = option(None, "Retriever", "Input side in pixels, if not the model's own.", gt=0, le=4096)
-    composer: Literal[BaseComposer, "cig", "cig-frozen"] | None = option(
+    composer: Composer | None = option(
         None, "Retriever", "How image and text combine. Default: sum, or image for a model with no text tower."
     )
     text_weight: float = option(1.0, "Retriever", "The length of the text vector in the sum composer.", ge=0)

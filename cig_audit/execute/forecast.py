@@ -23,7 +23,7 @@ from cig_audit.execute.prepared import PreparedRun
 from cig_audit.prepare.certifying import voting_of
 from cig_audit.progress import duration
 from cig_core.errors import QueryError
-from cig_core.models.encoders.shortcuts import cpu_has_bf16
+from cig_core.models.kernels import cpu_has_bf16
 from cig_core.retriever import Generators, Ranker
 from reports.numbers import floor
 

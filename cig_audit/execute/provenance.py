@@ -21,6 +21,7 @@ from cig_audit.prepare.fingerprint import Probe, take_fingerprint
 from cig_audit.prepare.retriever import AuditedRetriever
 from cig_audit.prepare.unchanged import answers_as_before
 from cig_core.digests import digest, tensor_digest
+from cig_core.models.kernels import arithmetic_details
 from cig_core.models.students import Student
 from reports.records import MethodRecord, Provenance, StudentRecord
 
@@ -52,7 +53,7 @@ def describe(run: PreparedRun) -> Provenance:
         smoothed_image_size=None if smoothed_size == model.image_size else smoothed_size,
         pixels=model.pixels,
         student=_student(run.retriever.student),
-        model_details=model.details(),
+        model_details=model.details() | arithmetic_details(model.device),
         resize_not_covered=_why_not_covered(run.retriever),
         gallery_size=len(inputs.source.gallery),
         planned=len(inputs.order),

@@ -28,9 +28,10 @@ class ModelFiles:
         path = self._path(file)
         return None if path is None else read_json(path)
 
-    def config_has(self, key: str) -> bool:
-        config = self.json("config.json")
-        return isinstance(config, dict) and key in config
+    def config(self, file: str) -> dict[str, Any]:
+        """Empty where there is no such file, or it holds no JSON object."""
+        config = self.json(file)
+        return config if isinstance(config, dict) else {}
 
     def _path(self, file: str) -> Path | None:
         if not self.is_hub_id:

@@ -41,6 +41,9 @@ class Preprocessing:
         padded = (width + 2 * across, height + 2 * down)
         return self._resized(*padded) == padded
 
+    def details(self) -> dict[str, str]:
+        return {"resize": self.in_words(), "interpolation": self.interpolation.lower()}
+
     def in_words(self) -> str:
         side, size = int(self.size / self.crop_share), f"{self.size} × {self.size}"
         steps = [] if self.pad_ratio is None else [f"pad to a ratio of at most {self.pad_ratio}"]

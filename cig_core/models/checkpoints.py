@@ -86,6 +86,15 @@ def unwrapped(weights: Mapping[str, Tensor]) -> Weights:
     return named
 
 
+def load_diffusers_model(kind: Any, path: str | Path, subfolder: str | None, **options: Any) -> Any:
+    """A frozen model whose weights are exactly its checkpoint's, where diffusers would only warn."""
+    model, info = kind.from_pretrained(
+        path, subfolder=subfolder, dtype=torch.float32, output_loading_info=True, **options
+    )
+    require_exact_fit(Path(path, subfolder or ""), info["missing_keys"], info["unexpected_keys"])
+    return model.eval().requires_grad_(False)
+
+
 def require_exact_fit(source: object, missing: Collection[str], unused: Collection[str]) -> None:
     problems = []
     if missing:

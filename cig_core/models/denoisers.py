@@ -1,15 +1,13 @@
 """Denoisers that stand between the noise and a retriever that was not trained for it. They are part of h."""
 
 import inspect
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
-from cig_core import factories
-from cig_core.data.preprocessing import resized
-from cig_core.digests import digest, module_digest
+from cig_core import factories, registry
+from cig_core.digests import digest
 from cig_core.errors import InputError, QueryError
 
 
@@ -22,9 +20,8 @@ class Denoiser(Protocol):
 
 def load_denoiser(spec: str, device: torch.device) -> Denoiser:
     """`spec` is a factory, as for a retriever, or "diffusers:" and a folder or hub id."""
-    if spec.startswith("diffusers:"):
-        return OneStep.load(spec.removeprefix("diffusers:"), device)
-    return Own(spec, device)
+    loader, name = registry.identify("denoiser", spec)
+    return loader(name, device) if loader else Own(spec, device)
 
 
 class Own:
@@ -46,49 +43,3 @@ class Own:
         if not isinstance(cleaned, Tensor) or cleaned.shape != images.shape:
             raise QueryError(f"the denoiser must return a tensor of its input's shape, {tuple(images.shape)}")
         return cleaned
-
-
-@dataclass(frozen=True)
-class OneStep:
-    """Carlini et al. (2023): treat the noisy image as the diffusion step that has as much noise, and take the model's
-    estimate of the clean image."""
-
-    unet: Any
-    alphas: Tensor  # ᾱ_t
-    prediction: str
-    digest: str
-
-    @classmethod
-    def load(cls, path: str, device: torch.device) -> "OneStep":
-        import diffusers
-
-        diffusers.utils.logging.disable_progress_bar()
-        try:
-            pipeline = diffusers.DDPMPipeline.from_pretrained(path, dtype=torch.float32)
-            alphas, prediction = pipeline.scheduler.alphas_cumprod, pipeline.scheduler.config.prediction_type
-        except Exception as error:  # diffusers raises many types for a failed download or a wrong folder
-            raise InputError(f"could not load {path} as a pixel-space diffusion model: {error}") from error
-        if not isinstance(pipeline.unet, diffusers.UNet2DModel) or pipeline.unet.config.in_channels != 3:
-            raise InputError(f"{path} is not an unconditional diffusion model on RGB pixels")
-        unet = pipeline.unet.eval().requires_grad_(False).to(device)
-        return cls(unet, alphas, prediction, digest(module_digest(unet), alphas.tolist(), prediction))
-
-    def __call__(self, images: Tensor, sigma: float) -> Tensor:
-        size, native = images.shape[-1], self.unet.config.sample_size
-        levels = ((1 - self.alphas) / self.alphas).sqrt()
-        step = int((levels - 2 * sigma).abs().argmin())  # the model's [−1, 1] scale doubles σ
-        signal, noise = float(self.alphas[step].sqrt()), float((1 - self.alphas[step]).sqrt())
-        x_t = signal * (2 * images - 1)
-        if size < native:  # resizing would change the noise that the model expects, so repeat the image instead
-            around = torch.arange(native, device=images.device) % size
-            x_t = x_t[..., around, :][..., around]
-        elif size > native:
-            x_t = resized(x_t, size + -size % 2 ** (len(self.unet.config.block_out_channels) - 1))
-        output = self.unet(x_t, step).sample[:, :3]  # further channels hold a learned variance
-        clean = {
-            "epsilon": (x_t - noise * output) / signal,
-            "v_prediction": signal * x_t - noise * output,
-            "sample": output,
-        }[self.prediction]
-        clean = clean[..., :size, :size] if size < native else resized(clean, size)
-        return (clean.clamp(-1, 1) + 1) / 2

@@ -23,6 +23,16 @@ def cpu_has_bf16() -> bool:
     return offered and (not torch.cpu._is_avx512_supported() or torch.cpu._is_avx512_bf16_supported())
 
 
+def arithmetic_details(device: torch.device) -> dict[str, str]:
+    """Measured, since a driver's variable or a user's own code can turn on TF32 behind our settings."""
+    value, identity = 1 + 2**-20, torch.eye(256, device=device)  # TF32 and bfloat16 round it to 1
+    rows = torch.full((256, 256), value, device=device)
+    products = (rows @ identity, F.conv2d(rows.view(1, 256, 16, 16), identity.view(256, 256, 1, 1)))
+    if all(bool((product.float() == value).all()) for product in products):
+        return {"TF32": "off"} if device.type == "cuda" else {}
+    return {"TF32": "on: float32 products are rounded to fewer bits"}
+
+
 def _onednn(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), weight, bias, "none", [], "")
 

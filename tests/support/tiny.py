@@ -4,6 +4,7 @@ import json
 
 import diffusers
 import open_clip
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -69,6 +70,26 @@ def clip_tokenizer(pad):
     vocabulary = {word: index for word, index in own.encoder.items() if index < END - 1}
     vocabulary |= {"<|startoftext|>": END - 1, "<|endoftext|>": END}
     return transformers.CLIPTokenizer(vocab=vocabulary, merges=list(own.bpe_ranks), pad_token=pad, model_max_length=77)
+
+
+def word_tokenizer(**options):
+    """It tells upper case from lower, and gives no attention mask, as SigLIP 2's does."""
+    words = "<pad> <unk> a photo of two dogs on red sofa is blue </s>".split()
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    inner.post_processor = tokenizers.processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 12)])
+    special = {"pad_token": "<pad>", "unk_token": "<unk>", "eos_token": "</s>", "model_input_names": ["input_ids"]}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special | options)
+
+
+def saved(folder, model, *others):
+    """Saves a transformers model and its processors, and returns the model."""
+    model.eval().requires_grad_(False)
+    for parameter in model.parameters():  # biases and norms start as 0 or 1, which would hide a mistake
+        parameter += 0.1 * torch.randn_like(parameter)
+    for part in (model, *others):
+        part.save_pretrained(folder)
+    return model
 
 
 def diffusion(folder, width, scheduler, pooled=None):

@@ -1,13 +1,37 @@
 """What the composers that stand on one encoder share."""
 
+from typing import TYPE_CHECKING, Protocol
+
+import torch
 from PIL import Image
 from torch import Tensor
 
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.models.encoders.base import Encoder
 from cig_core.retriever import Embedder, unit
+from cig_core.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from cig_core.models.generator.pipeline import Pipeline
+    from cig_core.models.inversion.inverter import Inverter
 
 TRUNCATED = "The text is longer than the model reads, and was cut."
+
+
+class ComposerParts(Protocol):
+    """What a composer's loader may ask for. A part is loaded when it is first asked for."""
+
+    spec: ModelSpec
+    device: torch.device
+
+    @property
+    def encoder(self) -> Encoder: ...
+
+    @property
+    def inverter(self) -> "Inverter": ...
+
+    @property
+    def pipeline(self) -> "Pipeline": ...
 
 
 class EncoderModel(Embedder):
@@ -31,8 +55,7 @@ class EncoderModel(Embedder):
         return self.encoder.digest() + repr(self.preprocessing)
 
     def details(self) -> dict[str, str]:
-        resizing = {"resize": self.preprocessing.in_words(), "interpolation": self.preprocessing.interpolation.lower()}
-        return self.encoder.details() | resizing
+        return self.encoder.details() | self.preprocessing.details()
 
 
 def phrasings(texts: tuple[str, ...]) -> list[str]:

@@ -10,12 +10,14 @@ from torch import Tensor
 from cig_core.data.preprocessing import resized
 from cig_core.digests import digest
 from cig_core.errors import InputError
-from cig_core.models.composers.base import phrasings
+from cig_core.models.composers.base import ComposerParts, phrasings
 from cig_core.models.composers.inversion import Inversion
 from cig_core.models.generator.pipeline import Pipeline
-from cig_core.retriever import BoundQuery, Embedder, Generators, Request, Staged, fixed_generators, unit
+from cig_core.retriever import BoundQuery, Embedder, Generators, Model, Request, Staged, fixed_generators, unit
 
 HELD_CONSTANT = "gradients treat the pseudo-target as a constant"
+
+_FULL_GRADIENT_STEPS = 8
 
 
 class Cig(Embedder):
@@ -41,6 +43,9 @@ class Cig(Embedder):
 
     def preprocess(self, image: Image.Image) -> Tensor:
         return self.base.preprocess(image)
+
+    def details(self) -> dict[str, str]:
+        return self.base.details() | (self.pipeline.details() if self.pipeline else {})
 
     def embed_gallery(self, images: Tensor) -> Tensor:
         return self.base.embed_gallery(images)
@@ -102,3 +107,13 @@ _Part = Callable[[Tensor, Generators], Tensor]
 
 def _composed(query: BoundQuery) -> _Part:
     return lambda images, generators: unit(query.vectors(images, generators))
+
+
+def load(parts: ComposerParts, base: Model) -> Cig:
+    if not isinstance(base, Embedder):
+        raise InputError("CIG adds to a query vector, and this retriever returns only ranked ids")
+    spec = parts.spec
+    pipeline = None if spec.pseudo_targets else parts.pipeline
+    short = pipeline is not None and pipeline.steps <= _FULL_GRADIENT_STEPS
+    through = spec.generator_gradient == "full" or (spec.generator_gradient == "auto" and short)
+    return Cig(base, pipeline, spec.fusion, spec.fusion_weight, spec.composer == "cig-frozen", through)

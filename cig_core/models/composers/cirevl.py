@@ -13,8 +13,8 @@ from torch import Tensor
 
 from cig_core.data.preprocessing import to_image
 from cig_core.digests import digest, module_digest
-from cig_core.errors import InputError
-from cig_core.models.composers.base import EncoderModel, phrasings, text_direction
+from cig_core.errors import InputError, QueryError
+from cig_core.models.composers.base import ComposerParts, EncoderModel, phrasings, text_direction
 from cig_core.models.encoders.base import Encoder
 from cig_core.models.encoders.transformers_models import load_whole
 from cig_core.retriever import BoundQuery, Request
@@ -30,6 +30,12 @@ Edited Description: a brown horse running on a beach
 Image Content: {caption}
 Instruction: {change}
 Edited Description:"""
+_LABEL = re.compile(r"edited description\W*?:[\s*]*([^:\n]*)", re.IGNORECASE)
+_ABOUT_THE_TASK = re.compile(
+    r"^(sure|certainly|okay|ok|alright|absolutely|of course|sorry|here|i|let me|let's|as an ai)\b"
+    r"|\b(description|instruction|image content)\b|:$|[a-z][!?]$",
+    re.IGNORECASE,
+)
 
 
 class Captioner:
@@ -64,23 +70,42 @@ class Rewriter:
 
     def __call__(self, caption: str, change: str) -> str:
         """One at a time, since padding in a batch could tip a greedy choice."""
-        prompt, chat = (
-            _ASK_REWRITE.format(caption=caption, change=" ".join(change.split())),
-            self.tokenizer.chat_template,
-        )
+        prompt = _ASK_REWRITE.format(caption=caption, change=" ".join(change.split()))
+        reply = self.reply(prompt)
+        if description := edited_description(reply):
+            return description
+        # Searching by the change alone would ignore the picture, and so look perfectly robust.
+        raise QueryError(f"the rewriter gave no description, but {reply[:80]!r}; choose another --rewriter")
+
+    def reply(self, prompt: str) -> str:
+        chat = self.tokenizer.chat_template
         if chat:
             prompt = self.tokenizer.apply_chat_template(
-                [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
+                [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False, enable_thinking=False
             )
         inputs = self.tokenizer(prompt, return_tensors="pt", add_special_tokens=not chat).to(self.network.device)
-        tokens = self.network.generate(**inputs, **_GREEDY)[0, inputs["input_ids"].shape[1] * self.continues :]
-        return edited_description(self.tokenizer.decode(tokens, skip_special_tokens=True)) or change
+        tokens = self.network.generate(**inputs, **_GREEDY)[0].tolist()
+        if self.continues:
+            tokens = tokens[inputs["input_ids"].shape[1] :]
+        special = {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        hidden = special - {self.tokenizer.added_tokens_encoder.get(tag) for tag in ("<think>", "</think>")}
+        opened = "<think>" if prompt.rstrip().endswith("<think>") else ""  # some templates open the thought themselves
+        return opened + self.tokenizer.decode([token for token in tokens if token not in hidden])
 
 
 def edited_description(reply: str) -> str:
-    """The labelled line, or else the first, since the prompt ends in that label."""
-    labelled = re.search(r"Edited Description:([^:\n]*)", reply)
-    return (labelled[1] if labelled else reply.strip().partition("\n")[0]).strip()
+    """What follows the label, or else the first line that is not about the task. Empty if there is none."""
+    answer = reply.rpartition("</think>")[2].partition("<think>")[0]
+    # A model that only continues the prompt goes on to make up further examples, after its answer.
+    own_answer = answer.partition("Image Content:")[0]
+    return _description_in(own_answer) or _description_in(answer, labelled_only=True)
+
+
+def _description_in(answer: str, labelled_only: bool = False) -> str:
+    if labelled := _LABEL.search(answer):
+        return labelled[1].strip(' *"')
+    lines = [] if labelled_only else [line.strip(' \t*"`#-') for line in answer.splitlines()]
+    return next((line for line in lines if line and not _ABOUT_THE_TASK.search(line)), "")
 
 
 class Cirevl(EncoderModel):
@@ -109,3 +134,7 @@ class Cirevl(EncoderModel):
             lambda images, _: torch.stack([embedded(caption) for caption in self.captioner(images)]),
             guide=text_direction(self.encoder, request.texts),
         )
+
+
+def load(parts: ComposerParts) -> Cirevl:
+    return Cirevl(parts.encoder, parts.spec.captioner, parts.spec.rewriter)

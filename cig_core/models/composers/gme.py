@@ -8,11 +8,13 @@ from torch import Tensor
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.digests import digest, module_digest
 from cig_core.errors import InputError
-from cig_core.models.composers.base import phrasings
+from cig_core.models.composers.base import ComposerParts, phrasings
 from cig_core.models.encoders.transformers_models import load_whole
 from cig_core.retriever import BoundQuery, Embedder, Request
 
 GALLERY_INSTRUCTION = "You are a helpful assistant."  # the model was trained with this one on gallery items
+
+_POSITIONS = "one-dimensional"
 
 
 class Gme(Embedder):
@@ -24,14 +26,19 @@ class Gme(Embedder):
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         self.processor = transformers.Qwen2VLImageProcessor.from_pretrained(name)
         self.image_size, self.device, self.instruction = size or 224, device, instruction
+        self.preprocessing: Preprocessing = Preprocessing(self.image_size)
         if self.image_size % (cell := self.processor.patch_size * self.processor.merge_size):
             raise InputError(f"{name} needs an --image-size that is a multiple of {cell}")
 
     def preprocess(self, image: Image.Image) -> Tensor:
-        return Preprocessing(self.image_size)(image)
+        return self.preprocessing(image)
 
     def weights_digest(self) -> str:
-        return digest(module_digest(self.network), self.processor.image_mean, self.processor.image_std)
+        return digest(module_digest(self.network), self.processor.image_mean, self.processor.image_std, _POSITIONS)
+
+    def details(self) -> dict[str, str]:
+        own_way = {"preprocessing from": "cig-audit: GME's own code keeps each picture's shape, at a larger size"}
+        return {"library": "transformers", "positions": _POSITIONS} | self.preprocessing.details() | own_way
 
     def embed_gallery(self, images: Tensor) -> Tensor:
         return self._embed(images, GALLERY_INSTRUCTION, "")
@@ -63,12 +70,21 @@ class Gme(Embedder):
             for i, piece in enumerate(pieces)
         )
         tokens = torch.tensor([token for piece in encoded for token in piece], device=self.device).repeat(count, 1)
-        self.network.rope_deltas = None  # it would carry one call's positions into the next
+        # GME's own code hands embeddings to the language model, which then numbers them in one dimension. So it never
+        # sees the three-dimensional positions that Qwen2-VL gives a picture's tokens.
+        positions = torch.arange(tokens.shape[1], device=self.device).expand(3, count, -1)
         pictures = {}
         if images is not None:
             pictures = {
                 "pixel_values": self.patches(images),
                 "image_grid_thw": tokens.new_tensor([[1, side, side]] * count),
-                "mm_token_type_ids": (tokens == self.network.config.image_token_id).int(),
             }
-        return self.network(input_ids=tokens, use_cache=False, **pictures).last_hidden_state[:, -1].float()
+        output = self.network(input_ids=tokens, position_ids=positions, use_cache=False, **pictures)
+        return output.last_hidden_state[:, -1].float()
+
+
+def load(parts: ComposerParts) -> Gme:
+    spec = parts.spec
+    if spec.pretrained:
+        raise InputError(f"{spec.model} carries its own weights; leave out --pretrained")
+    return Gme(spec.model, spec.instruction, spec.image_size, parts.device, spec.precision)

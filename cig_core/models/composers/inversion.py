@@ -7,34 +7,34 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from cig_core.models.composers.base import TRUNCATED, EncoderModel, phrasings, text_direction
+from cig_core.models.composers.base import TRUNCATED, ComposerParts, EncoderModel, phrasings, text_direction
 from cig_core.models.inversion.inverter import Inverter
 from cig_core.models.inversion.prompts import Prompts
 from cig_core.retriever import BoundQuery, Request, Staged, unit
 
 
 @dataclass(frozen=True)
-class Preset:
+class PromptStyle:
     joint: str  # "a photo of <word> <joint> <caption>"
     phrasings: Callable[[tuple[str, ...]], list[str]]
     pad_ratio: float | None = None
 
 
-PRESETS = {
-    "searle": Preset("that", phrasings, pad_ratio=1.25),
-    "lincir": Preset("that", phrasings),
-    "pic2word": Preset(",", lambda texts: [" and ".join(reversed(texts))]),
+STYLES = {
+    "searle": PromptStyle("that", phrasings, pad_ratio=1.25),
+    "lincir": PromptStyle("that", phrasings),
+    "pic2word": PromptStyle(",", lambda texts: [" and ".join(reversed(texts))]),
 }
 
 
 class Inversion(EncoderModel):
-    def __init__(self, inverter: Inverter, preset: str) -> None:
+    def __init__(self, inverter: Inverter, style: str) -> None:
         super().__init__(inverter.encoder)
-        self.inverter, self.preset = inverter, PRESETS[preset]
-        self.preprocessing = replace(self.preprocessing, pad_ratio=self.preset.pad_ratio)
+        self.inverter, self.style = inverter, STYLES[style]
+        self.preprocessing = replace(self.preprocessing, pad_ratio=self.style.pad_ratio)
 
     def prompts(self, texts: tuple[str, ...]) -> list[Prompts]:
-        return [self.inverter.tower.prompts([text], self.preset.joint) for text in self.preset.phrasings(texts)]
+        return [self.inverter.tower.prompts([text], self.style.joint) for text in self.style.phrasings(texts)]
 
     def compose(self, prompts: list[Prompts], words: Tensor) -> Tensor:
         return torch.stack([unit(self.inverter.tower.pooled(prompt, words)) for prompt in prompts]).mean(0)
@@ -49,3 +49,7 @@ class Inversion(EncoderModel):
 
     def weights_digest(self) -> str:
         return self.inverter.digest()
+
+
+def load(parts: ComposerParts) -> Inversion:
+    return Inversion(parts.inverter, parts.spec.inversion)

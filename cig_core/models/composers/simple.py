@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from cig_core.errors import InputError
-from cig_core.models.composers.base import TRUNCATED, EncoderModel, phrasings, text_direction
+from cig_core.models.composers.base import TRUNCATED, ComposerParts, EncoderModel, phrasings, text_direction
 from cig_core.models.encoders.base import Encoder
 from cig_core.retriever import BoundQuery, Request, Staged
 
@@ -21,7 +21,8 @@ class Sum(ImageOnly):
 
     def __init__(self, encoder: Encoder, text_weight: float = 1.0) -> None:
         if not encoder.reads_text:
-            raise InputError("this model has no text tower; use --composer image")
+            problem = encoder.text_problem or "this model has no text tower"
+            raise InputError(f"{problem}; use --composer image to search by the picture alone")
         super().__init__(encoder)
         self.text_weight = text_weight
 
@@ -35,3 +36,15 @@ class Sum(ImageOnly):
 class TextOnly(Sum):
     def bind(self, request: Request) -> BoundQuery:
         return replace(super().bind(request), h=None)
+
+
+def load_image(parts: ComposerParts) -> ImageOnly:
+    return ImageOnly(parts.encoder)
+
+
+def load_sum(parts: ComposerParts) -> Sum:
+    return Sum(parts.encoder, parts.spec.text_weight)
+
+
+def load_text(parts: ComposerParts) -> TextOnly:
+    return TextOnly(parts.encoder)

@@ -14,10 +14,10 @@ from open_clip.transform import PreprocessCfg, image_transform_v2, merge_preproc
 from torch import Tensor
 
 from cig_core.data.preprocessing import Preprocessing
-from cig_core.errors import InputError, did_you_mean
+from cig_core.errors import InputError, did_you_mean, refusing
 from cig_core.models import checkpoints
 from cig_core.models.encoders.base import Encoder, EncoderSpec
-from cig_core.models.encoders.faithfulness import PROBE_TEXT, Embeddings, Reference, refusing, require_faithful
+from cig_core.models.encoders.faithfulness import PROBE_TEXT, Embeddings, Reference, require_faithful
 from cig_core.models.encoders.shortcuts import VisionShortcut
 
 _OPENAIS_MARKS = {"input_resolution", "context_length", "vocab_size"}  # numbers among the weights of its archives
@@ -132,7 +132,8 @@ def _from_file(name: str, path: Path, size: int | None) -> Any:
         with tempfile.TemporaryDirectory() as folder:
             torch.save(weights, plain := Path(folder, "weights.pt"))
             misfit = open_clip.load_checkpoint(model, str(plain), strict=False)
-    checkpoints.require_exact_fit(path, misfit.missing_keys, misfit.unexpected_keys)
+    computed = {key for key, _ in model.named_buffers()}  # TorchScript saves these too, such as the causal mask
+    checkpoints.require_exact_fit(path, misfit.missing_keys, set(misfit.unexpected_keys) - computed)
     return model
 
 

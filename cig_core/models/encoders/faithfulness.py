@@ -3,8 +3,7 @@
 A certificate for a slightly different model would be a false one, so any difference is a refusal.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +12,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from cig_core.errors import InputError, in_brief
+from cig_core.errors import InputError, refusing
 from cig_core.models.encoders.base import Encoder
 
 PROBE_TEXT = "a photo of two dogs on a red sofa"
@@ -45,17 +44,6 @@ def probe_picture(width: int, height: int) -> Image.Image:
     patches = Image.fromarray(generator.integers(192, size=(7, 9, 3), dtype=np.uint8)).resize((width, height))
     grain = generator.integers(64, size=(height, width, 3))
     return Image.fromarray((np.asarray(patches) + grain).clip(0, 255).astype(np.uint8))
-
-
-@contextmanager
-def refusing(problem: str) -> Iterator[None]:
-    """The libraries raise many types for a failed download, a wrong checkpoint or a model of another kind."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"{problem}: {in_brief(error)}") from error
 
 
 @torch.no_grad()

@@ -11,9 +11,8 @@ from google.protobuf.message import Message
 from torch import Tensor, nn
 
 from cig_core.data.preprocessing import Preprocessing
-from cig_core.errors import InputError
+from cig_core.errors import InputError, refusing
 from cig_core.models.encoders.base import Encoder, EncoderSpec
-from cig_core.models.encoders.faithfulness import refusing
 
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 _LARGEST_ROUNDING = 1e-5

@@ -12,7 +12,7 @@ from open_clip import transformer as stock
 from torch import Tensor, nn
 
 from cig_core.models.encoders.blocks import ALL, FIRST, LAST, Block, KeysAndValues, Patches, mlp, quick_gelu_mlp
-from cig_core.models.kernels import Linear, cpu_has_bf16  # noqa: F401
+from cig_core.models.kernels import Linear
 
 
 def _block(block: Any, dtype: torch.dtype) -> Block:

@@ -8,10 +8,10 @@ import torch
 
 from cig_core.data.model_files import ModelFiles
 from cig_core.data.preprocessing import Preprocessing
-from cig_core.errors import InputError
+from cig_core.errors import InputError, refusing
 from cig_core.models import checkpoints
 from cig_core.models.encoders.base import Encoder, EncoderSpec
-from cig_core.models.encoders.faithfulness import Embeddings, Reference, refusing, require_faithful
+from cig_core.models.encoders.faithfulness import Embeddings, Reference, require_faithful
 
 _POOLINGS = {"cls": "token", "mean": "avg", "max": "max"}  # ours, and timm's
 _IN_WORDS = {"token": "the class token", "avg": "the mean of the patches", "max": "the maximum over the patches"}
@@ -52,7 +52,7 @@ def _model(spec: EncoderSpec) -> Any:
         source = f"local-dir:{spec.name}" if files.is_folder else f"hf-hub:{spec.name}"
         if spec.pretrained not in (None, "random"):
             raise InputError(f"{spec.name} carries its own weights; give the architecture as --model timm:NAME")
-        if pooling := (files.json("config.json") or {}).get("global_pool"):  # timm saves this, but does not read it
+        if pooling := files.config("config.json").get("global_pool"):  # timm saves this, but does not read it
             options["global_pool"] = pooling
     if spec.pretrained == "random":
         return timm.create_model(source, num_classes=0, **options)

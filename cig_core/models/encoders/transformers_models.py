@@ -11,11 +11,11 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from cig_core.errors import InputError, in_brief
+from cig_core.errors import InputError, in_brief, refusing
 from cig_core.models.checkpoints import require_exact_fit
 from cig_core.models.encoders import transformers_pooling as poolings
 from cig_core.models.encoders.base import Encoder, EncoderSpec
-from cig_core.models.encoders.faithfulness import PROBE_TEXT, Embeddings, Reference, refusing, require_faithful
+from cig_core.models.encoders.faithfulness import PROBE_TEXT, Embeddings, Reference, require_faithful
 from cig_core.models.encoders.transformers_processors import ImageProcessor
 from cig_core.models.encoders.transformers_shortcuts import vision_shortcut
 

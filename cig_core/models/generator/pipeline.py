@@ -17,6 +17,7 @@ from cig_core.data.preprocessing import resized
 from cig_core.digests import digest, module_digest
 from cig_core.errors import InputError
 from cig_core.models.inversion.inverter import Inverter
+from cig_core.models.inversion.prompts import TextStates
 from cig_core.retriever import Generators
 
 _PIXELS_AT_ONCE = 4 * 512 * 512
@@ -43,11 +44,13 @@ class Pipeline:
         steps: int,
         guidance: float,
         pad: int,
+        zeros_for_empty_prompt: bool = True,
     ) -> None:
         self.device, self.autocast = inverters[0].encoder.device, inverters[0].encoder.autocast
         self.unet, self.vae = (module.eval().requires_grad_(False).to(self.device) for module in (unet, vae))
         self.scheduler, self.inverters = scheduler, inverters
         self.size, self.steps, self.guidance, self.pad = size, steps, guidance, pad
+        self.zeros_for_empty_prompt = zeros_for_empty_prompt
         self.xl = unet.config.addition_embed_type == "text_time"
         widths = [inverter.tower.width for inverter in inverters]
         if sum(widths) != unet.config.cross_attention_dim:
@@ -60,12 +63,19 @@ class Pipeline:
         schedule = {key: value for key, value in self.scheduler.config.items() if not key.startswith("_")}
         return digest(module_digest(self.unet, self.vae), schedule, [each.digest() for each in self.inverters])
 
+    def details(self) -> dict[str, str]:
+        settings = f"{self.steps} steps, guidance {self.guidance:g}, {self.size} × {self.size}"
+        return {"generator": f"{type(self.scheduler).__name__}, {settings}"}
+
     def condition(self, images: Tensor, captions: Sequence[str]) -> Condition:
         """The prompt "a photo of <image> that <caption>", with one caption for all images or one for each."""
         states = []
         for inverter in self.inverters:
             words = inverter.words(resized(images, inverter.encoder.preprocessing.size))
             states.append(inverter.tower.states(inverter.tower.prompts(captions, pad=self.pad), words))
+        return self._joined(states)
+
+    def _joined(self, states: Sequence[TextStates]) -> Condition:
         sequence = torch.cat([state.penultimate if self.xl else state.last for state in states], dim=-1)
         return Condition(sequence, states[-1].pooled)
 
@@ -109,8 +119,8 @@ class Pipeline:
         return self.predict(latents, timestep, condition)
 
     def _blank(self, like: Condition) -> Condition:
-        """What guidance steers away from: zeros for SDXL, the empty prompt for SD."""
-        sequence = torch.zeros_like(like.sequence)
-        if not self.xl:
-            sequence = self.inverters[0].tower.empty(self.pad).last.expand_as(sequence)
-        return Condition(sequence, torch.zeros_like(like.pooled))
+        """What guidance steers away from: the empty prompt, or for most SDXL pipelines, zeros."""
+        if self.xl and self.zeros_for_empty_prompt:
+            return Condition(torch.zeros_like(like.sequence), torch.zeros_like(like.pooled))
+        empty = self._joined([inverter.tower.empty(self.pad) for inverter in self.inverters])
+        return Condition(empty.sequence.expand_as(like.sequence), empty.pooled.expand_as(like.pooled))

@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
-import torch
+import numpy as np
 
+from cig_core.data.model_files import ModelFiles
 from cig_core.demo import FILES
-from cig_core.errors import InputError
+from cig_core.errors import InputError, refusing
+from cig_core.models.checkpoints import load_diffusers_model
 from cig_core.models.generator.pipeline import Pipeline
+from cig_core.models.generator.refusals import require_same_text_encoders, require_supported
 from cig_core.models.inversion.inverter import Inverter
 from cig_core.spec import ModelSpec
 
@@ -19,7 +22,7 @@ _END_TOKEN = 49407
 
 
 @dataclass(frozen=True)
-class Preset:
+class GeneratorDefaults:
     path: str
     prompt_models: tuple[str, ...]
     steps: int
@@ -28,43 +31,67 @@ class Preset:
     largest_size: int = 512  # CIG samples SDXL at 512 too
 
 
-PRESETS = {
-    "sd15": Preset("stable-diffusion-v1-5/stable-diffusion-v1-5", (_L,), 50, 7.5, _END_TOKEN),
-    "sdxl": Preset("stabilityai/stable-diffusion-xl-base-1.0", (_L, _G), 50, 5.0, 0),
-    "sdxl-turbo": Preset("stabilityai/sdxl-turbo", (_L, _G), 1, 0.0, 0),
-    "demo": Preset(str(FILES / "generator"), ("demo",), 4, 0.0, 0),
+DEFAULTS = {
+    "sd15": GeneratorDefaults("stable-diffusion-v1-5/stable-diffusion-v1-5", (_L,), 50, 7.5, _END_TOKEN),
+    "sdxl": GeneratorDefaults("stabilityai/stable-diffusion-xl-base-1.0", (_L, _G), 50, 5.0, 0),
+    "sdxl-turbo": GeneratorDefaults("stabilityai/sdxl-turbo", (_L, _G), 1, 0.0, 0),
+    "demo": GeneratorDefaults(str(FILES / "generator"), ("demo",), 4, 0.0, 0),
 }
 
 
-def preset_of(spec: ModelSpec) -> Preset:
-    return PRESETS[spec.generator or ("demo" if spec.model == "demo" else "sdxl-turbo")]
+def defaults_of(spec: ModelSpec) -> GeneratorDefaults:
+    return DEFAULTS[spec.generator or ("demo" if spec.model == "demo" else "sdxl-turbo")]
 
 
 def load_pipeline(spec: ModelSpec, inverters: Sequence[Inverter]) -> Pipeline:
-    preset = preset_of(spec)
-    path = spec.generator_path or preset.path
+    defaults = defaults_of(spec)
+    files = ModelFiles(spec.generator_path or defaults.path)
     diffusers.utils.logging.disable_progress_bar()
-    unet_source: tuple[Any, str | None] = (path, "unet")
+    unet_source: tuple[str | Path, str | None] = (files.name, "unet")
     if spec.unet:
         if not spec.unet.is_dir():
             raise InputError(f"{spec.unet}: no such folder")
         unet_source = (spec.unet, "unet" if (spec.unet / "unet").is_dir() else None)
-    try:
-        unet = _component(diffusers.UNet2DConditionModel, *unet_source)
-        vae = _component(diffusers.AutoencoderKL, path, "vae")
-        config = diffusers.DDIMScheduler.load_config(path, subfolder="scheduler")
-        scheduler = getattr(diffusers, config["_class_name"]).from_config(config)
-    except Exception as error:  # diffusers raises many types for a failed download or a wrong folder
-        raise InputError(f"could not load the generator {spec.unet or path}: {error}") from error
-    size = min(preset.largest_size, unet.config.sample_size * 2 ** (len(vae.config.block_out_channels) - 1))
-    guidance = preset.guidance if spec.guidance is None else spec.guidance
-    return Pipeline(unet, vae, scheduler, inverters, size, spec.generator_steps or preset.steps, guidance, preset.pad)
-
-
-def _component(kind: Any, path: str | Path, subfolder: str | None) -> Any:
-    model, info = kind.from_pretrained(
-        path, subfolder=subfolder, dtype=torch.float32, use_safetensors=True, output_loading_info=True
+    with refusing(f"could not load the generator {spec.unet or files.name}"):
+        unet = load_diffusers_model(diffusers.UNet2DConditionModel, *unet_source, use_safetensors=True)
+        vae = load_diffusers_model(diffusers.AutoencoderKL, files.name, "vae", use_safetensors=True)
+        require_supported(files, unet, vae)
+        xl = unet.config.addition_embed_type == "text_time"
+        scheduler = _scheduler(files.name, xl)
+        pad = defaults.pad if xl else _own_pad(files, defaults.pad)
+    size = int(np.max(unet.config.sample_size)) * 2 ** (len(vae.config.block_out_channels) - 1)
+    pipeline = Pipeline(
+        unet,
+        vae,
+        scheduler,
+        inverters,
+        size=min(defaults.largest_size, size),
+        steps=spec.generator_steps or defaults.steps,
+        guidance=defaults.guidance if spec.guidance is None else spec.guidance,
+        pad=pad,
+        zeros_for_empty_prompt=files.config("model_index.json").get("force_zeros_for_empty_prompt", True),
     )
-    if info["missing_keys"]:
-        raise ValueError(f"it has no weights for {', '.join(sorted(info['missing_keys'])[:3])}")
-    return model
+    if spec.generator_path:
+        require_same_text_encoders(files, pipeline)
+    return pipeline
+
+
+def _scheduler(path: str, xl: bool) -> Any:
+    """diffusers' StableDiffusionPipeline overrules two of a scheduler's settings, and its SDXL pipeline does not."""
+    config = diffusers.DDIMScheduler.load_config(path, subfolder="scheduler")
+    kind = getattr(diffusers, config["_class_name"])
+    own = kind.from_config(config).config
+    changes: dict[str, Any] = {}
+    if not xl and own.get("clip_sample"):
+        changes["clip_sample"] = False
+    if not xl and "steps_offset" in own and own.get("timestep_spacing", "leading") == "leading":  # or it has no effect
+        changes["steps_offset"] = 1
+    return kind.from_config(config, **changes)
+
+
+def _own_pad(files: ModelFiles, default: int) -> int:
+    if not files.has("tokenizer/tokenizer_config.json"):
+        return default
+    import transformers
+
+    return transformers.CLIPTokenizer.from_pretrained(files.name, subfolder="tokenizer").pad_token_id

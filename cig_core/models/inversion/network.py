@@ -1,13 +1,11 @@
 """The networks that map an image feature to a word embedding, in their published checkpoint layouts."""
 
 from pathlib import Path
-from typing import Any
 
-import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from cig_core.errors import InputError
+from cig_core.errors import InputError, in_brief
+from cig_core.models.checkpoints import read_checkpoint, unwrapped
 
 # The names of the three linear layers, and the activation between them.
 _LAYOUTS: dict[tuple[str, str, str], type[nn.Module]] = {
@@ -36,15 +34,8 @@ class InversionNetwork(nn.Module):
 
 def load_network(path: Path) -> tuple[InversionNetwork, dict[str, Tensor] | None]:
     """The network, and the CLIP weights that Pic2Word's trainer saves beside it, if the file has them."""
-    try:
-        saved: Any = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
-    except FileNotFoundError as error:
-        raise InputError(f"{path}: no such file") from error
-    except Exception as error:  # unpickling raises many types
-        raise InputError(f"{path}: not a checkpoint of plain tensors, the only kind that is safe to load") from error
-    if not isinstance(saved, dict):
-        raise InputError(f"{path}: holds a {type(saved).__name__}, not an inversion network's weights")
-    weights = _unwrapped(saved.get("Phi") or saved.get("state_dict_img2text") or saved)
+    saved = read_checkpoint(path)
+    weights = unwrapped(saved.get("Phi") or saved.get("state_dict_img2text") or saved)
     for names, activation in _LAYOUTS.items():
         if set(weights) != {f"{name}.{kind}" for name in names for kind in ("weight", "bias")}:
             continue
@@ -56,11 +47,7 @@ def load_network(path: Path) -> tuple[InversionNetwork, dict[str, Tensor] | None
         try:
             network.load_state_dict(ours)
         except RuntimeError as error:
-            raise InputError(f"{path}: its layers do not fit one another ({error})") from error
+            raise InputError(f"{path}: its layers do not fit one another ({in_brief(error)})") from error
         clip = saved.get("state_dict") if "state_dict_img2text" in saved else None
-        return network.eval().requires_grad_(False), _unwrapped(clip) if clip else None
+        return network.eval().requires_grad_(False), unwrapped(clip) if clip else None
     raise InputError(f"{path}: not a SEARLE, LinCIR or Pic2Word checkpoint; its keys begin {list(weights)[:4]}")
-
-
-def _unwrapped(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {str(key).removeprefix("module."): value for key, value in weights.items()}

@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import save_file
 
-from cig_core.data.preprocessing import Preprocessing
+from cig_core.data.preprocessing import Preprocessing, to_tensor
 from cig_core.errors import InputError
 from cig_core.models import kernels
 from cig_core.models.composers.simple import Sum, TextOnly
@@ -45,6 +45,16 @@ def test_preprocessing_equals_open_clips(mode, size, rng):
     theirs = open_clip.image_transform(32, is_train=False, mean=(0, 0, 0), std=(1, 1, 1), resize_mode=mode)
     image = photo(rng, *size)
     assert torch.equal(Preprocessing(32, mode)(image), theirs(image))
+
+
+@pytest.mark.parametrize("size", [(40, 47), (51, 40), (41, 47), (40, 40), (36, 36)])
+@pytest.mark.parametrize("mode", ["shortest", "squash"])
+def test_the_view_is_what_transformers_crop_shows_where_nothing_is_resampled(mode, size, rng):
+    preprocessing = Preprocessing(32, mode, crop_share=0.8, crop_rounds_down=True, by_torchvision=True)
+    image = Image.fromarray(rng.integers(256, size=(size[1], size[0], 3), dtype=np.uint8))
+    unscaled = (min(size) if mode == "shortest" else max(size)) == min(size) == 40
+    assert preprocessing.only_crops(*size) == unscaled
+    assert torch.equal(preprocessing(image), to_tensor(image.crop(preprocessing.view(*size)))) == unscaled
 
 
 def test_targetpad_pads_long_images_only():
@@ -123,23 +133,11 @@ def test_sum_and_text_only(tmp_path):
     assert TextOnly(encoder).bind(request).h is None
 
 
-def test_a_transformers_classifier_gives_its_class_token_not_a_random_pooler(tmp_path):
-    config = transformers.ViTConfig(
-        hidden_size=8, num_hidden_layers=1, num_attention_heads=2, image_size=16, patch_size=8
-    )
-    model = transformers.ViTForImageClassification(config).eval()
-    model.save_pretrained(tmp_path)
-    transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(tmp_path)
-    images = torch.rand(2, 3, 16, 16)
-    expected = model.vit(2 * images - 1).last_hidden_state[:, 0]
-    torch.testing.assert_close(load_encoder(str(tmp_path), None, CPU).encode_image(images), expected)
-
-
 def test_published_dinov2(rng):
     encoder, image = published("facebook/dinov2-small"), photo(rng)
     inputs = transformers.AutoImageProcessor.from_pretrained("facebook/dinov2-small")(image, return_tensors="pt")
     expected = transformers.AutoModel.from_pretrained("facebook/dinov2-small")(**inputs).pooler_output
-    assert torch.cosine_similarity(encoder.encode_image(encoder.preprocessing(image)[None]), expected) > 0.995
+    torch.testing.assert_close(encoder.encode_image(encoder.preprocessing(image)[None]), expected, atol=1e-3, rtol=0)
 
 
 def test_published_timm_resnet(rng):

@@ -1,5 +1,8 @@
 """Our conditioning and denoising loop against diffusers' pipelines, and CIG on top of them."""
 
+import json
+import shutil
+
 import diffusers
 import numpy as np
 import open_clip
@@ -20,18 +23,18 @@ IMAGES = torch.rand(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 REQUEST = Request(("is red",), IMAGES[0])
 
 
-def sd(folder):
+def sd(folder, scheduler=None, pad="<|endoftext|>"):
     tower = tiny.clip(folder / "l", quick_gelu=True)
-    parts = tiny.diffusion(folder, 16, diffusers.PNDMScheduler(skip_prk_steps=True, steps_offset=1))
+    parts = tiny.diffusion(folder, 16, scheduler or diffusers.PNDMScheduler(skip_prk_steps=True, steps_offset=1))
     text = {
         "text_encoder": tiny.as_transformers(tower, True, transformers.CLIPTextModel),
-        "tokenizer": tiny.clip_tokenizer("<|endoftext|>"),
+        "tokenizer": tiny.clip_tokenizer(pad),
     }
     unused = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
     return ["l"], diffusers.StableDiffusionPipeline(**parts, **text, **unused)
 
 
-def sdxl(folder, scheduler):
+def sdxl(folder, scheduler, **options):
     first, second = tiny.clip(folder / "l", quick_gelu=True), tiny.clip(folder / "g", width=24, dimension=10)
     return ["l", "g"], diffusers.StableDiffusionXLPipeline(
         text_encoder=tiny.as_transformers(first, True, transformers.CLIPTextModel),
@@ -39,8 +42,19 @@ def sdxl(folder, scheduler):
         tokenizer=(tokenizer := tiny.clip_tokenizer("!")),  # id 0
         tokenizer_2=tokenizer,
         add_watermarker=False,
+        **options,
         **tiny.diffusion(folder, 40, scheduler, pooled=10),
     )
+
+
+def save_text_side(pipeline, folder):
+    """The scheduler stays as it was saved, before the pipeline overruled it."""
+    pipeline.save_config(folder)
+    for name in ("text_encoder", "text_encoder_2"):
+        if name in pipeline.components:
+            pipeline.components[name].save_pretrained(folder / name)
+    if pipeline.tokenizer.pad_token == "!":
+        pipeline.tokenizer.save_pretrained(folder / "tokenizer")
 
 
 def spec(folder, towers=("l",), **options):
@@ -61,6 +75,8 @@ def spec(folder, towers=("l",), **options):
     ("name", "steps", "guidance", "make"),
     [
         ("sd15", 4, 7.5, sd),
+        ("sd15", 2, 7.5, lambda folder: sd(folder, diffusers.DDIMScheduler(clip_sample=True, steps_offset=0), "!")),
+        ("sdxl", 2, 5.0, lambda folder: sdxl(folder, diffusers.DDIMScheduler(), force_zeros_for_empty_prompt=False)),
         ("sdxl", 3, 5.0, lambda folder: sdxl(folder, diffusers.EulerDiscreteScheduler())),
         (
             "sdxl-turbo",
@@ -70,8 +86,10 @@ def spec(folder, towers=("l",), **options):
         ),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The configuration file of this scheduler")
 def test_conditioning_and_pictures_equal_diffusers_own(tmp_path, name, steps, guidance, make):
     towers, theirs = make(tmp_path)
+    save_text_side(theirs, tmp_path)
     ours = Parts(spec(tmp_path, towers, generator=name, generator_steps=steps)).pipeline
     for inverter in ours.inverters:
         dog = inverter.encoder.model.token_embedding(open_clip.tokenize("dog")[:, 1])
@@ -100,6 +118,35 @@ def folder(tmp_path_factory):
     tiny.clip((folder := tmp_path_factory.mktemp("sd")) / "l")
     tiny.diffusion(folder, 16, diffusers.DDIMScheduler())
     return folder
+
+
+def test_a_generator_with_a_text_encoder_of_its_own_is_refused(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    tuned = tiny.as_transformers(Parts(spec(tmp_path)).encoder.model, False, transformers.CLIPTextModel)
+    tuned.half().save_pretrained(tmp_path / "text_encoder")
+    assert Parts(spec(tmp_path)).pipeline.steps == 2  # the same tower, rounded
+    tuned.encoder.layers[0].mlp.fc1.weight.data *= 1.5
+    tuned.save_pretrained(tmp_path / "text_encoder")
+    with pytest.raises(InputError, match="its own text_encoder/"):
+        Parts(spec(tmp_path)).model()
+
+
+@pytest.mark.parametrize(
+    ("part", "changes", "named"),
+    [
+        ("unet", {"time_cond_proj_dim": 8}, "LCM"),
+        ("unet", {"in_channels": 9}, "a mask or a picture"),
+        ("unet", {"num_class_embeds": 3}, "a class"),
+        ("unet", {"sample_size": [8, 4]}, "sample_size"),
+        ("vae", {"latents_mean": [1] * 4, "latents_std": [2] * 4}, "latents_mean"),
+    ],
+)
+def test_generators_that_diffusers_runs_otherwise_are_refused(folder, tmp_path, part, changes, named):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    config = json.loads((folder / part / "config.json").read_text()) | changes
+    getattr(diffusers, config["_class_name"]).from_config(config).save_pretrained(tmp_path / part)
+    with pytest.raises(InputError, match=named):
+        Parts(spec(tmp_path)).model()
 
 
 @pytest.mark.parametrize("composer", ["cig", "cig-frozen"])

@@ -9,7 +9,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from cig_core.data.preprocessing import to_tensor
 from cig_core.demo import FILES
-from cig_core.errors import InputError
+from cig_core.errors import InputError, QueryError
 from cig_core.loading import load_model
 from cig_core.models.composers.cirevl import Rewriter, edited_description
 from cig_core.retriever import Request
@@ -50,7 +50,8 @@ def qwen(tmp_path_factory):
     return folder
 
 
-def test_gme_equals_transformers_own_processor_and_model(qwen, rng):
+def test_gme_numbers_its_tokens_in_one_dimension_as_its_own_code_does(qwen, rng):
+    """That code puts the picture's embeddings among the words', and calls the language model on them."""
     model = load_model(
         ModelSpec(composer="gme", model=str(qwen), image_size=84, precision="float32", instruction="Find.")
     )
@@ -62,8 +63,11 @@ def test_gme_equals_transformers_own_processor_and_model(qwen, rng):
     inputs = transformers.AutoProcessor.from_pretrained(qwen)(images=pictures, text=[prompt] * 2, return_tensors="pt")
     images = torch.stack([to_tensor(picture) for picture in pictures])
     torch.testing.assert_close(model.patches(images), inputs["pixel_values"])
-    whole = transformers.Qwen2VLForConditionalGeneration.from_pretrained(qwen)
-    expected = torch.nn.functional.normalize(whole(**inputs, output_hidden_states=True).hidden_states[-1][:, -1])
+    whole = transformers.Qwen2VLForConditionalGeneration.from_pretrained(qwen).requires_grad_(False).model
+    embeddings = whole.language_model.embed_tokens(inputs["input_ids"])
+    seen = whole.visual(inputs["pixel_values"], grid_thw=inputs["image_grid_thw"]).pooler_output
+    embeddings[inputs["input_ids"] == whole.config.image_token_id] = seen
+    expected = torch.nn.functional.normalize(whole.language_model(inputs_embeds=embeddings).last_hidden_state[:, -1])
     torch.testing.assert_close(model.bind(Request(("is red",), images[0])).vectors(images), expected)
 
 
@@ -143,10 +147,38 @@ def test_cirevl_searches_by_the_rewritten_caption(blip, language_model):
         (" a red car\nImage", "a red car"),
         ("Edited Description: a: b", "a"),
         ("", ""),
+        ("<think>\nThe car is blue.\nEdited Description: a car?\n</think>\n\na red car", "a red car"),
+        ("The car is blue.\n</think>\na red car", "a red car"),
+        ("<think>\nThe car is blue, so", ""),
+        ("Here is the new text:\n\na red car", "a red car"),
+        ("Happy to help!\na red car", "a red car"),
+        ("Sure, here is the edited description: a red car", "a red car"),
+        ("**Edited Description:**\na red car", "a red car"),
+        ("Certainly.", ""),
+        ("I cannot see any picture.", ""),
+        (" a red car\n\nImage Content: a cat\nInstruction: sleeps\nEdited Description: a sleeping cat", "a red car"),
+        ("Image Content: a car\nInstruction: is red\nEdited Description: a red car", "a red car"),
     ],
 )
 def test_reading_the_language_models_reply(reply, text):
     assert edited_description(reply) == text
+
+
+@pytest.mark.parametrize(("template_ends", "reply"), [("", "<think>The car"), ("<think>\n", "The car"), ("", "")])
+def test_a_rewriter_that_never_describes_fails_the_query(language_model, template_ends, reply):
+    rewriter = Rewriter(str(language_model), torch.device("cpu"), torch.float32)
+    rewriter.tokenizer.add_tokens(["<think>", "</think>"], special_tokens=True)
+    rewriter.tokenizer.chat_template += template_ends
+
+    def answering(text):
+        tokens = torch.tensor([rewriter.tokenizer.encode(text + "<|im_end|>")])
+        return lambda input_ids, **_: torch.cat([input_ids, tokens], dim=1)
+
+    rewriter.network.generate = answering(reply)
+    with pytest.raises(QueryError, match="gave no description"):
+        rewriter("a car", "is red")
+    rewriter.network.generate = answering(reply + "</think>a red car")
+    assert rewriter("a car", "is red") == "a red car"
 
 
 def test_a_published_instruction_model_applies_the_change():

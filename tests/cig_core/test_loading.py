@@ -1,0 +1,61 @@
+"""The table of loaders, and what loading settles for every kind of model."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from cig_core import registry
+from cig_core.errors import InputError
+from cig_core.loading import load_model
+from cig_core.models import kernels
+from cig_core.spec import ModelSpec
+from tests.support.world import TOYS
+
+NEW_LOADER = """
+import torch
+from cig_core.data.preprocessing import Preprocessing
+from cig_core.models.encoders.base import Encoder
+
+def load(spec):
+    network = torch.nn.Flatten()
+    return Encoder(network, network, Preprocessing(int(spec.name)), [0.5], [2.0], spec.device, spec.precision)
+"""
+
+
+def test_a_new_loader_is_one_file_and_one_line(tmp_path, monkeypatch):
+    (tmp_path / "raw_pixels.py").write_text(NEW_LOADER)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(registry, "LOADERS", [*registry.LOADERS, registry.Loader("encoder", "raw", "raw_pixels:load")])
+    model = load_model(ModelSpec(model="raw:4"))
+    assert torch.equal(model.embed_gallery(torch.ones(1, 3, 4, 4)), torch.full((1, 48), 0.25))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"retriever": f"{TOYS}:linear", "image_mean": [0.5]},
+        {"model": "demo", "pooling": "mean"},
+        {"model": "demo", "onnx_output": "embedding"},
+    ],
+)
+def test_a_flag_that_would_do_nothing_is_refused(options):
+    with pytest.raises(InputError, match=f"--{list(options)[1].replace('_', '-')}"):
+        load_model(ModelSpec(**options))
+
+
+def test_float32_is_not_tf32_whatever_the_environment_asks():
+    code = (
+        "import torch, cig_core.loading; print(torch.backends.cuda.matmul.allow_tf32);"
+        "cig_core.loading.choose_device('auto'); print(torch.backends.cuda.matmul.allow_tf32)"
+    )
+    environment = os.environ | {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "1"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment).split() == [b"True", b"False"]
+
+
+def test_products_that_are_rounded_all_the_same_are_recorded():
+    assert kernels.arithmetic_details(torch.device("cpu")) == {}
+    with torch.autocast("cpu"):
+        assert kernels.arithmetic_details(torch.device("cpu"))["TF32"].startswith("on")
