@@ -128,7 +128,7 @@ def test_cirevl_takes_the_black_box_path(request, cli, language_model, tmp_path,
     assert ran.code == 0, ran.err
     assert "has no gradients" in ran.err
     assert results(tmp_path)["provenance"]["pixels"] == "8bit"
-    assert len(final(results(tmp_path))) == 4
+    assert len(final(results(tmp_path))) == 5
 
 
 def test_cirevl_searches_by_the_rewritten_caption(blip, language_model):

@@ -65,7 +65,7 @@ def test_a_dynamically_quantised_graph_runs_one_picture_at_a_time(tmp_path, weig
     alone = np.concatenate([session.run(None, {"pixels": image[None].numpy()})[0] for image in IMAGES])
     assert not np.allclose(session.run(None, {"pixels": IMAGES.numpy()})[0], alone, atol=1e-3)
     assert np.array_equal(load_encoder(str(file), None, CPU).encode_image(IMAGES), alone)
-    ran = cli("run --model", file, world.flags()[:6], "--n 20 --subset 1 --attack 0 --batch-size 1")
+    ran = cli("run --model", file, world.flags()[:6], "--n 20 --subset 1 --attack none --batch-size 1")
     assert ran.code == 0, ran.err
     assert "one picture at a time" in world.results()["provenance"]["model_details"]["batches"]
 

@@ -110,7 +110,7 @@ def test_any_models_large_products_and_their_gradient_can_run_on_onednn():
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_siglip_is_cigs_base_and_the_results_say_what_was_used(two_towers, cli, tmp_path, gpu, device):
     data = ["--gallery", FILES / "gallery", "--queries", FILES / "queries.csv", "--out", tmp_path]
-    flags = f"--composer cig --base sum --generator demo --n 10 --subset 1 --attack 0 --device {device}"
+    flags = f"--composer cig --base sum --generator demo --n 10 --subset 1 --attack none --device {device}"
     ran = cli("run --model", two_towers["siglip"][0], flags, data)
     assert ran.code == 0, ran.err
     details = results(tmp_path)["provenance"]["model_details"]
