@@ -1,9 +1,10 @@
 """The served retriever: m noisy copies are each searched by themselves, and vote for their j best items."""
 
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from math import ceil
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from scipy.special import betainccinv
@@ -11,8 +12,11 @@ from torch import Tensor
 
 from certify.sampling.front import NoisyFront
 from certify.sampling.noise import Stream
-from certify.search import CopySearch, Lists
+from certify.search import CopySearch, EmbeddingSearch, Lists
 from cig_core.errors import NoDirectionError
+from cig_core.retriever import Generators
+
+T = TypeVar("T")
 
 
 class Result(NamedTuple):
@@ -48,16 +52,27 @@ class Voting:
     def lists(self, front: NoisyFront, search: CopySearch, x: Tensor, stream: Stream) -> Lists:
         """One request's m lists. A copy whose embedding is NaN or zero has an empty one, and is not drawn again:
         failing the request would let an attacker aim at the NaN."""
+        if not isinstance(search, EmbeddingSearch) or search.query.h is None:
+            return [ranked or [] for ranked in self._each_copy(search, front, x, stream)]
+        embeddings = self._each_copy(search.query.embed, front, x, stream)
+        usable = [h for h in embeddings if h is not None]
+        found = iter(search.of_embeddings(torch.stack(usable)) if usable else ())  # in one round trip to an index
+        return [[] if h is None else next(found) for h in embeddings]
 
-        def search_part(part: range) -> Lists:
+    def _each_copy(
+        self, work: Callable[[Tensor, Generators], Iterable[T]], front: NoisyFront, x: Tensor, stream: Stream
+    ) -> list[T | None]:
+        """What `work` gives for each copy, or None for one that has no direction."""
+
+        def on_part(part: range) -> list[T | None]:
             try:
-                return search(*front.copies(x, stream, part))
+                return list(work(*front.copies(x, stream, part)))
             except NoDirectionError:
                 if len(part) == 1:
-                    return [[]]
-                return [ranked for index in part for ranked in search_part(range(index, index + 1))]
+                    return [None]
+                return [each for index in part for each in on_part(range(index, index + 1))]
 
-        return [ranked for lists in front.batches.map_in_lanes(search_part, range(self.samples)) for ranked in lists]
+        return [each for part in front.batches.map_in_lanes(on_part, range(self.samples)) for each in part]
 
     def tally(self, lists: Lists, k: int) -> list[Result]:
         """The K items with the most votes. The copies' deeper ranks break ties, and fill the list."""

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from certify.certificate import Certificate, certify_ranks, certify_samples
     from cig_audit.api import assert_gate, figure, figure_data, results
+    from cig_audit.serve.served import ServedRetriever
     from cig_audit.serve.smoothed import SmoothedRetriever
     from cig_core.retriever import RankingService, Retriever
 
@@ -19,6 +20,7 @@ __all__ = [
     "Certificate",
     "RankingService",
     "Retriever",
+    "ServedRetriever",
     "SmoothedRetriever",
     "assert_gate",
     "certify_ranks",
@@ -31,6 +33,7 @@ __all__ = [
 _HOMES = {
     "certify.certificate": ("Certificate", "certify_ranks", "certify_samples"),
     "cig_core.retriever": ("Retriever", "RankingService"),
+    "cig_audit.serve.served": ("ServedRetriever",),
     "cig_audit.serve.smoothed": ("SmoothedRetriever",),
     "cig_audit.api": ("assert_gate", "figure", "figure_data", "results"),
 }

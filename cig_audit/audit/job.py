@@ -64,6 +64,7 @@ def query_record(query: Query, position: int, attacked: bool, ids: Sequence[str]
         scopes=tuple(query.scopes),
         group=query.group,
         attacked=attacked,
+        excluded=tuple(ids[row] for row in query.excluded),
     )
 
 

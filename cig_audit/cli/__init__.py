@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from cig_audit.cli import auditing, hardening, judging, retrieval
+from cig_audit.cli import auditing, hardening, judging, retrieval, serving
 from cig_audit.cli.exits import BAD_INPUT, BROKEN
 from cig_audit.cli.strict import StrictCommand
 from cig_audit.progress import say
@@ -27,6 +27,7 @@ for command in (
     hardening.harden,
     judging.gate,
     judging.verify,
+    serving.serve,
     retrieval.search,
     retrieval.evaluate,
     retrieval.score,

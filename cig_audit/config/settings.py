@@ -366,3 +366,4 @@ def locations(*kinds: type[Options]) -> list[str]:
 SEARCH_KEYS = tuple(options_of(ModelSpec, GallerySettings, BatchSettings))  # what one plain search takes
 EVALUATION_KEYS = tuple(options_of(ModelSpec, DataSettings, BatchSettings))
 MOVABLE_KEYS = (*locations(Settings), "batch_size")  # what may be said again about a stored run
+SERVING_KEYS = (*MOVABLE_KEYS, "index_table", "index_id_column", "index_vector_column", "device", "cache")

@@ -20,7 +20,6 @@ from cig_audit.prepare.certifying import voting_of
 from cig_audit.prepare.fingerprint import Probe, take_fingerprint
 from cig_audit.prepare.retriever import AuditedRetriever
 from cig_audit.prepare.unchanged import answers_as_before
-from cig_core.digests import digest, tensor_digest
 from cig_core.models.kernels import arithmetic_details
 from cig_core.models.students import Student
 from reports.records import MethodRecord, Provenance, StudentRecord
@@ -32,7 +31,7 @@ _PACKAGES = ["cig-audit", "torch", "numpy", "scipy", "pillow", "open_clip_torch"
 def describe(run: PreparedRun) -> Provenance:
     """All but the fingerprint, which only a new run needs."""
     settings, model, inputs = run.settings, run.retriever.plain, run.inputs
-    index, texts = inputs.source.index, inputs.task.queries[inputs.order[0]].texts
+    texts = inputs.task.queries[inputs.order[0]].texts
     smoothed_size = run.retriever.smoothed.image_size
     return Provenance(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -40,11 +39,8 @@ def describe(run: PreparedRun) -> Provenance:
         weights=_kind_of_weights(settings.retriever),
         hashes={
             "weights": run.retriever.weights_digest(),
-            "gallery": digest(
-                inputs.source.digest(), tensor_digest(torch.from_numpy(index.vectors)) if index else None
-            ),
+            **inputs.source.hashes(),
             "queries": inputs.digest(),
-            **({"index": run.context.index.digest()} if run.context.index else {}),
         },
         versions=_versions(),
         device=run.device,

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from cig_audit.config.settings import DataSettings, GallerySettings
 from cig_core.data.benchmarks import load_benchmark
@@ -16,7 +17,7 @@ from cig_core.data.gallery import Gallery, scan, scan_for
 from cig_core.data.pictures import Picture
 from cig_core.data.queries import read_queries
 from cig_core.data.task import Query, Task
-from cig_core.digests import digest
+from cig_core.digests import digest, tensor_digest
 from cig_core.errors import InputError, refuse
 from cig_core.indexes.files import read_id_files, read_index
 from cig_core.indexes.index import Index
@@ -36,6 +37,14 @@ class GallerySource:
 
     def digest(self) -> str:
         return digest(self.gallery.ids, self.files)
+
+    def hashes(self) -> dict[str, str]:
+        """As a run records them. A database is read again for this."""
+        index = self.index
+        hashes = {"gallery": digest(self.digest(), tensor_digest(torch.from_numpy(index.vectors)) if index else None)}
+        if index and index.searcher:
+            hashes["index"] = index.searcher.digest()
+        return hashes
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The smoothed retriever, for deployment."""
 
-import io
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,24 +9,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
-from torch import Tensor
 
 from certify.sampling.noise import Stream
-from certify.sampling.offsets import text_pool
-from cig_audit.audit.job import offset_name
 from cig_audit.config.reading import of_stored_run
-from cig_audit.config.settings import Settings
-from cig_audit.prepare.certifying import offset_search
 from cig_audit.prepare.inputs import read_gallery, read_inputs
-from cig_audit.prepare.retriever import AuditedRetriever
-from cig_audit.prepare.unchanged import answers_as_before
+from cig_audit.serve.audited import unchanged_retriever
+from cig_audit.serve.choice import CONDITIONAL
+from cig_audit.serve.offsets import TextOffsets
 from cig_audit.storage.store import read_run
 from cig_core.data.pictures import read_picture
 from cig_core.errors import InputError
-from cig_core.retriever import BoundQuery, Ranker, Request, unit
-from reports.records import Run
-
-_REMEMBERED_TEXTS = 64
+from cig_core.retriever import Ranker, Request, unit
 
 
 class SmoothedRetriever:
@@ -49,19 +41,14 @@ class SmoothedRetriever:
             )
         self._sigma, self._mode = sigmas[0], modes[0]
         if self._mode == "query" or settings.retriever.composer == "cig-frozen":
-            raise InputError(
-                "these certificates are conditional on a part computed from the clean image, which a service never has"
-            )
-        self._retriever = AuditedRetriever.load(settings.retriever, settings.machine.batch_size)
+            raise InputError(CONDITIONAL)
+        self._retriever = unchanged_retriever(self._run, settings)
         if isinstance(self._retriever.plain, Ranker):
             raise InputError("this retriever returns only ranked ids, so it has no query vector")
-        audited = self._run.provenance
-        same_weights = self._retriever.weights_digest() == audited.hashes["weights"]
-        if not (same_weights and answers_as_before(self._retriever, settings, audited)):
-            raise InputError("the retriever has changed since the audit, so the certificates are not about it")
-        self._offsets = (
-            _TextOffsets(self._run, settings, self._retriever, self._sigma) if self._mode == "text" else None
-        )
+        self._offsets = None
+        if self._mode == "text":
+            source = read_inputs(settings.data).source if settings.data.dataset else read_gallery(settings.data)
+            self._offsets = TextOffsets(self._run, settings, self._retriever, source.gallery, self._sigma)
 
     @torch.no_grad()
     def query_vector(
@@ -92,40 +79,3 @@ class SmoothedRetriever:
             vector = g if query.w is None else g + query.w
         assert vector is not None
         return unit(vector).float().cpu().numpy()
-
-
-class _TextOffsets:
-    """An offset follows from the text and its pool of gallery images. Where an audited query had the same, its stored
-    offset is used; otherwise one is found in the same way."""
-
-    def __init__(self, run: Run, settings: Settings, retriever: AuditedRetriever, sigma: float) -> None:
-        self.run, self.settings, self.retriever, self.sigma = run, settings, retriever, sigma
-        self.gallery = (
-            read_inputs(settings.data).source if settings.data.dataset else read_gallery(settings.data)
-        ).gallery
-        self.found: dict[tuple[object, ...], Tensor] = {}
-
-    def get(self, query: BoundQuery, texts: tuple[str, ...], gallery_id: str | None) -> Tensor:
-        row = None if gallery_id is None else self.gallery.find(gallery_id)
-        if gallery_id is not None and row is None:
-            raise InputError(f'"{gallery_id}" is not in the gallery')
-        pool = self._pool(texts, row)
-        if (key := (texts, *pool)) not in self.found:
-            if len(self.found) == _REMEMBERED_TEXTS:
-                del self.found[next(iter(self.found))]
-            self.found[key] = self._stored_or_new(query, texts, pool).to(self.retriever.smoothed.device)
-        return self.found[key]
-
-    def _pool(self, texts: tuple[str, ...], row: int | None) -> list[int]:
-        return text_pool(self.settings.seed, texts, len(self.gallery), row)
-
-    def _stored_or_new(self, query: BoundQuery, texts: tuple[str, ...], pool: list[int]) -> Tensor:
-        model, settings = self.retriever.smoothed, self.settings
-        for seen in (result.query for result in self.run.results if result.query.text == " | ".join(texts)):
-            same_pool = self._pool(texts, self.gallery.rows.get(seen.reference)) == pool
-            if same_pool and (data := self.run.blob(offset_name(seen.position, self.sigma, "text"))):
-                return torch.from_numpy(np.load(io.BytesIO(data)))
-        assert self.gallery.pictures is not None
-        images = [self.retriever.smoothed_input(self.gallery.pictures[row].load()).to(model.device) for row in pool]
-        search = offset_search(settings.certificates)
-        return search.for_text(query, self.retriever.front(self.sigma, settings.seed), texts, images)

@@ -1,0 +1,56 @@
+"""Puts the app on a socket, until it is told to stop."""
+
+import ipaddress
+import os
+import signal
+import socket
+
+import uvicorn
+from fastapi import FastAPI
+
+from cig_audit.progress import say
+from cig_audit.serve.limits import TOKEN_VARIABLE
+from cig_core.errors import InputError
+
+
+def token_from_environment() -> str | None:
+    token = os.environ.get(TOKEN_VARIABLE)
+    if token is None:
+        return None
+    if not (token.strip() and token.isascii()):  # an unset shell variable must not leave the server open
+        raise InputError(f"{TOKEN_VARIABLE} is empty, or is not ASCII; give it a token, or unset it")
+    return token.strip()
+
+
+def reserve(host: str, port: int) -> socket.socket:
+    """A port that is taken is found before the model loads. Connections are refused until `listen`."""
+    if not host.strip():
+        raise InputError("--host is empty; give 127.0.0.1, or 0.0.0.0 for every interface")
+    reserved = None
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        reserved = socket.socket(family, kind, protocol)
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(address)
+    except (OSError, UnicodeError) as error:
+        if reserved is not None:
+            reserved.close()
+        raise InputError(f"cannot listen on {host}, port {port} ({error}); choose another --host or --port") from error
+    return reserved
+
+
+def listen(app: FastAPI, reserved: socket.socket, has_token: bool) -> None:
+    """SIGTERM and Ctrl-C let running requests finish, and then it returns."""
+    host, port = reserved.getsockname()[:2]
+    if not (has_token or ipaddress.ip_address(host).is_loopback):
+        say(f"Note: anyone who reaches this port can search, and see the gallery. {TOKEN_VARIABLE} sets a token.")
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", server_header=False, ws="none"))
+    # uvicorn raises its signal again once it has finished, which must not turn a clean stop into a failure.
+    earlier = {number: signal.signal(number, server.handle_exit) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        reserved.listen()
+        say(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}")
+        server.run([reserved])
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

@@ -1,0 +1,192 @@
+"""The server, over real HTTP."""
+
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+
+import httpx
+import numpy as np
+import pytest
+from scipy.stats import binom, norm
+
+from cig_audit import ServedRetriever
+from tests.support.served_toys import wait_until
+from tests.support.serving import SERVED_TOYS, audited, png, post, serving
+from tests.support.world import ROOT, World, final, save
+
+GREY = png(np.full((8, 8, 3), 128))
+
+
+@pytest.fixture(scope="module")
+def shared_world(tmp_path_factory):
+    world = World(tmp_path_factory.mktemp("world"))
+    audited(world, f"{SERVED_TOYS}:Scripted")
+    return world
+
+
+@pytest.fixture(scope="module")
+def retriever(shared_world):
+    return ServedRetriever(shared_world.root / "run")
+
+
+@pytest.fixture(scope="module")
+def client(retriever):
+    with serving(retriever, max_bytes=2_000_000, max_pixels=500_000, max_text=200) as client:
+        yield client
+
+
+def test_requests_at_the_edge_of_a_certificate_lose_no_more_than_beta_allows(tmp_path, monkeypatch):
+    world = World(tmp_path)
+    world.gallery = tmp_path / "two"
+    for name, level in (("two/white.png", 255), ("two/black.png", 0), ("clean.png", 137)):
+        save(np.full((8, 8, 3), level), tmp_path / name)
+    world.ask("q,clean.png,,white")
+    run = audited(world, f"{SERVED_TOYS}:Brightness", beta=0.05, k=[1], n=20_000)
+    (certificate,) = final(world.results(), method="served")
+
+    # The worst change darkens all values alike. This is the 8-bit picture nearest to it within the radius.
+    whole, squared = int(certificate["upload_steps"]), (255 * certificate["radius"]) ** 2
+    steps = np.full(192, whole)
+    steps[: int((squared - 192 * whole**2) / (2 * whole + 1))] += 1
+    assert 0.999 * certificate["radius"] < np.linalg.norm(steps) / 255 < certificate["radius"]
+    edge = (137 - steps).reshape(8, 8, 3)
+    p = norm.cdf((edge.mean() / 255 - 0.5) * 192**0.5 / 0.25)
+    assert 0.01 < binom.cdf(16, 32, p) <= 0.05  # the true chance that the white item has no majority
+
+    entropy = count()
+    monkeypatch.setattr("secrets.randbits", lambda bits: next(entropy))
+    with serving(ServedRetriever(run)) as client:
+        answers = [post(client, upload).json()["results"][0] for upload in [png(edge)] * 1000]
+    lost = sum(answer["id"] != "white.png" for answer in answers)
+    votes = [answer["votes"] if answer["id"] == "white.png" else 32 - answer["votes"] for answer in answers]
+    print(f"lost {lost} of 1000; the true chance is {binom.cdf(16, 32, p):.4f}")
+    assert 0 < lost <= 0.05 * 1000
+    assert np.mean(votes) == pytest.approx(32 * p, abs=0.3)
+    assert np.var(votes) == pytest.approx(32 * p * (1 - p), rel=0.15)
+
+
+def test_it_answers_and_describes_itself(client, shared_world):
+    results = post(client, shared_world.root / "ref-2.png", text="größer 大").json()["results"]
+    assert (len(results), results[0]) == (5, {"id": "item-02.png", "votes": 32})
+    left = post(client, shared_world.root / "ref-2.png", exclude=["item-02", "item-03"]).json()["results"]
+    assert {"item-02.png", "item-03.png"}.isdisjoint(each["id"] for each in left)
+    assert client.get("/health").status_code == 200
+    guarantee = client.get("/guarantee").json()
+    assert [guarantee[key] for key in ("k", "sigma", "samples", "votes", "beta")] == [5, 0.25, 32, 3, 0.001]
+    assert str(shared_world.root) not in str(guarantee)
+    form = client.get("/openapi.json").json()["paths"]["/search"]["post"]["requestBody"]["content"]
+    assert {"image", "text"} < set(form["multipart/form-data"]["schema"]["properties"])
+    assert client.get("/thumbnail", params={"id": "item-02.png"}).content.startswith(b"RIFF")
+    assert client.get("/thumbnail", params={"id": "../ref-0.png"}).status_code == 404
+
+
+MULTIPART = {"content-type": "multipart/form-data; boundary=x"}
+PART = b'--x\r\nContent-Disposition: form-data; name="image"; filename="a"\r\n\r\n'
+BAD_REQUESTS = {
+    "empty file": (422, {"files": {"image": b""}}),
+    "no picture": (422, {"files": {"image": b"GIF89a but not"}}),
+    "cut picture": (422, {"files": {"image": GREY[:-30]}}),
+    "thin picture": (422, {"files": {"image": png(np.zeros((1, 900, 3)))}}),
+    "many pixels": (413, {"files": {"image": png(np.zeros((800, 800)))}}),
+    "many bytes": (413, {"files": {"image": bytes(2_000_001)}}),
+    "many bytes, unannounced": (413, {"content": [PART, *[bytes(100_000)] * 21], "headers": MULTIPART}),
+    "long text": (413, {"files": {"image": GREY}, "data": {"text": "a" * 201}}),
+    "long texts": (413, {"files": {"image": GREY}, "data": {"text": ["a" * 150] * 2}}),
+    "no image": (422, {"files": {"text": (None, "a")}}),
+    "image as text": (422, {"files": {"image": (None, "a")}}),
+    "two files": (400, {"files": [("image", GREY), ("image", GREY)]}),
+    "misspelt field": (422, {"files": {"image": GREY}, "data": {"exlude": "item-00"}}),
+    "unknown id": (422, {"files": {"image": GREY}, "data": {"exclude": "item-99"}}),
+    "json": (415, {"json": {"image": "a"}}),
+    "nothing": (415, {}),
+    "no boundary": (400, {"content": b"a", "headers": {"content-type": "multipart/form-data"}}),
+    "broken form": (400, {"content": b"\xff" * 99, "headers": MULTIPART}),
+    "cut form": (422, {"content": PART + GREY[:20], "headers": MULTIPART}),
+    "failing retriever": (502, {"files": {"image": GREY}, "data": {"text": "outage"}}),
+}
+
+
+@pytest.mark.parametrize("name", BAD_REQUESTS)
+def test_a_bad_request_is_refused_and_the_server_goes_on(client, name):
+    status, request = BAD_REQUESTS[name]
+    response = client.post("/search", **request)
+    assert (response.status_code, "10.1.2.3" in response.json()["detail"]) == (status, False)
+    assert post(client, GREY).status_code == 200
+
+
+def test_a_large_upload_never_reaches_the_disk(client, monkeypatch, rng):
+    monkeypatch.delattr(tempfile, "TemporaryFile")
+    upload = png(rng.integers(256, size=(700, 700, 3)))
+    assert (len(upload) > 2**20, post(client, upload).status_code) == (True, 200)
+
+
+def test_a_token_guards_all_but_the_health_and_the_page(retriever):
+    with serving(retriever, "s3cret") as client:
+        for given, status in ((None, 401), (b"Bearer s3cre", 401), (b"Bearer \xe9", 401), (b"Bearer s3cret", 200)):
+            client.headers = {"Authorization": given} if given else {}
+            guarded = (post(client, GREY), client.get("/guarantee"), client.get("/thumbnail?id=item-00.png"))
+            assert [response.status_code for response in guarded] == [status] * 3
+            assert [client.get(path).status_code for path in ("/health", "/")] == [200, 200]
+
+
+def test_a_full_queue_gives_503_and_a_slow_upload_408(retriever, tmp_path):
+    with serving(retriever, workers=1, max_waiting=1, upload_seconds=1) as client, ThreadPoolExecutor(2) as threads:
+        working = threads.submit(post, client, GREY, text=f"wait in {tmp_path}")
+        wait_until((tmp_path / "entered").exists)
+        with socket.create_connection(("127.0.0.1", client.base_url.port)) as slow:
+            slow.sendall(
+                b"POST /search HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\nExpect: 100-continue\r\n"
+                b"Content-Type: multipart/form-data; boundary=x\r\n\r\n"
+            )
+            assert slow.recv(999).startswith(b"HTTP/1.1 100")
+            refused = post(client, GREY)
+            assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
+            assert client.get("/health").status_code == 200
+            assert slow.recv(999).startswith(b"HTTP/1.1 408")
+        waiting = threads.submit(post, client, GREY)
+        (tmp_path / "released").touch()
+        assert (working.result().status_code, waiting.result().status_code) == (200, 200)
+
+
+def test_the_command_listens_on_loopback_and_finishes_its_requests_on_sigterm(shared_world, tmp_path, monkeypatch):
+    monkeypatch.setenv("CIG_AUDIT_TOKEN", "s3cret")
+    command = [sys.executable, "-m", "cig_audit", "serve", shared_world.root / "run", "--port", "0", "--k", "1"]
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            address = next(found[0] for line in server.stderr if (found := re.search(r"http://127.0.0.1:\d+", line)))
+            with httpx.Client(base_url=address, timeout=60, trust_env=False) as client, ThreadPoolExecutor(1) as thread:
+                assert post(client, GREY).status_code == 401
+                client.headers["Authorization"] = "Bearer s3cret"
+                working = thread.submit(post, client, shared_world.root / "ref-1.png", text=f"wait in {tmp_path}")
+                wait_until((tmp_path / "entered").exists)
+                server.send_signal(signal.SIGTERM)
+                wait_until(lambda: not _accepts(client.base_url.port))
+                (tmp_path / "released").touch()
+                assert [each["id"] for each in working.result().json()["results"]] == ["item-01.png"]
+            assert server.wait(60) == 0
+        finally:
+            server.kill()
+
+
+def _accepts(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def test_the_command_says_why_it_cannot_start(cli, client, shared_world, monkeypatch):
+    def error(*flags):
+        ran = cli("serve", shared_world.root / "run", "--port 0", *flags)
+        assert ran.code == 2
+        return ran.err
+
+    assert "cannot listen" in error(f"--port {client.base_url.port}")
+    assert "nothing at k = 4" in error("--k 4")
+    assert "max-bytes = 0" in error("--max-bytes 0")
+    assert "no such folder" in error("--gallery", shared_world.root / "gone")
+    monkeypatch.setenv("CIG_AUDIT_TOKEN", "")
+    assert "CIG_AUDIT_TOKEN is empty" in error()

@@ -1,0 +1,197 @@
+"""ServedRetriever: the function that it computes, and the runs that it refuses."""
+
+import io
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from certify.sampling.noise import Stream
+from certify.voting import Voting
+from cig_audit import ServedRetriever
+from cig_audit.audit.job import offset_name
+from cig_audit.storage.store import read_run
+from cig_core.data.preprocessing import to_tensor
+from cig_core.retriever import Ranker
+from tests.support import toys
+from tests.support.reference import unit
+from tests.support.serving import SERVED_TOYS, audited, png
+from tests.support.world import TOYS, World, final, save
+
+GREY = png(np.full((8, 8, 3), 128))
+
+
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory):
+    world = World(tmp_path_factory.mktemp("world"))
+    return ServedRetriever(audited(world, f"{SERVED_TOYS}:Scripted"), k=1)
+
+
+@pytest.fixture
+def known_entropy(monkeypatch):
+    monkeypatch.setattr("secrets.randbits", lambda bits: 7)
+    return Stream(7)
+
+
+def edit_store(run, statement):
+    with closing(sqlite3.connect(run / "run.sqlite")) as database, database:
+        database.execute(statement)
+
+
+@pytest.mark.parametrize("retriever", ["with_text", "ranker"])
+def test_the_votes_are_those_of_the_definition(world, known_entropy, monkeypatch, retriever):
+    monkeypatch.setenv("TOY_GALLERY", str(world.gallery))
+    served = ServedRetriever(audited(world, retriever, sigma=[0.6], serve_samples=40, serve_votes=2, k=[1, 4]))
+    assert isinstance(served._retriever.plain, Ranker) == (retriever == "ranker")
+    world.queries.unlink()
+    toy, files, upload = toys.WithText(), sorted(world.gallery.iterdir()), world.root / "ref-1.png"
+    gallery = unit(toy.embed_gallery(torch.stack([to_tensor(Image.open(file)) for file in files])))
+    copies = to_tensor(Image.open(upload)) + 0.6 * known_entropy.gaussian(range(40), (3, 8, 8), torch.device("cpu"))
+    w = toy.text_vector("a text").numpy() if retriever == "with_text" else 0
+    scores = (unit(toy.embed_gallery(copies)) + w) @ gallery.T
+    for excluded in ([], [1]):
+        scores[:, excluded] = -np.inf
+        votes = np.bincount(np.argsort(-scores)[:, :2].ravel(), minlength=12)
+        found = served.vote(upload, "a text", exclude=[files[row].stem for row in excluded])
+        assert [match.votes for match in found] == sorted(votes, reverse=True)[:4]
+        assert all(match.votes == votes[int(match.id[5:7])] for match in found)
+    with pytest.raises(ValueError, match="not in the gallery"):
+        served.search(upload, exclude="item-99")
+
+
+def test_an_upload_that_is_a_gallery_item_is_left_out_only_by_name(scripted, world):
+    assert scripted.search(world.gallery / "item-03.png") == ["item-03.png"]
+    assert scripted.search(Image.open(world.gallery / "item-03.png"), exclude="item-03") != ["item-03.png"]
+
+
+def test_the_guarantee_says_where_the_audit_left_items_out(scripted, world):
+    world.ask("a,item-00,,item-05", "b,ref-1.png,,item-01")
+    assert "out of 1 of its queries" in " ".join(ServedRetriever(audited(world)).guarantee.conditions)
+    assert "exclude" not in " ".join(scripted.guarantee.conditions)
+
+
+def test_the_guarantee_counts_each_query_once(world):
+    summary = ServedRetriever(audited(world, sigma=[0.1], n=1000), k=1).guarantee.audit
+    rows = final(world.results(), method="served", k=1)
+    assert (summary.queries, summary.certified) == (4, sum(row["status"] == "certified" for row in rows))
+    assert summary.certified_at_one_step == sum(row["upload_steps"] >= 1 for row in rows) > 0
+
+
+def test_the_retriever_is_bound_without_the_upload(world, monkeypatch):
+    served, requests = ServedRetriever(audited(world)), []
+    bind = served._retriever.smoothed.bind
+    monkeypatch.setattr(served._retriever.smoothed, "bind", lambda request: requests.append(request) or bind(request))
+    assert [served.search(world.root / f"ref-{i}.png", "same")[0] for i in (0, 1)] == ["item-00.png", "item-01.png"]
+    assert [request.reference.unique().tolist() for request in requests] == [[0.5]]
+
+
+@pytest.mark.parametrize("text", ["", "only global randomness"])
+def test_each_request_draws_from_the_systems_entropy(scripted, monkeypatch, text):
+    def answers(entropy):
+        monkeypatch.setattr("secrets.randbits", lambda bits: next(entropy))
+        return [torch.manual_seed(0) and tuple(scripted.vote(GREY, text)) for _ in range(8)]
+
+    scripted.search(GREY, text)  # binding a new text draws too
+    first = answers(count())
+    assert len(set(first)) > 4
+    assert answers(count()) == first != answers(count(100))
+
+
+def test_a_nan_copy_has_no_vote_and_an_outage_is_an_error(scripted, known_entropy, monkeypatch):
+    tallied, tally = [], Voting.tally
+    monkeypatch.setattr(Voting, "tally", lambda voting, lists, k: tallied.append(lists) or tally(voting, lists, k))
+    scripted.search(GREY, "nan above")
+    corner = 128 / 255 + 0.25 * known_entropy.gaussian(range(32), (3, 8, 8), torch.device("cpu"))[:, 0, 0, 0]
+    assert [ranked == [] for ranked in tallied[0]] == (corner > 0.5).tolist()
+    assert scripted.search(GREY, "all nan") == []
+    with pytest.raises(RuntimeError, match="is down"):
+        scripted.search(GREY, "outage")
+
+
+def test_a_plug_in_is_called_by_one_thread_at_a_time(scripted):
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(lambda _: scripted.search(GREY, "alone"), range(8)))
+
+
+def test_an_upload_is_put_on_the_runs_background(world, known_entropy):
+    served = ServedRetriever(audited(world, background="black"))
+    black, white = (served.vote(png(np.full((8, 8, 3), level))) for level in (0, 255))
+    assert served.vote(png(np.full((8, 8, 4), (200, 90, 10, 0)))) == black != white
+
+
+def test_a_text_gets_the_offset_that_was_certified(world, monkeypatch):
+    world.ask("a,item-00,same,item-05", "b,item-01,same,item-05")
+    run, used, lists = audited(world, offset=["text", "query"], offset_steps=12), [], Voting.lists
+    served = ServedRetriever(run)
+    monkeypatch.setattr(Voting, "lists", lambda v, front, *rest: used.append(front.offset) or lists(v, front, *rest))
+    stored = [np.load(io.BytesIO(read_run(run).blob(offset_name(i, 0.25, "text")))) for i in (0, 1)]
+    served.search(GREY, "same", gallery_id="item-00")
+    edit_store(run, "DELETE FROM blobs")  # so that the second is found again, as for a text that was never audited
+    served.search(GREY, "same", gallery_id="item-01")
+    assert np.allclose(np.stack(used), stored, atol=1e-6)
+    assert not np.allclose(*stored)
+    with pytest.raises(ValueError, match="conditional"):
+        ServedRetriever(run, offset="query")
+
+
+def test_it_serves_only_what_the_run_certified(world):
+    run = audited(world, sigma=[0.25, 0.5], k=[1, 3])
+    assert len(ServedRetriever(run, sigma=0.5).search(GREY)) == 3
+    for choice, message in (
+        ({}, "choose one of 0.25, 0.5"),
+        ({"sigma": 0.3}, "nothing at sigma = 0.3"),
+        ({"sigma": 0.5, "k": 2}, "nothing at k = 2; it has 1, 3"),
+        ({"sigma": 0.5, "serve_samples": 8}, "the run fixes"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            ServedRetriever(run, **choice)
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("DELETE FROM results WHERE position = 2", "unfinished: 1 of"),
+        ("UPDATE results SET json = json_set(json, '$.query.error', 'NaN') WHERE position = 0", "and 1 failed"),
+        ("INSERT INTO meta VALUES ('changed', 'the index changed')", "the index changed"),
+        ("UPDATE meta SET value = json_set(value, '$.certify', json('false')) WHERE key = 'settings'", "no-certify"),
+        ("UPDATE meta SET value = json_set(value, '$.offset', json_array('query')) WHERE key = 'settings'", "condit"),
+        ("UPDATE results SET json = replace(json, '\"conditional\":false', '\"conditional\":true')", "conditional"),
+        ("UPDATE meta SET value = json_set(value, '$.methods', json_array('vote')) WHERE key <> 'settings'", "before"),
+        (
+            "UPDATE results SET json = json_set(json, '$.attacks', json_array(json_object('query', 'q0', 'scope', "
+            "'gallery', 'retriever', 'smoothed', 'k', 1, 'outcome', 'broken', 'contradicts', json_array('vote'))))",
+            "contradicts",
+        ),
+    ],
+)
+def test_it_refuses_a_run_that_proves_nothing(world, statement, message):
+    edit_store(run := audited(world), statement)
+    with pytest.raises(ValueError, match=message):
+        ServedRetriever(run)
+
+
+def test_it_refuses_a_changed_model(world, monkeypatch):
+    (plugin := world.root / "mine.py").write_text(TOYS.read_text())
+    monkeypatch.setenv("TOY_SEED", "0")
+    runs = [audited(world, f"{plugin}:linear"), audited(world, "hidden_weights", out="hidden")]
+    plugin.write_text(TOYS.read_text().replace("seed=0", "seed=1"))
+    monkeypatch.setenv("TOY_SEED", "1")
+    for run in runs:
+        with pytest.raises(ValueError, match="retriever has changed"):
+            ServedRetriever(run)
+
+
+def test_a_gallery_may_move_but_not_change(world):
+    run = audited(world)
+    moved = world.gallery.rename(world.root / "moved")
+    assert ServedRetriever(run, gallery=moved).search(world.root / "ref-2.png")[0] == "item-02.png"
+    for name in ("new.png", "item-11.png"):
+        save(np.zeros((8, 8, 3)), moved / name)
+        with pytest.raises(ValueError, match="gallery has changed"):
+            ServedRetriever(run, gallery=moved)
+        (moved / name).unlink()

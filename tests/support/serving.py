@@ -1,0 +1,60 @@
+"""Runs to serve, and a real server on a port of the loopback."""
+
+import io
+import threading
+from contextlib import contextmanager
+
+import httpx
+import numpy as np
+import uvicorn
+from PIL import Image
+
+from cig_audit.config.plans import run_plan
+from cig_audit.execute.runner import audit
+from cig_audit.serve.app import create_app
+from cig_audit.serve.limits import Limits
+from cig_audit.serve.listening import reserve
+from tests.support.world import TOYS
+
+SERVED_TOYS = TOYS.with_name("served_toys.py")
+
+
+def audited(world, retriever="with_text", out="run", **flags):
+    """The folder of a small run with no attacks and no report."""
+    spec = retriever if ":" in retriever else f"{TOYS}:{retriever}"
+    usual = {"gallery": world.gallery, "queries": world.queries, "retriever": spec, "n": 200, "attack": "none"}
+    audit(run_plan(None, usual | {"out": world.root / out} | flags).runs[0], report=False)
+    return world.root / out
+
+
+@contextmanager
+def running(app):
+    """A client of the app, which runs in a thread."""
+    with reserve("127.0.0.1", 0) as reserved:
+        reserved.listen()
+        server = uvicorn.Server(uvicorn.Config(app, log_level="critical", log_config=None, ws="none"))
+        thread = threading.Thread(target=server.run, args=([reserved],))
+        address = f"http://127.0.0.1:{reserved.getsockname()[1]}"
+        thread.start()
+        try:
+            with httpx.Client(base_url=address, timeout=60, trust_env=False, verify=False) as client:
+                yield client
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def serving(retriever, token=None, **limits):
+    return running(create_app(retriever, Limits(**limits), token))
+
+
+def post(client, image, **fields):
+    return client.post(
+        "/search", files={"image": image if isinstance(image, bytes) else image.read_bytes()}, data=fields
+    )
+
+
+def png(pixels):
+    file = io.BytesIO()
+    Image.fromarray(np.asarray(pixels).astype(np.uint8)).save(file, "PNG")
+    return file.getvalue()
