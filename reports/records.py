@@ -242,6 +242,7 @@ class Provenance(Record):
     gallery_digest: str = ""  # of its ids and pictures alone: hashes["gallery"] changes with an index's vectors too
     flags: tuple[str, ...] | None = None  # the settings that the command line gave, rather than a file
     given_up: tuple[str, ...] = ()  # what --time-limit cut, in sentences
+    asked_for: dict[str, Any] = {}  # the settings that it cut, as they were before
 
     def method(self, name: str) -> MethodRecord:
         return next(each for each in self.method_properties if each.name == name)

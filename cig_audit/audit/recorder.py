@@ -18,7 +18,7 @@ from cig_audit.prepare.certifying import SHOWN, claims_of, clean_requests, searc
 from reports.records import CertificateRecord, RankingRecord, ServedAnswers
 
 _MOST_SHOWN = 10
-_UNCERTIFIED_SAMPLES = 64  # under --no-certify: enough to see what the smoothed retriever returns
+UNCERTIFIED_SAMPLES = 64  # under --no-certify: enough to see what the smoothed retriever returns
 
 Radii = dict[int, dict[str, float]]  # by K and method
 
@@ -91,7 +91,7 @@ class Recorder:
     def _looks(self, samples: Samples, sigma: float) -> Iterator[Look]:
         settings, methods = self.settings, [METHODS[name] for name in self.context.methods]
         if not settings.certify:
-            samples.draw_to(min(settings.n, _UNCERTIFIED_SAMPLES))
+            samples.draw_to(min(settings.n, UNCERTIFIED_SAMPLES))
             return iter(())
         if settings.stop_at_radius is None:
             return to_budget(samples, methods, claims_of(settings), settings.n)

@@ -1,5 +1,6 @@
 """demo, run and report."""
 
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,7 +20,7 @@ from reports.statistics.views import views
 _DEMO_FLAGS = (
     "composer out fusion fusion_weight sigma k n alpha seed subset stop_at_radius offset offset_rate "
     "offset_steps offset_cap attack attack_steps attack_draws attack_queries promote device ray export dry_run "
-    "serve_samples serve_votes beta planted resize certify"
+    "serve_samples serve_votes beta planted resize certify time_limit"
 ).split()
 
 
@@ -59,6 +60,7 @@ def report(
 
 
 def _carry_out(plan: Plan) -> None:
+    started = time.monotonic()
     from cig_audit.execute import runner
 
     several = len(plan.runs) > 1
@@ -67,10 +69,11 @@ def _carry_out(plan: Plan) -> None:
             if several and settings.machine.out:
                 say(f"Run {settings.machine.out.name}")
             if settings.machine.dry_run:
-                for line in runner.dry_run(settings):
+                for line in runner.dry_run(settings, started):
                     typer.echo(line)
             else:
-                runner.audit(settings, report=not several)
+                runner.audit(settings, report=not several, started=started)
+            started = time.monotonic()
         if plan.folder and not plan.runs[0].machine.dry_run:
             runs = read_runs([settings.machine.out for settings in plan.runs if settings.machine.out], plan.names)
             if several:

@@ -1,5 +1,6 @@
 """The settings of a run, in the groups that its stages take. Each is both a flag and a key of audit.toml."""
 
+import re
 from math import ceil, log
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -18,6 +19,9 @@ Positive = Annotated[float, Field(gt=0)]
 Offset = Literal["none", "text", "query"]
 
 _LARGEST_USUAL_SIGMA = 2.0
+_DURATION_PART = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(h|hours?|m|mins?|minutes?|s|secs?|seconds?)(?![a-z])\s*", re.I)
+_DURATION = re.compile(f"(?:{_DURATION_PART.pattern})+", re.I)
+_SECONDS_IN = {"h": 3600, "m": 60, "s": 1}
 _GRID = (0.25, 0.5, 1, 2, 4, 8)  # the default ℓ2 budgets, in units of the largest σ
 
 
@@ -319,6 +323,22 @@ class MachineSettings(BatchSettings):
     dry_run: bool = option(
         False, "Machine", "Only check the inputs, and estimate the duration and the recall.", may_change=True
     )
+    time_limit: str | None = option(
+        None, "Machine", "Such as 90s, 10m or 1h30m. The run cuts its queries, samples and attacks to fit."
+    )
+
+    @model_validator(mode="after")
+    def _readable_limit(self) -> Self:
+        if self.time_limit is not None and not (_DURATION.fullmatch(self.time_limit) and self.seconds_allowed):
+            raise ValueError(f'--time-limit "{self.time_limit}" should be a duration such as 90s, 10m or 1h30m')
+        return self
+
+    @property
+    def seconds_allowed(self) -> float | None:
+        if self.time_limit is None:
+            return None
+        parts = _DURATION_PART.findall(self.time_limit)
+        return sum(float(number) * _SECONDS_IN[unit[0].lower()] for number, unit in parts)
 
 
 class Settings(Grouped):

@@ -1,6 +1,8 @@
 """Everything that a run needs before its first query: the retriever, checked, and the gallery, embedded."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -97,6 +99,13 @@ class PreparedRun:
         """A stored run keeps the methods that it began with."""
         default = stored.headline_method or stored.methods[0]
         return replace(self, context=replace(self.context, methods=stored.methods, default_method=default))
+
+    def cut_to(self, changes: Mapping[str, Any]) -> "PreparedRun":
+        """The same run with less to do. A smaller subset is the start of the same order."""
+        settings = self.settings.changed(**changes)
+        order = self.inputs.order[: settings.data.subset]
+        context = replace(self.context, settings=settings, planned=len(order))
+        return replace(self, inputs=replace(self.inputs, order=order), context=context)
 
     def attacked(self, position: int) -> bool:
         attacks = self.settings.attacks

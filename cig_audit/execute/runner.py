@@ -1,5 +1,6 @@
 """The driver: it alone reads the user's files and writes the run."""
 
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -8,41 +9,40 @@ from cig_audit.audit.auditor import Auditor
 from cig_audit.audit.job import Done, Job, query_record
 from cig_audit.config.reading import of_stored_run
 from cig_audit.config.settings import Settings
-from cig_audit.execute import forecast, provenance
+from cig_audit.execute import forecast, provenance, time_limit
 from cig_audit.execute.illustrator import Illustrator
+from cig_audit.execute.outlook import outlook
 from cig_audit.execute.prepared import PreparedRun
+from cig_audit.execute.timings import Timings
 from cig_audit.execute.watch import Watch
-from cig_audit.prepare.inputs import read_inputs
+from cig_audit.prepare.inputs import Inputs, read_inputs
 from cig_audit.progress import Progress, say
 from cig_audit.storage.outputs import write_outputs
-from cig_audit.storage.store import Store, read_run
+from cig_audit.storage.store import Header, Store, read_run
 from cig_core.errors import InputError, QueryError, RunError
-from reports.records import QueryResult
+from reports.records import Provenance, QueryResult
 
 
-def audit(settings: Settings, report: bool = True) -> None:
-    """Runs the audit, or what is left of it."""
-    folder = settings.machine.out
+def audit(settings: Settings, report: bool = True, started: float | None = None) -> None:
+    """Runs the audit, or what is left of it. A time limit counts from `started`, by time.monotonic()."""
+    folder, started = settings.machine.out, started or time.monotonic()
     assert folder is not None
     inputs = read_inputs(settings.data, settings.retriever.pseudo_targets)
     with Store(folder) as store:
-        earlier = store.header()
-        if earlier:
-            _refuse_mixing(folder, settings.differences(of_stored_run(earlier.settings, {})))
-        run = PreparedRun.open(settings, inputs)
-        record = provenance.describe(run)
-        if earlier:
-            found = provenance.content_differences(earlier.provenance, record, run)
-            _refuse_mixing(folder, found + provenance.version_differences(earlier.provenance, record))
-            run, record = run.continuing(earlier.provenance), earlier.provenance
+        timings = None
+        if earlier := store.header():
+            run, record = _resumed(settings, inputs, earlier), earlier.provenance
         else:
-            record = provenance.with_fingerprint(run, record)
-        for notice in record.notices:
+            fitted = time_limit.fit(PreparedRun.open(settings, inputs), started)
+            run, timings = fitted.run, fitted.timings
+            record = provenance.with_fingerprint(run, _described(fitted))
+        for notice in (*record.notices, *record.given_up):
             say(f"Note: {notice}")
-        store.begin(settings.stored(), record)
+        store.begin(run.settings.stored(), record)
         finished, watch = store.finished(), Watch(run, store, record)
+        todo = [position for position in run.inputs.order if position not in finished]
         try:
-            _work_through(run, store, watch, [position for position in inputs.order if position not in finished])
+            _work_through(run, store, watch, todo, timings)
             watch.at_end()
         except (KeyboardInterrupt, RunError, InputError):  # or the files of an earlier attempt would stand
             with suppress(RunError):
@@ -51,12 +51,31 @@ def audit(settings: Settings, report: bool = True) -> None:
         write_outputs(read_run(folder), folder, report)
 
 
-def dry_run(settings: Settings) -> Iterator[str]:
-    run = PreparedRun.open(settings, read_inputs(settings.data, settings.retriever.pseudo_targets))
-    record = provenance.describe(run)
-    yield from (f"Note: {notice}" for notice in record.notices)
-    yield forecast.in_words(run, forecast.expected_seconds(run, run.inputs.order))
-    yield from forecast.outlook(run)
+def dry_run(settings: Settings, started: float | None = None) -> Iterator[str]:
+    started = started or time.monotonic()
+    inputs = read_inputs(settings.data, settings.retriever.pseudo_targets)
+    fitted = time_limit.fit(PreparedRun.open(settings, inputs), started)
+    run, record = fitted.run, _described(fitted)
+    yield from (f"Note: {notice}" for notice in (*record.notices, *record.given_up))
+    yield forecast.in_words(run, forecast.expected_seconds(run, run.inputs.order, fitted.timings))
+    yield from outlook(run)
+
+
+def _described(fitted: time_limit.Fitted) -> Provenance:
+    cuts = {"asked_for": fitted.asked_for, "given_up": fitted.given_up}
+    return provenance.describe(fitted.run).model_copy(update=cuts)
+
+
+def _resumed(settings: Settings, inputs: Inputs, earlier: Header) -> PreparedRun:
+    """Refuses anything but the same run. It keeps its methods, and what a time limit chose for it."""
+    folder, before = settings.machine.out, earlier.provenance
+    assert folder is not None
+    _refuse_mixing(folder, settings.differences(of_stored_run(earlier.settings | before.asked_for, {})))
+    run = PreparedRun.open(settings, inputs).cut_to({key: earlier.settings[key] for key in before.asked_for})
+    now = provenance.describe(run)
+    found = provenance.content_differences(before, now, run)
+    _refuse_mixing(folder, found + provenance.version_differences(before, now))
+    return run.continuing(before)
 
 
 def _refuse_mixing(folder: Path, differences: list[str]) -> None:
@@ -64,10 +83,10 @@ def _refuse_mixing(folder: Path, differences: list[str]) -> None:
         raise InputError(f"{folder} holds another run: {'; '.join(differences)}. Choose another --out")
 
 
-def _work_through(run: PreparedRun, store: Store, watch: Watch, todo: list[int]) -> None:
+def _work_through(run: PreparedRun, store: Store, watch: Watch, todo: list[int], timings: Timings | None) -> None:
     if not todo:
         return say("Every query is already done.")
-    seconds = forecast.expected_seconds(run, todo)
+    seconds = forecast.expected_seconds(run, todo, timings)
     say(forecast.in_words(run, seconds))
     illustrator, planned = Illustrator(run), run.context.planned
     with Progress("Auditing", planned, "queries", planned - len(todo), sum(seconds.values())) as progress:

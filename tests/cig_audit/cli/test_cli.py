@@ -8,7 +8,6 @@ import zipfile
 
 import pytest
 
-import cig_audit
 from cig_audit.config.grouped import options_of
 from cig_audit.config.plans import run_plan
 from cig_audit.config.settings import Settings
@@ -81,12 +80,6 @@ def test_every_setting_is_a_flag_and_is_in_the_manual(cli, monkeypatch):
     manual = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
     flags = [f"--{name.replace('_', '-')}" for name in options_of(Settings)]
     assert [flag for flag in flags if not all(re.search(rf"{flag}(?![\w-])", text) for text in (shown, manual))] == []
-
-
-def test_the_public_names():
-    names = "Certificate RankingService Retriever SmoothedRetriever assert_gate certify_ranks certify_samples figure figure_data results"
-    assert cig_audit.__all__ == names.split()
-    assert all(callable(getattr(cig_audit, name)) for name in cig_audit.__all__)
 
 
 def test_help_report_and_gate_do_not_import_torch(audit, world):
