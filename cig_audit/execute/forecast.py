@@ -13,7 +13,7 @@ from cig_audit.execute.timings import Timings, measure
 from cig_audit.prepare.certifying import clean_requests
 from cig_audit.progress import duration
 from cig_core.errors import QueryError
-from cig_core.models.encoders.shortcuts import cpu_has_bf16
+from cig_core.models.kernels import cpu_has_bf16
 
 
 @dataclass(frozen=True)
