@@ -1,9 +1,12 @@
 """The settings and the driver of `cig-audit train`."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator
 
 from cig_audit.progress import Progress
+from cig_core.data.decoding import WHITE, checked_background
 from cig_core.digests import digest
 from cig_core.options import option
 from cig_core.spec import ModelSpec
@@ -14,6 +17,9 @@ _RATES = {"generator": 1e-6, "inversion": 1e-4}  # the first is the paper's
 class TrainSettings(ModelSpec):
     data: Path = option(
         ..., "Training", "A table with the columns image and caption, or a folder with x.txt beside x.jpg."
+    )
+    background: Annotated[str, AfterValidator(checked_background)] = option(
+        WHITE, "Training", "What transparent pictures are put on: a colour, or none to drop the alpha channel."
     )
     out: Path = option(..., "Training", "The folder for the result. The same command resumes it.")
     part: Literal["generator", "inversion"] = option("generator", "Training", "CIG's UNet, or an inversion network.")
@@ -34,7 +40,7 @@ def train(settings: TrainSettings) -> Path:
     from cig_core.training.loop import Plan
     from cig_core.training.pairs import Pairs
 
-    pairs = Pairs(settings.data)
+    pairs = Pairs(settings.data, settings.background)
     if settings.device == "auto":  # under `accelerate launch`, each process has a GPU of its own
         device = PartialState(cpu=choose_device("auto").type == "cpu").device
         settings = settings.model_copy(update={"device": str(device)})

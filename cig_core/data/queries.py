@@ -2,12 +2,11 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from cig_core.data.cells import Unreadable
+from cig_core.data.cells import Unreadable, for_model
 from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import SUFFIXES, Picture
 from cig_core.data.tables import Row, read_table
@@ -98,9 +97,7 @@ class _RowReader:
         query_id = " ".join(_parts(cells.get("id", ""))) or str(number)
         if self.first_use.setdefault(query_id, row.where) != row.where:
             found.append(f'the id "{query_id}" is already used in {self.first_use[query_id]}')
-        texts = tuple(
-            unicodedata.normalize("NFC", text).replace("\xa0", " ") for text in _parts(cells.get("text", ""))
-        ) or ("",)
+        texts = tuple(for_model(text) for text in _parts(cells.get("text", ""))) or ("",)
         if max(sum(map(len, texts)), len(query_id)) > MAX_TEXT:
             found.append(f"the text or id has more than {MAX_TEXT:,} characters")
         targets = self._rows(cells, "target", found)

@@ -70,8 +70,9 @@ def read_json(path: Path) -> Any:
 def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in pairs:
-        if values.setdefault(key, value) != value:
+        if key in values and values[key] != value:
             raise InputError(f'{path}: an object repeats a key: "{key[:200]}"')
+        values[key] = value
     return values
 
 
@@ -120,8 +121,13 @@ def _headings(cells: Sequence[GridCell]) -> list[str]:
     return [cell if isinstance(cell, str) else "" for cell in cells]
 
 
+def _is_fence(cells: Sequence[GridCell]) -> bool:
+    """The line that stands around a table that was copied out of Markdown."""
+    return len(cells) == 1 and re.fullmatch(r"```\w*", str(cells[0])) is not None
+
+
 def _add_grid(table: TableContents, path: Path, grid: Grid, header_score: HeaderScore) -> None:
-    grid = [(line, cells) for line, cells in grid if any(cells)]
+    grid = [(line, cells) for line, cells in grid if any(cells) and not _is_fence(cells)]
     scores = list(_scores(grid[:_HEADER_WITHIN], header_score))
     if not any(scores):
         scores = list(_scores(grid, header_score))

@@ -34,7 +34,7 @@ def read_faiss(path: Path) -> tuple[Any, Contents]:
         contents = _contents(index)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    except (RuntimeError, MemoryError, ValueError) as error:
+    except (RuntimeError, MemoryError, ValueError, AssertionError) as error:
         cause = re.split(r"\.(?:cpp|h):\d+: ", str(error).strip())[-1][:200]  # without the place in FAISS's source
         raise InputError(
             f"{path}: not a FAISS index that gives its vectors back ({cause}); export its vectors as .npy"

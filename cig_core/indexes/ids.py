@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from cig_core.data.tables import read_json
+from cig_core.data.tables import read_json, read_table
 from cig_core.data.text import read_text
-from cig_core.errors import InputError
+from cig_core.errors import InputError, refuse
 
 _HEADINGS = ("id", "ids", "name", "image", "path", "filename", "file_name")
-_PARQUET_COLUMNS = ("image_path", *_HEADINGS, "key")  # the first is clip-retrieval's
+_COLUMNS = ("image_path", *_HEADINGS, "key")  # by preference; the first is clip-retrieval's
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,12 @@ class IdList:
 
 
 def read_ids(path: Path) -> IdList:
-    """One id a line, a JSON list, a JSON object from label to id, a .npy array, or a column of a parquet file."""
+    """One id a line, a JSON list, a JSON object from label to id, a .npy array, or a column of a table."""
     suffix = path.suffix.lower()
+    if suffix in (".xlsx", ".jsonl"):
+        return IdList(str(path), _from_table(path))
     if suffix not in (".json", ".npy", ".parquet"):
-        names = [name for line in read_text(path).splitlines() if (name := line.strip().strip('"'))]
-        return IdList(str(path), names, may_have_heading=bool(names) and names[0].lower() in _HEADINGS)
+        return _from_text(path)
     values = {".json": read_json, ".npy": _from_npy, ".parquet": _from_parquet}[suffix](path)
     labels = None
     if isinstance(values, dict) and all(re.fullmatch(r"0|-?[1-9][0-9]{0,18}", key) for key in values):
@@ -55,6 +56,46 @@ def check_distinct(ids: Sequence[str], source: str) -> None:
         raise InputError(f'{source}: the id "{name}" is there {count} times')
 
 
+def _from_text(path: Path) -> IdList:
+    names = [name for line in re.split(r"[\r\n]", read_text(path)) if (name := line.strip().strip('"'))]
+    if names and names[0].lower() in _HEADINGS:
+        return IdList(str(path), names, may_have_heading=True)
+    if path.suffix.lower() in (".csv", ".tsv"):
+        rows = ([cell.strip(' "') for cell in re.split(r"[,;\t|]", name)] for name in names)
+        if any(map(_header_score, rows)):
+            return IdList(str(path), _from_table(path))
+    return IdList(str(path), names)
+
+
+def _header_score(cells: Sequence[str]) -> int:
+    """Alone in its line and below others, any heading but "id" is more likely to be an id."""
+    known = sum(cell.strip().lower() in _COLUMNS for cell in cells)
+    return known if len(cells) > 1 or (known and cells[0].lower() == "id") else 0
+
+
+def _from_table(path: Path) -> list[str]:
+    table = read_table(path, _header_score)
+    if not table.rows:
+        refuse(table.problems or [f'{path}: has no ids under a heading such as "id"'])
+    column = _id_column(path, list(table.rows[0].cells))
+    table.check_above_header(lambda row: len(row.cells) > 1 and all(row.cells.values()))
+    ids = []
+    for row in table.rows:
+        if isinstance(cell := row.cells.get(column), str) and cell:
+            ids.append(cell)
+        else:
+            table.problems.append(f'{row.where}: needs one id under "{column}"')
+    refuse(table.problems)
+    return ids
+
+
+def _id_column(path: Path, columns: Sequence[str]) -> str:
+    known = [column for wanted in _COLUMNS for column in columns if column.lower() == wanted]
+    if not known and len(columns) != 1:
+        raise InputError(f'{path}: none of its columns ({", ".join(columns)}) is named "id" or "image_path"')
+    return (known or columns)[0]
+
+
 def _from_npy(path: Path) -> Any:
     try:
         array = np.load(path, allow_pickle=False)
@@ -71,9 +112,6 @@ def _from_parquet(path: Path) -> Any:
     try:
         with parquet.ParquetFile(path) as file:
             columns = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
-            known = [column for wanted in _PARQUET_COLUMNS for column in columns if column.lower() == wanted]
-            if not known and len(columns) != 1:
-                raise InputError(f'{path}: none of its columns ({", ".join(columns)}) is named "id" or "image_path"')
-            return file.read(columns=(known or columns)[:1]).column(0).to_pylist()
+            return file.read(columns=[_id_column(path, columns)]).column(0).to_pylist()
     except (OSError, UnicodeError, ArrowException) as error:
         raise InputError(f"{path}: cannot be read ({error})") from error

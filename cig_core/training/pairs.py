@@ -1,13 +1,15 @@
 """Image-caption sets."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cig_core.data.cells import for_model
+from cig_core.data.decoding import WHITE
 from cig_core.data.gallery import scan
 from cig_core.data.pictures import SUFFIXES, Picture
 from cig_core.data.preprocessing import Preprocessing
@@ -32,20 +34,23 @@ Draw = Callable[[np.random.Generator, int], Batch]
 class Pairs:
     """A table with the columns image and caption, or a folder that has x.txt beside each x.jpg."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, background: str = WHITE) -> None:
         problems: list[str] = []
-        self.pairs = _from_folder(path, problems) if path.is_dir() else _from_table(path, problems)
+        pairs = _from_folder(path, problems) if path.is_dir() else _from_table(path, problems)
+        self.pairs = [(replace(picture, background=background), caption) for picture, caption in pairs]
+        self.background = background
         problems += [problem for picture, _ in self.pairs if (problem := picture.problem())]
         refuse(problems if self.pairs or problems else [f"{path}: needs the columns image and caption, and a row"])
 
     def digest(self) -> str:
-        return digest([(picture.path.name, picture.path.stat().st_size, caption) for picture, caption in self.pairs])
+        files = [(picture.path.name, picture.path.stat().st_size, caption) for picture, caption in self.pairs]
+        return digest(files) if self.background == WHITE else digest(files, self.background)
 
     def drawer(self, preprocessing: Preprocessing) -> Draw:
         def draw(rng: np.random.Generator, count: int) -> Batch:
             picked = [self.pairs[i] for i in rng.choice(len(self.pairs), min(count, len(self.pairs)), replace=False)]
             images = torch.stack([preprocessing(picture.load()) for picture, _ in picked])
-            return Batch(images, [mask(caption) for _, caption in picked])
+            return Batch(images, [mask(for_model(caption)) for _, caption in picked])
 
         return draw
 

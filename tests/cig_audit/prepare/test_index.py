@@ -8,6 +8,7 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 from cig_core.data.preprocessing import to_tensor
+from cig_core.indexes.postgres import PostgresSearch
 from tests.support import toys
 from tests.support.world import TOYS, radii, select
 
@@ -166,6 +167,24 @@ def test_a_run_searches_through_postgresql(cli, audit, world, vectors, database)
     assert "index_parameter was" in cli("run", world.flags(), flags[:2]).err
     database.execute("REINDEX TABLE items")
     assert "the index changed" in cli("run", world.flags(), flags).err
+
+
+def test_a_database_that_goes_down_in_mid_run_leaves_a_run_to_resume(cli, audit, world, vectors, database, monkeypatch):
+    database.fill(NAMES, vectors)
+    search_as_usual = PostgresSearch.search
+
+    def stop_first(self, queries, depth):
+        monkeypatch.setattr(PostgresSearch, "search", search_as_usual)
+        database.server.stop()
+        try:
+            return search_as_usual(self, queries, depth)
+        finally:
+            database.server.start()
+
+    monkeypatch.setattr(PostgresSearch, "search", stop_first)
+    ran = cli("run", world.flags(), ["--index", database.address])
+    assert (ran.code, "the database did not answer" in ran.err, "Traceback" in ran.err) == (3, True, False), ran.err
+    assert max(radii(audit(["--index", database.address]), method="served")) > 0
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,7 @@ FORMS = {
     "semicolons.csv": "sep=;\n" + "\n".join(";".join(row) + ";;" for row in ROWS),
     "title.csv": "My audit, March\n\n,,,\n" + CSV.replace("\n2", "\n,,,\n\n2") + "\n\n",
     "other-names.csv": CSV.replace("id,reference,text,target", " ID ,Reference Image,Caption,TARGETS"),
+    "fenced.csv": f"```csv\n{CSV}```\n",
     "pasted.csv": CSV.replace(", caf", ",\xa0caf"),
     "numbers.csv": CSV.replace("1,007", "1,7.0").replace("007|", "7 | "),
     "paths.csv": CSV.replace("1,007", "1,gallery/007.png"),

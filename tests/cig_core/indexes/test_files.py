@@ -11,7 +11,7 @@ import pytest
 from pyarrow import parquet
 
 from cig_core.errors import InputError
-from cig_core.indexes.files import read_index
+from cig_core.indexes.files import read_id_files, read_index
 
 COUNT = 64
 NAMES = [f"item-{i}" for i in range(COUNT)]
@@ -153,3 +153,18 @@ def test_clip_retrievals_folder(tmp_path):
     (tmp_path / "metadata" / "metadata_0.parquet").write_bytes(b"PAR1 broken")
     with pytest.raises(InputError, match="cannot be read"):
         read_index([tmp_path / "img_emb" / "img_emb_0.npy"], [tmp_path / "metadata" / "metadata_0.parquet"])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("ids.txt", "a,1\r\n\r\nimage\r\n"),
+        ("ids.csv", "a,1\nimage\n"),
+        ("ids.csv", "Name\na,1\nimage\n"),
+        ("ids.csv", 'Exported in March\nprice,id,\n5,"a,1",\n6,image,\n'),
+        ("ids.jsonl", '{"id": "a,1", "price": NaN}\n{"id": "image"}\n'),
+    ],
+)
+def test_each_form_of_ids(tmp_path, name, content):
+    (tmp_path / name).write_text(content, newline="")
+    assert read_id_files([tmp_path / name]) == ["a,1", "image"]

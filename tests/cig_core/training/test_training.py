@@ -4,11 +4,14 @@ import sys
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
+from cig_core.data.preprocessing import Preprocessing
 from cig_core.demo import FILES
 from cig_core.models.inversion.network import load_network
 from cig_core.training.keywords import Masked, mask
+from cig_core.training.pairs import Pairs
 
 UNET = "unet/diffusion_pytorch_model.safetensors"
 
@@ -88,3 +91,11 @@ def test_missing_images_and_captions_are_listed(cli, world):
     (world.gallery / "item-00.txt").write_text("a cat")
     ran = cli("train --model demo --data", world.gallery, "--out", world.root / "out")
     assert (ran.code, "11 problems" in ran.err, "item-01.txt" in ran.err) == (2, True, True)
+
+
+def test_training_pictures_are_put_on_the_background(tmp_path, rng):
+    Image.new("RGBA", (8, 8), (255, 0, 0, 0)).save(tmp_path / "a.png")
+    (tmp_path / "a.txt").write_text("a red dress")
+    on_black = Pairs(tmp_path, "#000000")
+    assert on_black.drawer(Preprocessing(8))(rng, 1).images.max() == 0
+    assert on_black.digest() != Pairs(tmp_path).digest()
