@@ -50,6 +50,8 @@ def read_postgres(address: str, choice: TableChoice, parameters: Mapping[str, st
             table = describe_table(connection, choice.table, choice.id_column, choice.vector_column, choice.distance)
             settings = search_settings(connection, table, parameters)
             rows = list(_rows(connection, table))
+            first = next((vector for _, vector in rows if vector is not None), None)
+            indexed = first is not None and _goes_through_index(connection, table, settings, first)
     except (psycopg.Error, UnicodeError) as error:
         raise InputError(f"the database could not be read: {_cause(error)}") from error
     if any(name is None for name, _ in rows):
@@ -64,10 +66,15 @@ def read_postgres(address: str, choice: TableChoice, parameters: Mapping[str, st
             f"{table.name} ranks vectors that are not of unit length by {DISTANCES[table.distance].in_words}; "
             "certificates assume cosine search"
         )
-    notices = list(table.notices)
+    notices = []
+    if table.index_names and not indexed:
+        notices.append(
+            f"The audit's search is an exact scan, and does not go through {' or '.join(table.index_names)}. If your "
+            "service's does, it is not the search that was audited."
+        )
     if len(ids) < len(rows):
         notices.append(f"{len(rows) - len(ids):,} row(s) of {table.name} have no vector, so no search finds them.")
-    return Index(ids, vectors, PostgresSearch(database, table, settings, ids), notices=tuple(notices))
+    return Index(ids, vectors, PostgresSearch(database, table, settings, ids, indexed), notices=tuple(notices))
 
 
 class Database:
@@ -122,14 +129,17 @@ class Database:
 
 
 class PostgresSearch:
-    def __init__(self, database: Database, table: VectorTable, settings: Mapping[str, str], ids: list[str]) -> None:
+    def __init__(
+        self, database: Database, table: VectorTable, settings: Mapping[str, str], ids: list[str], indexed: bool
+    ) -> None:
+        self._indexed = indexed
         self._database, self._table, self._settings = database, table, dict(settings)
         self._rows = {name: row for row, name in enumerate(ids)}
 
     @property
     def description(self) -> str:
         table = self._table
-        how = f"its {' or '.join(table.methods)} index" if table.methods else "no index of its own"
+        how = f"its {' or '.join(table.methods) or 'own'} index" if self._indexed else "no index"
         settings = ", ".join(f"{name}={value}" for name, value in self._settings.items())
         return (
             f"pgvector, on {table.name}.{table.vector_column} by {DISTANCES[table.distance].in_words}, through {how}"
@@ -141,7 +151,7 @@ class PostgresSearch:
         positions, unit_queries = directions(queries)
         if not positions or depth < 1:
             return results
-        statement, settings = self._nearest(depth), _SEARCH_TIMEOUT | self._settings
+        statement, settings = _nearest(self._table, depth), _SEARCH_TIMEOUT | self._settings
 
         def one_round_trip(connection: Connection) -> list[Any]:
             # A pipeline is one transaction, so the settings reach the search through a connection pooler too.
@@ -164,20 +174,27 @@ class PostgresSearch:
 
         return digest(self._database.ask(content), self._table.distance, self._settings)
 
-    def _nearest(self, depth: int) -> sql.Composed:
-        table = self._table
-        return sql.SQL(
-            "SELECT ARRAY(SELECT item.{id}::text FROM {table} AS item WHERE item.{vector} IS NOT NULL"
-            " ORDER BY item.{vector} {operator} copy.query::{kind} LIMIT {depth})"
-            " FROM unnest($1::vector[]) WITH ORDINALITY AS copy(query, place) ORDER BY copy.place"
-        ).format(
-            id=sql.Identifier(table.id_column),
-            table=table.identifier,
-            vector=sql.Identifier(table.vector_column),
-            operator=sql.SQL(DISTANCES[table.distance].operator),
-            kind=sql.Identifier(table.vector_type),
-            depth=sql.Literal(int(depth)),
-        )
+
+def _nearest(table: VectorTable, depth: int) -> sql.Composed:
+    return sql.SQL(
+        "SELECT ARRAY(SELECT item.{id}::text FROM {table} AS item WHERE item.{vector} IS NOT NULL"
+        " ORDER BY item.{vector} {operator} copy.query::{kind} LIMIT {depth})"
+        " FROM unnest($1::vector[]) WITH ORDINALITY AS copy(query, place) ORDER BY copy.place"
+    ).format(
+        id=sql.Identifier(table.id_column),
+        table=table.identifier,
+        vector=sql.Identifier(table.vector_column),
+        operator=sql.SQL(DISTANCES[table.distance].operator),
+        kind=sql.Identifier(table.vector_type),
+        depth=sql.Literal(int(depth)),
+    )
+
+
+def _goes_through_index(connection: Connection, table: VectorTable, settings: Mapping[str, str], query: Any) -> bool:
+    with connection.transaction():
+        connection.execute(_SET_FOR_TRANSACTION, [list(settings), list(settings.values())])
+        plan = connection.execute(sql.SQL("EXPLAIN ") + _nearest(table, 10), [[Vector(query)]])
+        return any("Order By:" in line for (line,) in plan)  # only a scan of an index is ordered by an operator
 
 
 def _rows(connection: Connection, table: VectorTable) -> Iterator[tuple[Any, Any]]:

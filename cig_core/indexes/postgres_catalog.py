@@ -37,16 +37,26 @@ _COLUMNS = """
     WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND space.nspname NOT IN ('pg_catalog', 'information_schema')
     ORDER BY 1, 2, attnum
 """
-# For each of pgvector's indexes on a table or its partitions: its column, if it covers all of one; and its file.
+# pgvector's indexes on a table, its partitions, or the tables behind a view. A view may rename its column, so an index
+# behind one is taken to be of the column $2.
 _INDEXES = """
-    SELECT index.relname, amname, opcname, CASE WHEN indpred IS NULL THEN attname END, index.relfilenode::bigint
-    FROM pg_index
+    WITH RECURSIVE searched(relation, behind_view) AS (
+        SELECT $1::regclass::oid, false
+        UNION
+        SELECT refobjid, true FROM searched
+        JOIN pg_class AS view ON view.oid = relation AND relkind = 'v'
+        JOIN pg_rewrite AS rule ON ev_class = relation
+        JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND objid = rule.oid AND refclassid = 'pg_class'::regclass
+    )
+    SELECT DISTINCT index.relname, amname, opcname,
+        CASE WHEN behind_view AND attname IS NOT NULL THEN $2 ELSE attname::text END, index.relfilenode::bigint
+    FROM searched
+    JOIN pg_index ON indrelid = relation OR indrelid IN (SELECT relid FROM pg_partition_tree(relation))
     JOIN pg_class AS index ON index.oid = indexrelid
     JOIN pg_am AS method ON method.oid = index.relam
     JOIN pg_opclass AS operators ON operators.oid = indclass[0]
     LEFT JOIN pg_attribute ON attrelid = indrelid AND attnum = indkey[0]
-    WHERE (indrelid = $1::regclass OR indrelid IN (SELECT relid FROM pg_partition_tree($1::regclass)))
-        AND indisvalid AND amname NOT IN ('btree', 'hash', 'gin', 'gist', 'spgist', 'brin')
+    WHERE indisvalid AND amname NOT IN ('btree', 'hash', 'gin', 'gist', 'spgist', 'brin')
     ORDER BY 1
 """
 
@@ -67,7 +77,7 @@ class VectorIndex:
     name: str
     method: str  # hnsw or ivfflat
     operator_class: str
-    column: str | None  # None for an index of an expression, or of some rows only
+    column: str | None  # None for an index of an expression
     file: int
 
     @property
@@ -84,7 +94,7 @@ class VectorTable:
     vector_type: str
     distance: str  # a key of DISTANCES
     methods: tuple[str, ...]  # of the indexes that can serve that distance
-    notices: tuple[str, ...]
+    index_names: tuple[str, ...]  # of every index that may be meant for its vectors
 
     @property
     def name(self) -> str:
@@ -96,7 +106,7 @@ class VectorTable:
 
     def index_builds(self, connection: Connection) -> tuple[int, ...]:
         """An index that is built again has other random choices, and so other results. It also has a new file."""
-        indexes = _indexes(connection, self.identifier)
+        indexes = _indexes(connection, self.identifier, self.vector_column)
         return tuple(
             each.file for each in indexes if (each.column, each.distance) == (self.vector_column, self.distance)
         )
@@ -114,31 +124,26 @@ def describe_table(
     likely = ["id"] if "id" in names else [column.name for column in columns if column.is_primary_key]
     id_column = _chosen(id_column, names, likely, f"id column in {table}", "id-column")
 
-    indexes = _indexes(connection, sql.Identifier(schema, table))
+    indexes = _indexes(connection, sql.Identifier(schema, table), vector_column)
     own = [each for each in indexes if each.column == vector_column]
     if own and distance is None and not any(each.distance for each in own):
         raise InputError(f"{table} is indexed with {own[0].operator_class}; certificates assume cosine search")
     indexed = sorted({each.distance for each in own if each.distance})
     distance = _chosen(distance, list(DISTANCES), indexed or ["cosine"], f"distance for {table}", "distance")
-    used = [each for each in own if each.distance == distance]
-    notices = [
-        f"The audit's search does not go through the index {each.name}, which is for another expression, distance or "
-        "set of rows. If your service's does, it is not the search that was audited."
-        for each in indexes
-        if not used and each.column in (None, vector_column)
-    ]
-    methods = tuple(sorted({each.method for each in used}))
-    return VectorTable(schema, table, id_column, vector_column, vectors[vector_column], distance, methods, (*notices,))
+    methods = tuple(sorted({each.method for each in own if each.distance == distance}))
+    index_names = tuple(each.name for each in indexes if each.column in (None, vector_column))
+    return VectorTable(schema, table, id_column, vector_column, vectors[vector_column], distance, methods, index_names)
 
 
 def search_settings(connection: Connection, table: VectorTable, parameters: Mapping[str, str]) -> dict[str, str]:
     """The settings of the table's kind of index as they are now, and the user's. Every search sets them all again."""
     connection.execute("SELECT '[1]'::vector")  # loads the extension, which then declares its settings
-    known = dict(connection.execute("SELECT lower(name), current_setting(name) FROM pg_settings ORDER BY 1").fetchall())
+    found = connection.execute("SELECT lower(name), current_setting(name) FROM pg_settings ORDER BY 1")
+    known: dict[str, str] = dict(found.fetchall())
     settings = {name: value for name, value in known.items() if name.partition(".")[0] in table.methods}
     if table.methods:
         # The planner would choose between the index and an exact scan by statistics that change.
-        settings["enable_seqscan"] = "off"
+        settings["enable_sort"] = "off"
     for name, value in parameters.items():
         if name.lower() not in known:
             raise InputError(f'PostgreSQL has no setting "{name}"{did_you_mean(name, known)}')
@@ -172,5 +177,5 @@ def _chosen(given: str | None, possible: Sequence[str], likely: Sequence[str], w
     return given
 
 
-def _indexes(connection: Connection, table: sql.Identifier) -> list[VectorIndex]:
-    return [VectorIndex(*row) for row in connection.execute(_INDEXES, [table.as_string(connection)])]
+def _indexes(connection: Connection, table: sql.Identifier, column: str) -> list[VectorIndex]:
+    return [VectorIndex(*row) for row in connection.execute(_INDEXES, [table.as_string(connection), column])]

@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import re
 import shutil
 import subprocess
 import tempfile
@@ -27,8 +28,7 @@ class Server:
             nobody = pwd.getpwnam("nobody")
             self.user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
             os.chown(folder, nobody.pw_uid, nobody.pw_gid)
-            for part in ("bin", "lib", "share"):
-                shutil.copytree(INSTALLED / part, folder / part, symlinks=True, copy_function=_link_or_copy)
+            _copy_installation(folder)
             self.programs = folder / "bin"
         self._run("initdb", "--username=audit", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync")
         rules = "local all audit trust\nlocal all all scram-sha-256\n"  # roles that a test makes need a password
@@ -77,6 +77,24 @@ class Database:
             connection.cursor().executemany(f"INSERT INTO {name} VALUES ($1, $2)", zip(ids, vectors, strict=True))
             if index:
                 connection.execute(f"CREATE INDEX ON {name} USING {index}")
+
+
+def _copy_installation(folder):
+    """conda writes an installation's place into its programs, in strings that are padded with zeros for the purpose."""
+    for part in ("bin", "lib", "share"):
+        shutil.copytree(INSTALLED / part, folder / part, symlinks=True, copy_function=_link_or_copy)
+        for each, _, _ in os.walk(folder / part):
+            os.chmod(each, 0o755)
+
+    def moved(string):
+        new = bytes(folder) + string[1]
+        return new.ljust(len(string[0]), b"\0") if len(new) < len(string[0]) else string[0]
+
+    for program in (folder / "bin" / name for name in ("initdb", "pg_ctl", "postgres")):
+        content = re.sub(re.escape(bytes(INSTALLED.resolve())) + rb"([^\0]*)\0+", moved, program.read_bytes())
+        program.unlink()  # it may be a link to the original
+        program.write_bytes(content)
+        program.chmod(0o755)
 
 
 def _link_or_copy(source, target):

@@ -57,6 +57,26 @@ def test_search_settings_are_recorded_and_kept(database, vectors):
     assert singly == one.search(vectors, 30)
 
 
+def test_the_index_behind_a_view_is_found(database, vectors):
+    database.fill(IDS, vectors, "hnsw (embedding vector_ip_ops)")
+    database.execute("CREATE VIEW in_stock AS SELECT id, embedding AS v FROM items WHERE id < 'item-50'")
+    index = read(database, table="in_stock")
+    assert (index.ids, index.notices) == (IDS[:50], ())
+    assert "inner product, through its hnsw index, with hnsw.ef_search=40" in index.searcher.description
+    before = index.searcher.digest()
+    database.execute("REINDEX TABLE items")
+    assert index.searcher.digest() != before
+
+
+@pytest.mark.parametrize(
+    "method", ["hnsw ((embedding::halfvec(8)) halfvec_ip_ops)", "hnsw (embedding vector_ip_ops) WHERE id < 'item-50'"]
+)
+def test_an_index_that_the_search_cannot_use_is_named(database, vectors, method):
+    database.fill(IDS, vectors, method)
+    index = read(database)
+    assert ("through no index" in index.searcher.description, "items_embedding_idx" in index.notices[0]) == (True, True)
+
+
 def test_a_table_that_changes(database, vectors):
     database.fill(IDS[:58], vectors[:58], "hnsw (embedding vector_cosine_ops)")
     searcher = read(database).searcher
