@@ -1,0 +1,156 @@
+"""Ways in which a gate could pass by accident, on runs whose every figure is known."""
+
+import pytest
+
+from tests.support.handmade import METHODS, STEP, MethodRecord, result, run_of, stored
+
+RECALL = "--radius 0.1 --min-certified-recall"
+
+
+@pytest.fixture
+def gate(cli, tmp_path_factory):
+    def judge(run, *flags, baseline=None):
+        root = tmp_path_factory.mktemp("runs")
+        return cli(
+            "gate", stored(run, root), *flags, ["--baseline", stored(baseline, root / "old")] if baseline else []
+        )
+
+    return judge
+
+
+def numbered(radii, **common):
+    return [result(f"q{i}", radius, **common) for i, radius in enumerate(radii)]
+
+
+@pytest.mark.parametrize("rule", [f"{RECALL} 1", "--min-clean-recall 1"])
+def test_rows_with_an_empty_target_are_named_and_fail_unless_accepted(gate, rule):
+    run = run_of([result("whole"), result("merged-1", None, targets=()), result("merged-2", targets=())])
+    ran = gate(run, rule)
+    assert (ran.code, "whose target is empty: merged-1, merged-2" in ran.out) == (1, True)
+    accepted = gate(run, rule, "--allow-missing-targets")
+    assert (accepted.code, "merged-1, merged-2" in accepted.out) == (0, True)
+    assert gate(run, rule, "--radius 0.1 --min-certified-stability 0.5").code == 0
+
+
+@pytest.mark.parametrize(
+    ("query", "provenance", "code"),
+    [
+        ({"candidates": {"gallery": 6}}, {}, 0),
+        ({"candidates": {"gallery": 5}}, {}, 2),
+        ({"candidates": {"gallery": 6}, "targets": ("target", "twin")}, {}, 2),
+        ({"candidates": {}}, {"gallery_size": 6}, 2),  # an older run, which may have left the reference out
+        ({"candidates": {}}, {"gallery_size": 6, "keeps_reference": True}, 0),
+    ],
+)
+def test_a_k_that_leaves_no_room_to_be_wrong_is_refused(gate, query, provenance, code):
+    run = run_of([result("q", 10, ks=(5,), **query)], provenance=provenance, k=[5])
+    assert [gate(run, rule).code for rule in (f"{RECALL} 1", "--min-clean-recall 1")] == [code, code]
+
+
+def test_single_queries_with_no_room_to_be_wrong_fail(gate):
+    ran = gate(run_of([result("open"), result("narrow", candidates={"gallery": 1})]), RECALL, "1")
+    assert (ran.code, "in its top 1: narrow." in ran.out) == (1, True)
+
+
+def test_k_as_large_as_a_real_gallery(audit, world, cli):
+    audit("--k 12")
+    assert "gate on a smaller K" in cli("gate", world.root / "run", "--radius 10 --min-certified-recall 1").err
+
+
+@pytest.mark.parametrize(
+    ("query", "run", "said"),
+    [
+        ({"reference_digest": "easier"}, {}, "reference picture differs in the queries q0"),
+        ({"text": "other"}, {}, "text differs in the queries q0"),
+        ({"targets": ("target", "a")}, {}, "targets differ"),
+        ({"excluded": ("rival",)}, {}, "excluded items differ"),
+        ({}, {"provenance": {"gallery_size": 90}}, "had 100 items, and has 90"),
+        ({}, {"provenance": {"gallery_digest": "x", "hashes": {"gallery": "x", "queries": "q"}}}, "gallery's pictures or ids differ"),
+        ({"reference_digest": ""}, {"provenance": {"hashes": {"gallery": "g", "queries": "x"}}}, "reference pictures"),
+        ({}, {"provenance": {"smoothed_image_size": 32}}, "image sizes differ"),
+        ({}, {"alpha": 0.2}, "looser 0.2"),
+        ({}, {"beta": 0.4}, "looser 0.4"),
+    ],
+)
+def test_a_baseline_that_was_asked_something_else_is_refused(gate, query, run, said):
+    now = run_of(numbered([0.3], **query), **run)
+    ran = gate(now, "--radius 0.1 --method served", baseline=run_of(numbered([0.3])))
+    assert (ran.code, said in " ".join(ran.err.split())) == (2, True)
+
+
+def test_another_model_seed_or_index_can_still_be_paired(gate):
+    other = {"hashes": {"weights": "new", "gallery": "new vectors", "queries": "new order"}}
+    assert gate(run_of(numbered([0.3]), provenance=other), "--radius 0.1", baseline=run_of(numbered([0.3]))).code == 0
+
+
+@pytest.mark.parametrize("changed", ["ref-0.png", "gallery/item-11.png"])
+def test_real_pictures_that_changed_under_the_same_ids(audit, world, cli, changed):
+    audit("--k 1", out="old")
+    (world.root / changed).write_bytes((world.root / "ref-11.png").read_bytes())
+    audit("--k 1")
+    ran = cli("gate", world.root / "run", "--radius 0.01 --baseline", world.root / "old")
+    assert (ran.code, ("gallery" if "item" in changed else "reference picture") in ran.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "code", "said"),
+    [
+        ([1, 1, 0, 0], [1, 1, 1, 1], 0, "but no query got worse"),
+        ([0, 0, 0, 0], [1, 1, 1, 0], 0, "but no query got worse"),
+        ([1, 1, 0, 0], [1, 0, 1, 1], 1, "any loss fails"),
+        ([1] * 6 + [0] * 9, [0] + [1] * 14, 0, "gains must outnumber"),
+        ([1] * 6 + [0], [0] * 6 + [1], 1, "gains must outnumber"),  # p = 8/128, though every query was lost
+        ([1] * 9, [0] * 5 + [1] * 4, 1, "p = 0.0312"),
+    ],
+)
+def test_a_baseline_with_few_certified_queries(gate, before, after, code, said):
+    ran = gate(run_of(numbered(after)), "--radius 0.1", baseline=run_of(numbered(before)))
+    assert (ran.code, said in ran.out) == (code, True)
+
+
+def test_steps_count_an_uncovered_query_as_not_certified(gate):
+    results = [result("two", 2 * STEP, covered=True), result("just", STEP, covered=True), result("unknown", 9)]
+    rule = "--method served --steps 1 --min-certified-recall"
+    ran = gate(run_of(results), rule, "0.33")
+    assert (ran.code, "1 of 3" in ran.out, "not covered: unknown" in ran.out) == (0, True, True)
+    assert gate(run_of(results), rule, "0.34").code == 1
+    refused = gate(run_of(results[2:]), rule, "0")
+    assert (refused.code, "the model's own resize rounds" in " ".join(refused.err.split())) == (2, True)
+    assert gate(run_of(results), rule, "0 --radius 0.1").code == 2
+    early = [run_of(results, stop_at_radius=stop, stop_method="served") for stop in (0.43, 0.44)]  # a step is 0.4347
+    assert [gate(run, rule, "0").code for run in early] == [2, 0]
+
+
+def test_a_hardened_run_is_judged_by_its_served_retriever(gate):
+    radii = {"quantile": 1, "vote": 1, "served": None}
+    run = run_of([result("a", radii, hits=8), result("b", radii, hits=4)], hardened="student")
+    assert [gate(run, RECALL, "0.5", method).code for method in ("", "--method quantile")] == [1, 0]
+    # By real requests: the certificates say 0%, and the original model 100%.
+    assert [gate(run, "--min-clean-recall", least).code for least in ("0.75", "0.76")] == [0, 1]
+
+
+def test_queries_that_the_student_was_trained_on_fail_unless_accepted(gate):
+    run = run_of([result("new"), result("seen", trained_on=True)], hardened="student")
+    ran = gate(run, RECALL, "1")
+    assert (ran.code, "flatters it: seen" in ran.out) == (1, True)
+    assert gate(run, RECALL, "1 --allow-trained-on").code == 0
+
+
+def test_a_run_without_certificates_fails_every_certified_threshold(gate):
+    run = run_of([result("q", methods=())], certify=False)
+    for rule in (f"{RECALL} 0", "--max-abstention 1", "--steps 1 --min-certified-recall 0"):
+        ran = gate(run, rule)
+        assert (ran.code, "nothing was proved" in ran.out) == (1, True)
+    ran = gate(run, "--min-clean-recall 1")
+    assert (ran.code, "Nothing was proved" in ran.out) == (0, True)
+    assert gate(run_of([result("q")]), "--radius 0.1", baseline=run).code == 3
+
+
+def test_the_methods_are_those_of_the_run(gate):
+    methods = (*METHODS, MethodRecord(name="novel", certifies="mean", summary="New."))
+    properties = {"methods": [each.name for each in methods], "method_properties": methods}
+    run = run_of([result("q", methods=methods)], provenance=properties)
+    assert gate(run, RECALL, "1 --method novel").code == 0
+    assert "only for quantile, vote, served, novel" in " ".join(
+        gate(run, "--min-clean-recall 0 --method x").err.split()
+    )
