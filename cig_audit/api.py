@@ -10,12 +10,13 @@ from cig_audit.gate.judge import judge
 from cig_audit.gate.rules import Rule
 from cig_audit.storage.store import read_run
 from cig_core.errors import InputError
+from reports.statistics.attacks import Trials
 from reports.statistics.views import views
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from reports.charts import Chart
+    from reports.sections.charts import Chart
 
 Folder = str | os.PathLike[str]
 
@@ -27,7 +28,9 @@ def results(run: Folder) -> dict[str, Any]:
 
 def figure(runs: Folder | Sequence[Folder], name: str, *, scope: str = "gallery") -> "Figure":
     """One of a report's figures. Of several runs, there is the figure "comparison"."""
-    return _chart(runs, name, scope).figure()
+    from reports import drawing
+
+    return drawing.figure(_chart(runs, name, scope))
 
 
 def figure_data(runs: Folder | Sequence[Folder], name: str, *, scope: str = "gallery") -> list[dict[str, Any]]:
@@ -46,7 +49,7 @@ def _chart(runs: Folder | Sequence[Folder], name: str, scope: str) -> "Chart":
     if not found:
         raise InputError(f'there are no results for the scope "{scope}"')
     # Where a run mixes queries with and without targets, those with targets come first.
-    charts = figures.charts(found[0]) if len(folders) == 1 else {}
+    charts = figures.charts(Trials(found[0])) if len(folders) == 1 else {}
     charts |= {chart.name: chart for chart in [figures.comparison(found)] if chart.panels}
     if name not in charts:
         raise InputError(f'there is no figure "{name}" here; choose from {", ".join(charts)}')

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from itertools import product
 
-from reports.charts import Chart, encoded
+from reports import drawing
 from reports.formats import as_csv, as_latex, as_markdown
 from reports.records import Run
 from reports.sections import figures, tables
+from reports.sections.charts import Chart
+from reports.sections.part import parts
 from reports.sections.tables import Table
 from reports.statistics.views import SmoothingKey, View, views
 
@@ -25,18 +27,18 @@ def export_files(runs: Sequence[Run]) -> Iterator[File]:
             for name in ("queries", "certificates", "attacks")
             if content[name]
         )
-        own = list(views(run))
-        for view in own:
+        own = parts(run)
+        for part in own:
+            view = part.view
             prefix = folder + (re.sub(r"[^\w-]", "_", f"{view.scope}-{view.word}-") if len(own) > 1 else "")
-            for chart in figures.charts(view).values():
+            for chart in part.charts.values():
                 yield from _chart_files(prefix, chart)
-            for table in tables.tables(view).values():
+            for table in (part.same_size.table(), *(finding.table for finding in part.findings), *part.tables.values()):
                 yield from _table_files(prefix, table)
             for smoothing, k, method in product(view.smoothings, view.ks, view.methods):
-                name = (
-                    f"{method}-sigma{smoothing.sigma:g}-k{k}-offset-{smoothing.offset}"
-                    + "-conditional" * view.conditional(smoothing)
-                )
+                name = f"{method}-sigma{smoothing.sigma:g}-k{k}-offset-{smoothing.offset}"
+                if view.conditional(smoothing):
+                    name += "-conditional"
                 yield f"{prefix}cohen/{name}.tsv", cohen_log(view, smoothing, k, method)
     if len(runs) > 1:
         everything = [view for run in runs for view in views(run)]
@@ -46,8 +48,10 @@ def export_files(runs: Sequence[Run]) -> Iterator[File]:
 
 def _chart_files(prefix: str, chart: Chart) -> Iterator[File]:
     if chart.panels:
-        figure = chart.figure()
-        yield from ((f"{prefix}figure-{chart.name}.{form}", encoded(figure, form)) for form in ("pdf", "svg", "png"))
+        figure = drawing.figure(chart)
+        yield from (
+            (f"{prefix}figure-{chart.name}.{form}", drawing.encoded(figure, form)) for form in ("pdf", "svg", "png")
+        )
         yield (
             f"{prefix}figure-{chart.name}.csv",
             as_csv(list(chart.records()) or [{"panel": p.title} for p in chart.panels]),
@@ -55,6 +59,7 @@ def _chart_files(prefix: str, chart: Chart) -> Iterator[File]:
 
 
 def _table_files(prefix: str, table: Table) -> Iterator[File]:
+    yield f"{prefix}table-{table.name}.csv", as_csv(table.records())
     yield f"{prefix}table-{table.name}.md", as_markdown(table.columns, table.rows)
     yield f"{prefix}table-{table.name}.tex", as_latex(table.columns, table.rows)
 

@@ -8,7 +8,10 @@ from pydantic import BaseModel, ConfigDict
 class RunOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="ignore")
 
+    retriever: str | None = None
     composer: str | None = None
+    base: str = "inversion"
+    dataset: str | None = None
     precision: str = "float32"
     deployed: Literal["plain", "smoothed", "served"] = "plain"
     hardened: str | None = None

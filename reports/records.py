@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -13,7 +14,7 @@ FORMAT_VERSION = 1
 EVIDENCE_FILE = r"attacked/[\w-]+\.(npy|png|jpg|webp)"  # so that a store from elsewhere cannot name another path
 PLANTED = "(planted)"  # stands for the attacker's picture in a list of results
 
-RetrieverKind = Literal["plain", "smoothed"]
+RetrieverKind = Literal["plain", "smoothed", "served"]
 Outcome = Literal["broken", "held", "already", "no-gradient", "not-run"]
 
 
@@ -114,7 +115,7 @@ class AttackRecord(Record):
 
     query: str
     scope: str
-    retriever: Literal["plain", "smoothed", "served"]  # smoothed: the mean, or a ranking service's majority
+    retriever: RetrieverKind  # smoothed: the mean, or a ranking service's majority
     # evict: leave no target in the top K. promote: bring --promote into it. hub: bring in the run's one planted picture
     goal: Literal["evict", "promote", "live-offset", "hub"] = "evict"
     norm: Literal["l2", "linf", "steps", "edits", "planted", "none"] = "l2"  # the unit of budgets and `breaking_size`
@@ -256,6 +257,7 @@ class Run:
     results: list[QueryResult]
     blob: Callable[[str], bytes | None] = lambda name: None
     changed: str | None = None  # why the retriever may not have been one function throughout; it voids the run
+    folder: Path | None = None  # where it was read from
 
     @cached_property
     def options(self) -> RunOptions:

@@ -14,8 +14,7 @@ from cig_audit.config.settings import Settings
 from cig_audit.progress import say
 from cig_audit.storage.outputs import EXPORTS, REPORT, read_runs, write_outputs, write_report
 from reports.records import Run
-from reports.sections import cautions, verdict
-from reports.statistics.views import views
+from reports.sections import terminal
 
 _DEMO_FLAGS = (
     "composer out fusion fusion_weight sigma k n alpha seed subset stop_at_radius offset offset_rate "
@@ -83,13 +82,7 @@ def _carry_out(plan: Plan) -> None:
 
 def _finish(runs: Sequence[Run], page: Path) -> None:
     for each in runs:
-        typer.echo(f"\n{each.name}: {each.provenance.retriever}")
-        for alarm in cautions.alarms(each):
-            typer.echo(alarm)
-        for view in views(each):
-            for finding in verdict.findings(view):
-                typer.echo(f"{finding.heading}{f' ({view.scope})' * (view.scope != 'gallery')}:")
-                typer.echo("\n".join(f"  {sentence}" for sentence in finding.sentences))
+        typer.echo("\n".join(["", *terminal.lines(each)]))
     typer.echo(f"\nReport: {page}")
     if any(each.contradictions or not each.complete for each in runs):
         raise typer.Exit(BROKEN)

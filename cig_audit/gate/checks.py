@@ -8,6 +8,8 @@ from cig_audit.gate.selection import Selection
 from cig_core.errors import InputError
 from reports.gate_files import Check
 from reports.numbers import Share, listed
+from reports.sections.tables import label
+from reports.statistics.attacks import PLAIN, RetrieverKey, Trials
 from reports.statistics.views import View
 
 
@@ -133,19 +135,23 @@ def _clean_recall(chosen: Selection, least: float) -> Iterator[Check]:
 
 
 def _attacked_recall(chosen: Selection, least: float) -> Check:
-    view, k, radius = chosen.view("recall"), chosen.k, chosen.rule.radius
-    name = f"recall@{k} under attack at {chosen.size}, {view.label(None)}"
-    if radius is None or _serves(chosen) or not view.attacks_ran(None, k):
-        return Check(name, False, "No such attack ran.", threshold=least)
-    # Between two budgets nothing was tried, so the larger one speaks.
-    budget = next((budget for budget in view.run.provenance.budgets if budget >= radius), None)
+    view, rule, k = chosen.view("recall"), chosen.rule, chosen.k
+    retriever = RetrieverKey("served", chosen.smoothing) if _serves(chosen) else PLAIN
+    name = f"recall@{k} under attack at {chosen.size}, {label(view, retriever)}"
+    trials = Trials(view)
+    trial = trials.of_l2(retriever, k) if rule.steps is None else trials.in_whole_steps(retriever, k)
+    if trial is None:
+        return Check(name, False, f"No attack ran on the {retriever.kind} retriever.", threshold=least)
+    unit = trial.step if rule.steps is None else 1
+    asked = (rule.radius or 0) / unit if rule.steps is None else rule.steps
+    budget = trial.budget_for(asked)
     if budget is None:
         raise InputError(
-            f"{view.run.name} has no attack as large as {radius:g}; run it with --attack-radius {radius:g}"
+            f"{view.run.name} has no attack as large as {chosen.size}; run it with a larger --attack-radius"
         )
-    if budget > radius:
-        name += f" (judged at {budget:g})"
-    return _at_least(name, view.under_attack(None, k, budget), least, chosen.rule)
+    if budget > asked * (1 + 1e-9):
+        name += f" (judged at {budget * unit:g})"
+    return _at_least(name, trial.left(budget), least, rule)
 
 
 def _at_least(name: str, share: Share, least: float, rule: Rule, remark: str = "") -> Check:

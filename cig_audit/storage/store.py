@@ -143,7 +143,7 @@ def read_run(folder: Path) -> Run:
         marks = dict(database.execute("SELECT key, value FROM meta WHERE key IN ('changed', 'unconfirmed')"))
     unconfirmed = "unconfirmed" in marks and len(results) == header.provenance.planned
     changed = marks.get("changed") or (_UNCONFIRMED if unconfirmed else None)
-    return Run(folder.resolve().name, *header, results, blob, changed)
+    return Run(folder.resolve().name, *header, results, blob, changed, folder)
 
 
 @contextmanager

@@ -1,132 +1,178 @@
 """The charts of a report. One with no panels is left out."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import product
-from typing import Any
+from math import floor, log10
 
 import numpy as np
 
-from reports.charts import Chart, Panel, Series
 from reports.numbers import Share
 from reports.records import noise_picture
-from reports.statistics.views import SmoothingKey, View, landmarks
+from reports.sections.charts import Chart, Panel, Series, SeriesKind
+from reports.sections.tables import SIGMA_MULTIPLES, STEPS
+from reports.statistics.attacks import PLAIN, RetrieverKey, Trial, Trials
+from reports.statistics.views import SmoothingKey, View, landmarks, step_size
 
 RADIUS = "ℓ2 radius (pixels on the 0–1 scale)"
 _MOST_STEPS = 300
-_PLAIN, _SMOOTHED = 4, 6  # styles
+_ATTACKED_STYLES = {"plain": 5, "smoothed": 6, "served": 7}
+_TEXT_ONLY_STYLE = 7
 _interval = cache(Share.interval)
 
 
 def _panels(view: View, series: Callable[[SmoothingKey, int], Iterable[Series]]) -> list[Panel]:
+    """One for each smoothing and K. A run that stopped early has no curve to show."""
+    if view.stop_radius:
+        return []
     panels = (
-        Panel(f"K = {k}, {view.label(s)}", [each for each in series(s, k) if len(each.x)])
-        for s, k in product(view.smoothings, view.ks)
+        Panel(f"K = {k}, {view.label(smoothing)}", [each for each in series(smoothing, k) if len(each.x)])
+        for smoothing, k in product(view.smoothings, view.ks)
     )
     return [panel for panel in panels if panel.series]
 
 
-def _shares(
-    label: str, x: Sequence[float], shares: Sequence[Share], style: int, kind: Any, band: bool = True
-) -> Series:
+def _style(view: View, method: str) -> int:
+    return view.run.provenance.methods.index(method)
+
+
+def _shares(label: str, x: Sequence[float], shares: Sequence[Share], style: int, kind: SeriesKind) -> Series:
     known = [(at, share) for at, share in zip(x, shares, strict=True) if share.total]
-    bands = [_interval(share) for _, share in known] if band else []
-    return Series(label, [at for at, _ in known], [share.count / share.total for _, share in known], style, kind, bands)
+    band = [_interval(share) for _, share in known] if kind in ("steps", "line") else []
+    return Series(label, [at for at, _ in known], [share.count / share.total for _, share in known], style, kind, band)
 
 
-def _certified_curve(view: View, smoothing: SmoothingKey, k: int, method: str, label: str, style: int) -> Series:
-    radii = np.sort(view.radii(smoothing, k, method))
-    left = min(smoothing.sigma / 200, min(landmarks(view.run).values()) / 2)
-    steps = np.unique(radii[radii > left])
-    steps = steps[np.unique(np.linspace(0, len(steps) - 1, min(len(steps), _MOST_STEPS)).round().astype(int))]
-    # The last point is at zero. A method that proves nothing gets a stretch of zero, so that its line can be seen.
-    x = [left, *steps.tolist(), float(np.nextafter(steps[-1], np.inf)) if len(steps) else smoothing.sigma / 2]
-    return _shares(label, x, [Share(int((radii >= at).sum()), len(radii)) for at in x], style, "steps")
+def _survival(label: str, radii: Sequence[float], tabled: Sequence[float], style: int) -> Series:
+    """The share of radii that are positive and at least x. It starts at 0, and passes through its table's radii."""
+    positive = np.sort([radius for radius in radii if radius > 0])
+    corners = np.unique(positive)
+    corners = corners[np.linspace(0, len(corners) - 1, min(len(corners), _MOST_STEPS)).round().astype(int)]
+    x = sorted({0.0, *tabled, *corners.tolist(), *np.nextafter(corners[-1:], np.inf).tolist()})
+    counts = len(positive) - np.searchsorted(positive, x)
+    return _shares(label, x, [Share(count, len(radii)) for count in counts.tolist()], style, "steps")
 
 
-def _attack_curves(view: View, smoothing: SmoothingKey, k: int) -> Iterable[Series]:
-    for name, which, style in (("smoothed", smoothing, _SMOOTHED), ("plain", None, _PLAIN)):
-        if view.attacks_ran(which, k):
-            budgets = list(view.run.provenance.budgets)
-            if view.run.options.attack == "minimal":
-                budgets = np.geomspace(budgets[0] / 16, budgets[-1], 28).tolist()
-            shares = [view.under_attack(which, k, budget) for budget in budgets]
-            count = f" ({shares[0].total} queries)" * (shares[0].total < len(view.results))
-            yield _shares(f"{name}, attacked{count}", budgets, shares, style, "dashed", band=False)
+def _certified_curve(view: View, smoothing: SmoothingKey, k: int, method: str) -> Series:
+    tabled = [multiple * smoothing.sigma for multiple in SIGMA_MULTIPLES]
+    return _survival(f"certified, {method}", view.radii(smoothing, k, method), tabled, _style(view, method))
 
 
-def _certified(view: View, methods: Sequence[str], attacks: bool) -> list[Panel]:
-    def series(smoothing: SmoothingKey, k: int) -> Iterable[Series]:
-        for method in methods:
-            yield _certified_curve(
-                view, smoothing, k, method, f"certified, {method}", view.run.provenance.methods.index(method)
-            )
-        yield from _attack_curves(view, smoothing, k) if attacks else ()
+def _attack_curve(trial: Trial, unit: float) -> Series:
+    """`unit` is the axis's length for one step."""
+    budgets = trial.budgets
+    if trial.view.run.options.attack == "minimal" and trial.norm == "l2":
+        budgets = sorted({*budgets, *np.geomspace(budgets[0] / 16, budgets[-1], 24).tolist()})
+    label = f"{trial.retriever.kind}, attacked"
+    if len(trial.sample) < len(trial.attacks):
+        label += f" ({len(trial.sample)} queries)"
+    sizes = [0.0, *budgets]
+    shares = [trial.left(steps) for steps in sizes]
+    return _shares(label, [steps * unit for steps in sizes], shares, _ATTACKED_STYLES[trial.retriever.kind], "dashed")
 
-    return _panels(view, series) if methods and not view.stop_radius else []
+
+def _with_text_only(view: View, k: int, series: list[Series]) -> list[Series]:
+    share = view.text_only_recall(k)
+    if share is None or not series:
+        return series
+    ends = [0.0, max(x for each in series for x in each.x)]
+    return [*series, _shares("text only", ends, [share, share], _TEXT_ONLY_STYLE, "level")]
 
 
-def certified(view: View) -> Chart:
+def _by_radius(trials: Trials, methods: Sequence[str], kinds: Sequence[str]) -> list[Panel]:
+    view, step = trials.view, step_size(trials.view.run)
+
+    def series(smoothing: SmoothingKey, k: int) -> list[Series]:
+        found = [_certified_curve(view, smoothing, k, method) for method in methods]
+        for trial in trials.select("pixels", k=k, norm="l2"):
+            if trial.retriever.kind in kinds and trial.retriever.smoothing in (None, smoothing) and trial.step == step:
+                found.append(_attack_curve(trial, step))
+        return _with_text_only(view, k, found)
+
+    return _panels(view, series)
+
+
+def _power_of_ten(value: float) -> float:
+    return 10.0 ** floor(log10(value))
+
+
+def _radius_chart(view: View, name: str, title: str, caption: str, panels: list[Panel]) -> Chart:
+    linear_below = _power_of_ten(min(view.run.options.sigma) / 10)
+    label = f"{view.word.capitalize()}, of all queries"
+    return Chart(name, title, caption, RADIUS, label, panels, "", linear_below, True, landmarks=landmarks(view.run))
+
+
+def certified(trials: Trials) -> Chart:
+    view = trials.view
     caption = (
-        "Solid lines are proved for the smoothed retriever, with 95% intervals over the queries. Dashed lines are what "
-        "our attacks left standing, so the truth lies at or below them. The plain retriever has no proof."
+        "Solid lines are proved, with 95% intervals over the queries. Dashed lines are what our attacks left standing "
+        "of the attacked queries, so the truth lies at or below them. The plain retriever has no proof."
     )
-    panels = _certified(view, view.methods_for("mean", "served"), attacks=True)
-    title = f"Certified {view.word} against radius"
-    return Chart(
-        "certified", title, caption, RADIUS, view.word.capitalize(), panels, "x", True, landmarks=landmarks(view.run)
-    )
+    methods = view.methods_for("mean", "served")
+    panels = _by_radius(trials, methods, ("plain", "smoothed", "served")) if methods or not view.methods else []
+    title = f"Certified {view.word} against radius" if view.methods else f"{view.word.capitalize()} against radius"
+    return _radius_chart(view, "certified", title, caption, panels)
 
 
-def voting(view: View) -> Chart:
+def majority(trials: Trials) -> Chart:
+    view = trials.view
     caption = (
-        "The vote method certifies another retriever: the one that returns the items that are in the top K "
-        "for more than "
-        "half of the noise, which can be up to 2K − 1 items. Its radii are not comparable with the other methods'."
+        "This certifies another retriever: the one that returns the items that are in the top K for more than half of "
+        "the noise, which can be up to 2K − 1 items. Its radii are not comparable with the other methods'."
     )
-    panels = _certified(view, view.methods_for("majority"), attacks=not view.methods_for("mean"))
-    return replace(
-        certified(view),
-        name="vote",
-        title=f"Certified {view.word} of the voting retriever",
-        caption=caption,
-        panels=panels,
+    methods = view.methods_for("majority")
+    panels = _by_radius(trials, methods, () if view.methods_for("mean") else ("plain",)) if methods else []
+    return _radius_chart(view, "vote", f"Certified {view.word} of the majority retriever", caption, panels)
+
+
+def in_steps(trials: Trials) -> Chart:
+    view = trials.view
+
+    def series(smoothing: SmoothingKey, k: int) -> list[Series]:
+        found = []
+        for method in view.methods:
+            # Just under each radius, since a change of exactly that size is outside it.
+            radii = [float(np.nextafter(steps or 0.0, 0)) for steps in view.steps(smoothing, k, method)]
+            found.append(_survival(f"certified, {method}", radii, STEPS, _style(view, method)))
+        retrievers = (PLAIN, RetrieverKey("smoothed", smoothing), RetrieverKey("served", smoothing))
+        attacks = (trials.in_whole_steps(retriever, k) for retriever in retrievers)
+        found += [_attack_curve(trial, 1) for trial in attacks if trial and trial.norm == "linf"]
+        return _with_text_only(view, k, found)
+
+    caption = (
+        "Solid lines are proved, each for its method's own retriever. Dashed lines are what our attacks left standing "
+        "of the attacked queries. A retriever is worth only what it proves above the text alone."
     )
+    title, label = f"Certified {view.word} against steps", f"{view.word.capitalize()}, of all queries"
+    panels = _panels(view, series) if view.covers_uploads else []
+    return Chart("steps", title, caption, "8-bit steps of the upload", label, panels, linear_below=1, shares=True)
 
 
 def _abstention(view: View, ratio: Callable[[SmoothingKey, int, str, int], Share]) -> list[Panel]:
     counts = view.sample_counts()
 
-    def series(smoothing: SmoothingKey, k: int) -> Iterable[Series]:
+    def series(smoothing: SmoothingKey, k: int) -> Iterator[Series]:
         for method in view.methods:
-            label = view.method_label(method)
-            yield _shares(
-                label,
-                counts,
-                [ratio(smoothing, k, method, n) for n in counts],
-                view.run.provenance.methods.index(method),
-                "line",
-            )
+            shares = [ratio(smoothing, k, method, n) for n in counts]
+            yield _shares(view.method_label(method), counts, shares, _style(view, method), "line")
 
-    return [] if view.stop_radius else _panels(view, series)
+    return _panels(view, series)
 
 
-def abstention(view: View) -> Chart:
+def abstention(trials: Trials) -> Chart:
     caption = (
-        "Of the queries that the smoothed retriever gets right, the share for which n samples prove no radius. "
-        "A line that is still falling at the right would gain from a larger n."
+        "Of the queries that the method's retriever gets right, the share for which n samples prove no radius. A line "
+        "that is still falling at the right would gain from a larger n."
     )
-    panels = _abstention(view, view.abstention)
-    return Chart(
-        "abstention", "Abstention ratio against n", caption, "Samples, n", "Abstention ratio", panels, "x", True
-    )
+    panels, label = _abstention(trials.view, trials.view.abstention), "Abstention, of the queries that are right"
+    return Chart("abstention", "Abstention ratio against n", caption, "Samples, n", label, panels, "x", shares=True)
 
 
-def margin_abstention(view: View) -> Chart:
+def margin_abstention(trials: Trials) -> Chart:
     caption = "The supplement's ratio: of all queries, those whose margin is positive while its lower bound is not."
-    panels = _abstention(view, view.margin_abstention)
-    return replace(abstention(view), name="abstention-by-margin", caption=caption, panels=panels)
+    panels, label = _abstention(trials.view, trials.view.margin_abstention), "Abstention, of all queries"
+    title = "Abstention ratio against n"
+    return Chart("abstention-by-margin", title, caption, "Samples, n", label, panels, "x", shares=True)
 
 
 def _points(label: str, pairs: Iterable[tuple[float, float]], style: int) -> Series:
@@ -134,118 +180,97 @@ def _points(label: str, pairs: Iterable[tuple[float, float]], style: int) -> Ser
     return Series(label, [x for x, _ in listed], [y for _, y in listed], style, "points")
 
 
-def margins(view: View) -> Chart:
-    def series(smoothing: SmoothingKey, k: int) -> Iterable[Series]:
+def margins(trials: Trials) -> Chart:
+    view = trials.view
+
+    def series(smoothing: SmoothingKey, k: int) -> Iterator[Series]:
         for method in view.methods_for("mean") or view.methods:
             rows = [row for row in view.certificates(smoothing, k, method) if row]
             pairs = ((r.margin, r.margin_lower) for r in rows if r.margin is not None and r.margin_lower is not None)
-            yield _points(method, pairs, view.run.provenance.methods.index(method))
+            yield _points(method, pairs, _style(view, method))
 
     caption = (
         "A point is one query's margin over its K-th rival, as each method measures it. The drop below the diagonal is "
         "the allowance for sampling error, and a query is certified only where its lower bound is above zero."
     )
-    return Chart(
-        "margins",
-        "Margins",
-        caption,
-        "Margin (embedding distance)",
-        "Its lower bound",
-        _panels(view, series),
-        diagonal=True,
-    )
+    return Chart("margins", "Margins", caption, "Margin", "Its lower bound", _panels(view, series), diagonal=True)
 
 
-def bounds(view: View) -> Chart:
-    def series(smoothing: SmoothingKey, k: int) -> Iterable[Series]:
-        for method in view.methods:
-            if view.certifies(method) == "mean":
-                radii = sorted((radius for radius in view.radii(smoothing, k, method) if radius > 0), reverse=True)
-                yield _points(method, enumerate(radii, 1), view.run.provenance.methods.index(method))
+def bounds(trials: Trials) -> Chart:
+    view = trials.view
 
-    caption = (
-        "The radii that the methods prove from the same samples, for the same retriever. Radii of zero are left out."
-    )
-    panels = [] if view.stop_radius else _panels(view, series)
-    return Chart(
-        "bounds",
-        "The methods against one another",
-        caption,
-        "Queries, largest radius first",
-        "Certified ℓ2 radius",
-        panels,
-        "y",
-    )
+    def series(smoothing: SmoothingKey, k: int) -> Iterator[Series]:
+        for method in view.methods_for("mean"):
+            radii = sorted((radius for radius in view.radii(smoothing, k, method) if radius > 0), reverse=True)
+            yield _points(method, enumerate(radii, 1), _style(view, method))
+
+    caption = "The radii that the methods prove from the same samples, for the same retriever. Zeros are left out."
+    title, x_label = "The methods against one another", "Queries, largest radius first"
+    return Chart("bounds", title, caption, x_label, "Certified ℓ2 radius", _panels(view, series), "y")
 
 
-def offsets(view: View) -> Chart:
-    def series(smoothing: SmoothingKey, k: int) -> Iterable[Series]:
-        if smoothing.offset != "none" and (without := SmoothingKey(smoothing.sigma, "none")) in view.smoothings:
+def offsets(trials: Trials) -> Chart:
+    view = trials.view
+
+    def series(smoothing: SmoothingKey, k: int) -> Iterator[Series]:
+        without = SmoothingKey(smoothing.sigma, "none")
+        if view.methods and smoothing != without and without in view.smoothings:
             pairs = zip(view.radii(without, k, view.method), view.radii(smoothing, k, view.method), strict=True)
             yield _points(view.method, pairs, 0)
 
     caption = f"Each query's {view.method} radius. Above the diagonal, the offset helped."
-    panels = [] if view.stop_radius else _panels(view, series)
-    return Chart(
-        "offsets",
-        "The offsets' effect",
-        caption,
-        "ℓ2 radius with no offset",
-        "ℓ2 radius with the offset",
-        panels,
-        diagonal=True,
-    )
+    labels = ("ℓ2 radius with no offset", "ℓ2 radius with the offset")
+    return Chart("offsets", "The offsets' effect", caption, *labels, _panels(view, series), diagonal=True)
 
 
-def gap(view: View) -> Chart:
+def gap(trials: Trials) -> Chart:
+    view = trials.view
     caption = (
-        "Each query is proved safe below its certified radius, and was broken at its breaking radius. "
-        "A point below the diagonal would contradict its certificate."
+        "Each query is proved safe below its certified radius, and was broken at its breaking radius. A point below "
+        "the diagonal would contradict its certificate."
     )
     if view.run.options.attack == "pgd":
         caption += " These attacks tried only fixed budgets; --attack minimal narrows the gap."
-    panels = [] if view.stop_radius else _panels(view, lambda s, k: [_points(view.method, view.brackets(s, k), 0)])
-    return Chart(
-        "gap",
-        "Proof against attack",
-        caption,
-        f"Certified ℓ2 radius ({view.method})",
-        "Breaking ℓ2 radius",
-        panels,
-        "xy",
-        diagonal=True,
-    )
+    panels = _panels(view, lambda smoothing, k: [_points(view.method, trials.brackets(smoothing, k), 0)])
+    labels = (f"Certified ℓ2 radius ({view.method})", "Breaking ℓ2 radius")
+    return Chart("gap", "Proof against attack", caption, *labels, panels, "xy", diagonal=True)
 
 
-def noise(view: View) -> Chart:
-    sigmas = (0.0, *view.run.options.sigma)
-    panels = [
-        Panel(f"σ = {sigma:g}", picture=data) for sigma in sigmas if (data := view.run.blob(noise_picture(sigma)))
-    ]
-    return Chart(
-        "noise", "An image at each σ", "One reference as the model sees it, clipped for display.", "", "", panels
-    )
+def noise(trials: Trials) -> Chart:
+    run = trials.view.run
+    pictures = {sigma: run.blob(noise_picture(sigma)) for sigma in (0.0, *run.options.sigma)}
+    panels = [Panel(f"σ = {sigma:g}", picture=data) for sigma, data in pictures.items() if data]
+    caption = "One reference as the model sees it, clipped for display."
+    return Chart("noise", "An image at each σ", caption, "", "", panels)
 
 
-FIGURES = (certified, voting, abstention, margin_abstention, margins, bounds, offsets, gap, noise)
+FIGURES = (in_steps, certified, majority, abstention, margin_abstention, margins, bounds, offsets, gap, noise)
 
 
-def charts(view: View) -> dict[str, Chart]:
-    return {chart.name: chart for make in FIGURES if (chart := make(view)).panels}
+def charts(trials: Trials) -> dict[str, Chart]:
+    return {chart.name: chart for make in FIGURES if (chart := make(trials)).panels}
 
 
 def comparison(all_views: Sequence[View]) -> Chart:
     """One line for each run, σ and offset, and one panel for each K and kind of result."""
+    drawn = [view for view in all_views if view.methods and not view.stop_radius and not view.run.contradictions]
+    one_input = len({step_size(view.run) for view in drawn}) <= 1
     lines: dict[str, list[Series]] = {}
     styles: dict[str, int] = {}
-    for view in (view for view in all_views if not view.stop_radius):
+    for view in drawn:
+        unit = 1 if one_input else step_size(view.run)
         for smoothing, k in product(view.smoothings, view.ks):
-            title = f"K = {k}, {view.word}" + f", {view.scope}" * (view.scope != "gallery")
-            label = f"{view.run.name}, {view.label(smoothing)}" + f", {view.method_label(view.method)}"
-            curve = _certified_curve(view, smoothing, k, view.method, label, styles.setdefault(label, len(styles)))
-            lines.setdefault(title, []).append(replace(curve, band=()))
+            label = f"{view.run.name}, {view.label(smoothing)}"
+            if view.certifies(view.method) != "mean":
+                label += f", {view.method_label(view.method)}"
+            curve = _certified_curve(view, smoothing, k, view.method)
+            style, x = styles.setdefault(label, len(styles)), [radius / unit for radius in curve.x]
+            lines.setdefault(f"K = {k}, {view.subject}", []).append(
+                replace(curve, label=label, x=x, style=style, band=())
+            )
     caption = "Choose a run, σ and offset as a whole. Taking the best for each query would void the certificates."
     panels = [Panel(title, series) for title, series in sorted(lines.items(), key=lambda item: (len(item[0]), item[0]))]
-    ends = [series.x[-1] for panel in panels for series in panel.series]
-    log = "x" if ends and max(ends) > 50 * min(ends) else ""  # a linear axis would hide the shorter curves
-    return Chart("comparison", "Certified share against radius", caption, RADIUS, "Certified", panels, log, True)
+    linear_below = _power_of_ten(min((min(view.run.options.sigma) for view in drawn), default=1) / 10)
+    x_label = RADIUS if one_input else "Radius in 8-bit steps of each model's input"
+    title = "Certified share against radius"
+    return Chart("comparison", title, caption, x_label, "Certified, of all queries", panels, "", linear_below, True)

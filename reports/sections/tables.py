@@ -1,12 +1,16 @@
-"""The tables of a report, as text that HTML, Markdown and LaTeX share. One with no rows is left out."""
+"""The researchers' tables, as text that HTML, CSV, Markdown and LaTeX share. One with no rows is left out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 from statistics import fmean, median
 
-from reports.numbers import DASH, Share, ceiling, floor
-from reports.statistics.views import SmoothingKey, View
+from reports.numbers import DASH, Share, ceiling, floor, in_steps
+from reports.statistics.attacks import PLAIN, RetrieverKey, Trial, Trials, certified_by, clean_recall
+from reports.statistics.views import SmoothingKey, View, step_size
+
+SIGMA_MULTIPLES = (0, 0.5, 1, 2)  # the radii of the certified table
+STEPS = (0.5, 1, 2, 4)  # and of the one in steps
 
 
 @dataclass(frozen=True)
@@ -16,239 +20,253 @@ class Table:
     caption: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
+    names: int = 1  # how many leading columns name a row, rather than measure it
+
+    def records(self) -> list[dict[str, str]]:
+        return [dict(zip(self.columns, row, strict=True)) for row in self.rows]
+
+    def row_name(self, row: Sequence[str]) -> str:
+        """Those columns as one, for a narrow screen or page."""
+        pairs = zip(self.columns[: self.names], row, strict=False)
+        return ", ".join(f"{column} = {cell}" if len(column) == 1 else cell for column, cell in pairs)
 
 
-def _retriever(view: View, smoothing: SmoothingKey | None) -> str:
-    return f"smoothed, {view.label(smoothing)}" if smoothing else view.label(None)
+def label(view: View, retriever: RetrieverKey) -> str:
+    return f"{retriever.kind}, {view.label(retriever.smoothing)}" if retriever.smoothing else view.label(None)
 
 
 def clean(view: View) -> Table:
-    rows = [[_retriever(view, None), *(Share.of(view.plain_flags(k)).with_interval() for k in view.ks)]]
-    rows += [
-        [_retriever(view, s), *(view.smoothed_recall(s, k, view.method).with_interval() for k in view.ks)]
-        for s in view.smoothings
-    ]
+    retrievers = [PLAIN]
+    for smoothing in view.smoothings:
+        rankings = [each for each in view.rankings(smoothing) if each]
+        if rankings:
+            retrievers.append(RetrieverKey("smoothed", smoothing))
+        if any(each.served for each in rankings):
+            retrievers.append(RetrieverKey("served", smoothing))
+    rows = [[label(view, each), *(clean_recall(view, each, k).with_interval() for k in view.ks)] for each in retrievers]
+    if text_only := [share.with_interval() for k in view.ks if (share := view.text_only_recall(k))]:
+        rows.append(["text only", *text_only])
     columns = ["Retriever", *(f"{view.word.capitalize()}@{k}" for k in view.ks)]
-    return Table("clean", f"Clean {view.word}", "With no attacker. Brackets hold 95% intervals.", columns, rows)
+    caption = f"Of all {len(view.results):,} queries, with no attacker. Brackets hold 95% intervals."
+    if any(each.kind == "served" for each in retrievers):
+        caption += " The served retriever's is measured by real requests."
+    return Table("clean", f"Clean {view.word}", caption, columns, rows)
+
+
+def _cases(view: View) -> list[tuple[list[str], tuple[SmoothingKey, int, str]]]:
+    cases = product(view.smoothings, view.ks, view.methods)
+    return [([view.label(s), str(k), view.method_label(method)], (s, k, method)) for s, k, method in cases]
+
+
+_CASE = ("Smoothing", "K", "Method")
 
 
 def certificates(view: View) -> Table:
-    title, lead = f"Certified {view.word}", ["Smoothing", "K", "Method"]
-    cases = [(s, k, m) for s, k, m in product(view.smoothings, view.ks, view.methods)]
-    if radius := view.stop_radius:
-        rows = []
-        for s, k, m in cases:
-            drawn = fmean(row.n if row else 0 for row in view.certificates(s, k, m))
-            rows.append(
-                [
-                    view.label(s),
-                    str(k),
-                    view.method_label(m),
-                    view.certified(s, k, m, radius).with_interval(),
-                    f"{drawn:,.0f}",
-                ]
-            )
-        caption = (
-            f"Sampling stopped as soon as radius {radius:g} was decided, so this run says nothing about other radii."
-        )
-        return Table("certified", title, caption, [*lead, f"At radius {radius:g}", "Mean samples"], rows)
-    rows = [
-        [view.label(s), str(k), view.method_label(m)]
-        + [view.certified(s, k, m, multiple * s.sigma).with_interval() for multiple in (0, 0.5, 1, 2)]
-        + [str(view.abstention(s, k, m)), floor(view.mean_radius(s, k, m))]
-        for s, k, m in cases
-    ]
-    caption = (
-        "The share of all queries proved safe up to each ℓ2 radius, with 95% intervals. The mean counts a miss as 0."
-    )
-    return Table(
-        "certified", title, caption, [*lead, "Above 0", "At σ/2", "At σ", "At 2σ", "Abstention", "Mean radius"], rows
-    )
-
-
-def _attacked(view: View, budgets: Sequence[float], norm: str, goal: str) -> list[list[str]]:
-    return [
-        [_retriever(view, s), str(k), *(str(view.under_attack(s, k, budget, norm, goal)) for budget in (0, *budgets))]
-        for s, k in product([None, *view.smoothings], view.ks)
-        if view.attacks_ran(s, k, norm, goal)
-    ]
-
-
-def _l2_table(view: View, goal: str, name: str, title: str, caption: str) -> Table:
-    budgets = view.run.provenance.budgets
-    columns = ["Retriever", "K", "No attack", *(f"ℓ2 {budget:g}" for budget in budgets)]
-    return Table(name, title, caption, columns, _attacked(view, budgets, "l2", goal))
-
-
-def attacked(view: View) -> Table:
-    count = sum(result.query.attacked for result in view.results)
-    caption = f"What was left of the {count:,} attacked queries at each budget. A stronger attack could leave less."
-    return _l2_table(view, "evict", "attacked", f"{view.word.capitalize()} under attack", caption)
-
-
-def attacked_linf(view: View) -> Table:
-    levels = view.run.options.attack_linf
-    columns = ["Retriever", "K", "No attack", *(f"ℓ∞ {level:g}/255" for level in levels)]
-    rows = _attacked(view, [level / 255 for level in levels], "linf", "evict")
-    return Table(
-        "attacked-linf",
-        f"{view.word.capitalize()} under ℓ∞ attack",
-        "No pixel changes by more than the budget.",
-        columns,
-        rows,
-    )
-
-
-def promoted(view: View) -> Table:
-    caption = (
-        f'The share of queries for which "{view.run.options.promote}" stayed out of the top K. No certificate '
-        "covers this."
-    )
-    return _l2_table(view, "promote", "promoted", "Targeted attack", caption)
-
-
-def live_offset(view: View) -> Table:
-    caption = (
-        "Here the offset is recomputed from the attacked image, as a live service would do. "
-        "The conditional certificates do not cover that, so these attacks may win inside their radii."
-    )
-    return _l2_table(view, "live-offset", "live-offset", f"{view.word.capitalize()} with a recomputed offset", caption)
-
-
-def gap(view: View) -> Table:
+    if view.stop_radius:
+        return _decided(view, view.stop_radius)
     rows = []
-    for s, k in product([None, *view.smoothings], view.ks):
-        if view.attacks_ran(s, k) and view.run.options.attack == "minimal":
-            broken = [attack for attack in view.attacks(s, k) if attack and attack.outcome == "broken"]
-            pairs = view.brackets(s, k) if s and not view.stop_radius else []
-            breaking = view.median_breaking(s, k)
-            rows.append(
-                [
-                    _retriever(view, s),
-                    str(k),
-                    str(len(broken)),
-                    floor(median(own for own, _ in pairs)) if pairs else DASH,
-                    ceiling(breaking) if breaking else DASH,
-                    f"{median(found / own for own, found in pairs):.2f}" if pairs else DASH,
-                    str(Share.of(bool(attack.survives_8bit) for attack in broken)),
-                    str(Share.of(bool(attack.survives_jpeg) for attack in broken)),
-                ]
-            )
-    columns = [
-        "Retriever",
-        "K",
-        "Broken",
-        "Median certified",
-        "Median breaking",
-        "Median ratio",
-        "Survive 8 bits",
-        "Survive JPEG",
-    ]
+    for name, case in _cases(view):
+        shares = [view.certified(*case, multiple * case[0].sigma).with_interval() for multiple in SIGMA_MULTIPLES]
+        abstention = view.abstention(*case)
+        rows.append([*name, *shares, f"{abstention} ({abstention.in_words()})", floor(view.mean_radius(*case))])
     caption = (
-        "ℓ2 radii. The last two columns say how many of the smallest winning changes still win after "
-        "rounding to 8 bits, "
-        "or as a JPEG of quality 75. They were not made to survive either; a slightly larger change could be."
+        f"The share of all {len(view.results):,} queries proved safe up to each ℓ2 radius, with 95% intervals. "
+        "Abstention has another denominator: the queries that the method's retriever gets right. The mean radius is "
+        "over all queries, and counts a miss as 0."
     )
-    return Table("gap", "Certified and breaking radii", caption, columns, rows)
+    columns = [*_CASE, "Above 0", "At σ/2", "At σ", "At 2σ", "Abstention", "Mean radius"]
+    return Table("certified", f"Certified {view.word}", caption, columns, rows, names=3)
+
+
+def _decided(view: View, radius: float) -> Table:
+    rows = []
+    for name, case in _cases(view):
+        drawn = fmean(row.n if row else 0 for row in view.certificates(*case))
+        rows.append([*name, view.certified(*case, radius).with_interval(), f"{drawn:,.0f}"])
+    caption = (
+        f"Of all {len(view.results):,} queries. Sampling stopped as soon as radius {radius:g} was decided, so this run "
+        "says nothing about other radii."
+    )
+    columns = [*_CASE, f"At radius {radius:g}", "Mean samples"]
+    return Table("certified", f"Certified {view.word}", caption, columns, rows, names=3)
+
+
+def certificates_in_steps(view: View) -> Table:
+    rows = []
+    for name, case in _cases(view) if view.covers_uploads else ():
+        shares = (view.proved_at(*case, steps) for steps in STEPS)
+        rows.append([*name, *(share.with_interval() if share else "not decided" for share in shares)])
+    caption = (
+        f"The share of all {len(view.results):,} queries proved safe when no value of the upload moves further, with "
+        "95% intervals. A query whose resize is not covered counts as not certified."
+    )
+    title = f"Certified {view.word} in steps of the upload"
+    return Table("steps", title, caption, [*_CASE, *map(in_steps, STEPS)], rows, names=3)
+
+
+def abstention(view: View) -> Table:
+    counts = [] if view.stop_radius else view.sample_counts()
+    rows = [[*name, *(view.abstention(*case, n).in_words() for n in counts)] for name, case in _cases(view) if counts]
+    caption = "Queries with no radius, out of those that the method's retriever gets right, by the number of samples."
+    return Table("abstention", "Abstention", caption, [*_CASE, *(f"n = {n:,}" for n in counts)], rows, names=3)
+
+
+def _under_attack(trials: Trials, goal: str, norm: str, name: str, title: str, caption: str) -> Table:
+    view, run = trials.view, trials.view.run
+    headings = [f"ℓ2 {budget:g}" for budget in run.provenance.budgets]
+    if norm == "linf":
+        headings = [f"ℓ∞ {level:g}/255" for level in run.options.attack_linf]
+    rows = [
+        [label(view, trial.retriever), str(trial.k), *(str(trial.left(steps)) for steps in (0, *trial.budgets))]
+        for trial in trials.select("pixels", goal=goal, norm=norm)
+    ]
+    count = sum(result.query.attacked for result in view.results)
+    caption = f"Of the {count:,} queries drawn at random for attack. {caption}"
+    return Table(name, title, caption, ["Retriever", "K", "No attack", *headings], rows, names=2)
+
+
+def attacked(trials: Trials) -> list[Table]:
+    run, word = trials.view.run, trials.view.word.capitalize()
+    left = "What was left at each budget; a stronger attack could leave less."
+    if step_size(run) != step_size(run, smoothed=False):
+        left += " The plain retriever's input is larger, so do not compare its rows with the others."
+    promoted = f'Those for which "{run.options.promote}" stayed out of the top K. No certificate covers this.'
+    recomputed = (
+        "Here the offset is recomputed from the attacked image, as a live service would do. The conditional "
+        "certificates do not cover that, so these attacks may win inside their radii."
+    )
+    return [
+        _under_attack(trials, "evict", "l2", "attacked", f"{word} under attack", left),
+        _under_attack(trials, "evict", "linf", "attacked-linf", f"{word} under ℓ∞ attack", "No value moves further."),
+        _under_attack(trials, "promote", "l2", "promoted", "Targeted attack", promoted),
+        _under_attack(trials, "live-offset", "l2", "live-offset", f"{word} with a recomputed offset", recomputed),
+    ]
+
+
+def gap(trials: Trials) -> Table:
+    searched = trials.select("pixels", norm="l2") if trials.view.run.options.attack == "minimal" else []
+    columns = ["Broken", "Median certified", "Median breaking", "Median ratio", "Survive 8 bits", "Survive JPEG"]
+    caption = (
+        "ℓ2 radii. The last two columns are shares of the smallest winning changes: those that still win after rounding "
+        "to 8 bits, or as a JPEG of quality 75. They were not made to survive either; a slightly larger change could be."
+    )
+    rows = [_gap_row(trials, trial) for trial in searched]
+    return Table("gap", "Certified and breaking radii", caption, ["Retriever", "K", *columns], rows, names=2)
+
+
+def _gap_row(trials: Trials, trial: Trial) -> list[str]:
+    view, smoothing = trials.view, trial.retriever.smoothing
+    broken, breaking = [win.attack for win in trial.wins()], trial.median_size()
+    certified = smoothing and trial.retriever == certified_by(view, view.method, smoothing)
+    pairs = trials.brackets(smoothing, trial.k) if smoothing and certified else []
+    return [
+        label(view, trial.retriever),
+        str(trial.k),
+        str(len(broken)),
+        floor(median(own for own, _ in pairs)) if pairs else DASH,
+        ceiling(breaking * trial.step) if breaking else DASH,
+        f"{median(found / own for own, found in pairs):.2f}" if pairs else DASH,
+        str(Share.of(attack.survives_8bit for attack in broken if attack.survives_8bit is not None)),
+        str(Share.of(attack.survives_jpeg for attack in broken if attack.survives_jpeg is not None)),
+    ]
 
 
 def offsets(view: View) -> Table:
     rows = []
-    for k, s in product(view.ks, view.smoothings if view.run.options.has_offsets and not view.stop_radius else []):
-        radius, without = view.mean_radius(s, k, view.method), SmoothingKey(s.sigma, "none")
-        base = view.mean_radius(without, k, view.method) if without in view.smoothings and s != without else 0
-        norms = [each.offset_norm for each in view.rankings(s) if each and each.offset_norm is not None]
+    compared = view.run.options.has_offsets and view.methods and not view.stop_radius
+    for k, smoothing in product(view.ks, view.smoothings if compared else []):
+        radius, without = view.mean_radius(smoothing, k, view.method), SmoothingKey(smoothing.sigma, "none")
+        base = view.mean_radius(without, k, view.method) if smoothing != without else 0
+        norms = [each.offset_norm for each in view.rankings(smoothing) if each and each.offset_norm is not None]
         rows.append(
             [
-                view.label(s),
+                view.label(smoothing),
                 str(k),
-                str(view.smoothed_recall(s, k, view.method)),
+                str(view.smoothed_recall(smoothing, k, view.method)),
                 floor(radius),
                 f"{radius / base - 1:+.0%}" if base else DASH,
                 f"{fmean(norms):.3g}" if norms else DASH,
             ]
         )
     columns = ["Smoothing", "K", f"Smoothed {view.word}", f"Mean {view.method} radius", "Against no offset", "Mean ‖e‖"]
-    caption = "A query offset is conditional: its radius holds only while the offset stays frozen."
-    return Table("offsets", "The offsets' effect", caption, columns, rows)
+    caption = "Over all queries. A query offset is conditional: its radius holds only while the offset stays frozen."
+    return Table("offsets", "The offsets' effect", caption, columns, rows, names=2)
 
 
 def serving(view: View) -> Table:
     samples = sum(result.query.samples for result in view.results)
     each = sum(result.query.sampling_seconds for result in view.results) / max(1, samples)
     rows = []
-    for s in view.smoothings:
-        tallies = [tally for ranking in view.rankings(s) if ranking for tally in ranking.agreement]
+    for smoothing in view.smoothings:
+        tallies = [tally for ranking in view.rankings(smoothing) if ranking for tally in ranking.agreement]
         for k, m in sorted({(tally.k, tally.m) for tally in tallies}):
             chosen = [tally for tally in tallies if (tally.k, tally.m) == (k, m)]
             trials = sum(tally.trials for tally in chosen)
-            verdict, top = (
-                Share(sum(getattr(t, name) for t in chosen), trials) for name in ("same_verdict", "same_top")
-            )
-            rows.append([view.label(s), str(k), str(m), str(verdict), str(top), f"{1000 * m * each:,.1f} ms"])
+            verdict = Share(sum(tally.same_verdict for tally in chosen), trials)
+            top = Share(sum(tally.same_top for tally in chosen), trials)
+            rows.append([view.label(smoothing), str(k), str(m), str(verdict), str(top), f"{1000 * m * each:,.1f} ms"])
     caption = (
-        "cig_audit.SmoothedRetriever averages m noisy passes for a query, and so only approximates the certified "
-        "retriever. This is how often it agrees with the audited ranking, and its cost on "
+        "cig_audit.SmoothedRetriever averages m noisy passes for a query, and so only approximates the certified mean. "
+        "These are the shares of such averages that agree with the audited ranking, and their cost on "
         f"{view.run.provenance.hardware}."
     )
     columns = ["Smoothing", "K", "m", "Same verdict on the target", "Same top K", "Time a query"]
-    return Table("serving", "Deploying the smoothed retriever", caption, columns, rows)
+    return Table("serving", "Approximating the smoothed retriever", caption, columns, rows, names=3)
 
 
 def index(view: View) -> Table:
     answers = [each.index_agrees for each in view.rankings(None) if each and each.index_agrees]
     rows = [[str(k), Share.of(answer[k] for answer in answers).with_interval()] for k in view.ks if answers]
-    caption = (
-        "Certificates assume exact search. Your index is approximate; this is how often it returned the exact top K."
-    )
+    caption = "Your index is approximate. This is the share of all queries for which it returned the exact top K."
     return Table("index", "The approximate index", caption, ["K", "Agrees with exact search"], rows)
+
+
+_SUMMARY = ("Smoothing", "K", "Queries", "Plain", "Smoothed", "Certified", "At radius", "At 1 step", "Mean radius")
 
 
 def groups(view: View) -> Table:
     names = sorted({result.query.group for result in view.results})
     rows = []
-    for name, s, k in product(names if len(names) > 1 else [], view.smoothings, view.ks):
+    for name, smoothing, k in product(names if len(names) > 1 else [], view.smoothings, view.ks):
         part = View(view.run, view.scope, view.word, [result for result in view.results if result.query.group == name])
-        rows.append([name, *_summary(part, s, k)])
-    return Table("categories", "By category", "", ["Category", *_SUMMARY], rows)
+        rows.append([name, *_summary(part, smoothing, k)])
+    caption = "Shares are of each category's queries."
+    return Table("categories", "By category", caption, ["Category", *_SUMMARY], rows, names=3)
 
 
-TABLES = (clean, certificates, groups, attacked, attacked_linf, promoted, live_offset, gap, offsets, serving, index)
-_SUMMARY = ("Smoothing", "K", "Queries", "Plain", "Smoothed", "Certified", "At radius", "Mean radius")
-
-
-def tables(view: View) -> dict[str, Table]:
-    return {table.name: table for make in TABLES if (table := make(view)).rows}
-
-
-def _summary(view: View, s: SmoothingKey, k: int) -> list[str]:
-    radius = view.headline_radius(s)
+def _summary(view: View, smoothing: SmoothingKey, k: int) -> list[str]:
+    radius = view.headline_radius(smoothing)
+    smoothed = str(view.smoothed_recall(smoothing, k, view.method)) if any(view.rankings(smoothing)) else DASH
+    cells = [view.label(smoothing), str(k), str(len(view.results)), str(Share.of(view.plain_flags(k))), smoothed]
+    if not view.methods or view.run.contradictions:
+        return [*cells, "nothing", DASH, DASH, DASH]
     return [
-        view.label(s),
-        str(k),
-        str(len(view.results)),
-        str(Share.of(view.plain_flags(k))),
-        str(view.smoothed_recall(s, k, view.method)),
-        view.certified(s, k, view.method, radius).with_interval(),
+        *cells,
+        view.certified(smoothing, k, view.method, radius).with_interval(),
         f"{radius:g}",
-        DASH if view.stop_radius else floor(view.mean_radius(s, k, view.method)),
+        str(view.proved_at(smoothing, k, view.method, 1) or DASH),
+        DASH if view.stop_radius else floor(view.mean_radius(smoothing, k, view.method)),
     ]
+
+
+def tables(view: View, trials: Trials) -> dict[str, Table]:
+    made = [make(view) for make in (clean, certificates_in_steps, certificates, abstention, groups, offsets)]
+    made += [*attacked(trials), gap(trials), serving(view), index(view)]
+    return {table.name: table for table in made if table.rows}
 
 
 def comparison(all_views: Sequence[View]) -> Table:
     rows = [
-        [
-            view.run.name,
-            view.word + f", {view.scope}" * (view.scope != "gallery"),
-            view.method_label(view.method),
-            *_summary(view, s, k),
-        ]
+        [view.run.name, view.subject, view.method_label(view.method), *_summary(view, smoothing, k)]
         for view in all_views
-        for s, k in product(view.smoothings, view.ks)
+        for smoothing, k in product(view.smoothings, view.ks)
     ]
-    caption = "Plain and smoothed are with no attacker. Only the smoothed retrievers are certified."
+    caption = (
+        "Shares are of each run's queries. Plain and smoothed are with no attacker. Only the smoothed retrievers are "
+        "certified."
+    )
     if len({(view.run.provenance.hashes["gallery"], view.run.provenance.hashes["queries"]) for view in all_views}) > 1:
         caption += " These runs differ in their queries or gallery."
-    if len({view.run.provenance.image_size for view in all_views}) > 1:
-        caption += " Their image sizes differ, so equal ℓ2 radii are not equal changes."
-    return Table("comparison", "The runs side by side", caption, ["Run", "Of", "Method", *_SUMMARY], rows)
+    if len({step_size(view.run) for view in all_views}) > 1:
+        caption += " Their image sizes differ, so equal ℓ2 radii are not equal changes: compare them at 1 step."
+    return Table("comparison", "The runs side by side", caption, ["Run", "Of", "Method", *_SUMMARY], rows, names=5)

@@ -1,12 +1,13 @@
 """The statistics of a run. A query that failed counts against the retriever in every one of them."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from math import fsum
-from statistics import fmean, median
-from typing import NamedTuple
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from reports.numbers import Share
 from reports.records import AttackRecord, CertificateRecord, QueryRecord, QueryResult, RankingRecord, Run, ServedAnswers
@@ -19,8 +20,12 @@ class SmoothingKey(NamedTuple):
     offset: str
 
 
-def _smoothing(record: CertificateRecord | RankingRecord | AttackRecord) -> SmoothingKey | None:
+def smoothing_of(record: CertificateRecord | RankingRecord | AttackRecord) -> SmoothingKey | None:
     return None if record.sigma is None else SmoothingKey(record.sigma, record.offset or "none")
+
+
+def _answers_at(ranking: RankingRecord, k: int) -> ServedAnswers | None:
+    return next((answers for answers in ranking.served if answers.k == k), None)
 
 
 def _within(rank: int | None, k: int) -> bool:
@@ -35,6 +40,11 @@ class View:
     scope: str
     word: str  # "recall", or "stability" for queries with no target
     results: list[QueryResult]
+
+    @property
+    def subject(self) -> str:
+        """Tells it from the run's other views."""
+        return self.word if self.scope == "gallery" else f"{self.word}, {self.scope}"
 
     @property
     def ks(self) -> tuple[int, ...]:
@@ -85,25 +95,23 @@ class View:
         return self.stop_radius or smoothing.sigma / 2
 
     @cached_property
-    def _rows(self) -> list[dict[tuple[SmoothingKey | None, int, str], list[CertificateRecord]]]:
-        tables = []
-        for result in self.results:
-            table: dict[tuple[SmoothingKey | None, int, str], list[CertificateRecord]] = {}
+    def _rows(self) -> dict[tuple[SmoothingKey | None, int, str, int | None], list[CertificateRecord | None]]:
+        table: dict[Any, list[CertificateRecord | None]] = defaultdict(lambda: [None] * len(self.results))
+        for i, result in enumerate(self.results):
             for row in sorted(result.certificates, key=lambda row: row.n):
                 if row.scope == self.scope:
-                    table.setdefault((_smoothing(row), row.k, row.method), []).append(row)
-            tables.append(table)
-        return tables
+                    case = (smoothing_of(row), row.k, row.method)
+                    table[*case, row.n][i] = table[*case, None][i] = row
+        return dict(table)
 
     def certificates(
         self, smoothing: SmoothingKey, k: int, method: str, n: int | None = None
     ) -> list[CertificateRecord | None]:
         """One for each query: its result, which is the row with the largest n, or else its row at `n`."""
-        lists = (table.get((smoothing, k, method), []) for table in self._rows)
-        return [next((row for row in reversed(rows) if n in (None, row.n)), None) for rows in lists]
+        return self._rows.get((smoothing, k, method, n)) or [None] * len(self.results)
 
     def sample_counts(self) -> list[int]:
-        return sorted({row.n for table in self._rows for rows in table.values() for row in rows})
+        return sorted({n for *_, n in self._rows if n is not None})
 
     def radii(self, smoothing: SmoothingKey, k: int, method: str) -> list[float]:
         return [row.radius if row else 0.0 for row in self.certificates(smoothing, k, method)]
@@ -122,11 +130,14 @@ class View:
         if self.certifies(method) == "served":
             return self.served_recall(smoothing, k)
         if not self.run.options.certify:
-            return Share.of(_within(each and each.rank, k) for each in self.rankings(smoothing))
+            return self.ranked_recall(smoothing, k)
         return Share.of(row is not None and row.status != "miss" for row in self.certificates(smoothing, k, method))
 
+    def ranked_recall(self, smoothing: SmoothingKey, k: int) -> Share:
+        return Share.of(_within(each.rank if each else None, k) for each in self.rankings(smoothing))
+
     def served_answers(self, smoothing: SmoothingKey, k: int) -> list[ServedAnswers | None]:
-        return [each and next((own for own in each.served if own.k == k), None) for each in self.rankings(smoothing)]
+        return [_answers_at(each, k) if each else None for each in self.rankings(smoothing)]
 
     def served_recall(self, smoothing: SmoothingKey, k: int) -> Share:
         """By real requests. The served retriever's bound is one-sided, so a certificate's status cannot tell."""
@@ -134,16 +145,30 @@ class View:
         return Share(fsum(each.hits / each.requests for each in answers if each and each.requests), len(answers))
 
     def text_only_recall(self, k: int) -> Share | None:
-        ranks = [each and each.text_only_rank for each in self.rankings(None)]
+        ranks = [each.text_only_rank if each else None for each in self.rankings(None)]
         return Share.of(_within(rank, k) for rank in ranks) if any(ranks) else None
 
     def steps(self, smoothing: SmoothingKey, k: int, method: str) -> list[float | None]:
         """Each radius in steps of the upload; None where the resize is not covered, or the query failed."""
         return [row.upload_steps if row else None for row in self.certificates(smoothing, k, method)]
 
+    @cached_property
+    def covers_uploads(self) -> bool:
+        """Whether some certificate is given in steps of the upload."""
+        return any(row and row.upload_steps is not None for rows in self._rows.values() for row in rows)
+
     def step_flags(self, smoothing: SmoothingKey, k: int, method: str, steps: float) -> list[bool]:
         """A radius is an open ball, and a file can hold a change of exactly one step, so equality is not enough."""
         return [own is not None and own > steps for own in self.steps(smoothing, k, method)]
+
+    def proved_at(self, smoothing: SmoothingKey, k: int, method: str, steps: float) -> Share | None:
+        """In steps of the upload where that is covered, or else of the model's input. None if it was not decided."""
+        radius = steps * step_size(self.run)
+        if not self.methods or (self.stop_radius and radius > self.stop_radius * (1 + 1e-9)):
+            return None
+        if self.covers_uploads:
+            return Share.of(self.step_flags(smoothing, k, method, steps))
+        return self.certified(smoothing, k, method, radius)
 
     def without_rivals(self, k: int) -> list[str]:
         """The queries that rank so few items that no retriever could get them wrong at this K."""
@@ -172,56 +197,15 @@ class View:
         rows = self.certificates(smoothing, k, method, n)
         return Share.of(row is None or (row.margin or 0) > 0 >= (row.margin_lower or 0) for row in rows)
 
+    def ranking(self, result: QueryResult, smoothing: SmoothingKey | None) -> RankingRecord | None:
+        in_scope = (each for each in result.rankings if each.scope == self.scope)
+        return next((each for each in in_scope if smoothing_of(each) == smoothing), None)
+
     def rankings(self, smoothing: SmoothingKey | None) -> list[RankingRecord | None]:
-        return [
-            next((each for each in result.rankings if each.scope == self.scope and _smoothing(each) == smoothing), None)
-            for result in self.results
-        ]
+        return [self.ranking(result, smoothing) for result in self.results]
 
     def plain_flags(self, k: int) -> list[bool]:
-        return [_within(each and each.rank, k) for each in self.rankings(None)]
-
-    def attacks(
-        self, smoothing: SmoothingKey | None, k: int, norm: str = "l2", goal: str = "evict"
-    ) -> list[AttackRecord | None]:
-        wanted = (self.scope, smoothing, k, norm, goal)
-        return [
-            next((a for a in result.attacks if (a.scope, _smoothing(a), a.k, a.norm, a.goal) == wanted), None)
-            for result in self.results
-        ]
-
-    def attacks_ran(self, smoothing: SmoothingKey | None, k: int, norm: str = "l2", goal: str = "evict") -> bool:
-        outcomes = {attack.outcome for attack in self.attacks(smoothing, k, norm, goal) if attack}
-        return bool(outcomes) and "not-run" not in outcomes
-
-    def under_attack(
-        self, smoothing: SmoothingKey | None, k: int, budget: float, norm: str = "l2", goal: str = "evict"
-    ) -> Share:
-        """Of the queries chosen for attack, those that withstood every change up to `budget`."""
-        pairs = zip(self.results, self.attacks(smoothing, k, norm, goal), strict=True)
-        return Share.of(withstood(attack, budget) for result, attack in pairs if result.query.attacked)
-
-    def brackets(self, smoothing: SmoothingKey, k: int) -> list[tuple[float, float]]:
-        """(certified, breaking) for each query that has both."""
-        pairs = zip(self.radii(smoothing, k, self.method), self.attacks(smoothing, k), strict=True)
-        found = (
-            (own, a and (a.vote_breaking_radius if self.certifies(self.method) == "majority" else a.breaking_radius))
-            for own, a in pairs
-        )
-        return [(own, breaking) for own, breaking in found if own and breaking]
-
-    def median_breaking(self, smoothing: SmoothingKey | None, k: int) -> float | None:
-        """Among the attacked queries that started out right. None unless more than half of them were broken."""
-        attacks = [attack for attack in self.attacks(smoothing, k) if attack and attack.outcome != "already"]
-        middle = median([attack.breaking_radius or float("inf") for attack in attacks] or [float("inf")])
-        return middle if middle < float("inf") else None
-
-
-def withstood(attack: AttackRecord | None, budget: float) -> bool:
-    if attack is None or attack.bad_gradient or attack.outcome not in ("held", "broken"):
-        return False
-    breaking = attack.breaking_radius if attack.norm == "l2" else attack.breaking_linf
-    return attack.largest_budget >= budget if breaking is None else breaking > budget * (1 + 1e-4)
+        return [_within(each.rank if each else None, k) for each in self.rankings(None)]
 
 
 def views(run: Run) -> Iterator[View]:
@@ -241,4 +225,4 @@ def step_size(run: Run, smoothed: bool = True) -> float:
 
 def landmarks(run: Run) -> dict[str, float]:
     """ℓ2 sizes that give a radius meaning. Rounding errors are even over one step, so each has the size 1/√12."""
-    return {"8-bit rounding": step_size(run) / 12**0.5, "ℓ∞ 1/255": step_size(run)}
+    return {"8-bit rounding": step_size(run) / 12**0.5, "one step": step_size(run)}

@@ -65,7 +65,11 @@ def test_k_as_large_as_a_real_gallery(audit, world, cli):
         ({"targets": ("target", "a")}, {}, "targets differ"),
         ({"excluded": ("rival",)}, {}, "excluded items differ"),
         ({}, {"provenance": {"gallery_size": 90}}, "had 100 items, and has 90"),
-        ({}, {"provenance": {"gallery_digest": "x", "hashes": {"gallery": "x", "queries": "q"}}}, "gallery's pictures or ids differ"),
+        (
+            {},
+            {"provenance": {"gallery_digest": "x", "hashes": {"gallery": "x", "queries": "q"}}},
+            "gallery's pictures or ids differ",
+        ),
         ({"reference_digest": ""}, {"provenance": {"hashes": {"gallery": "g", "queries": "x"}}}, "reference pictures"),
         ({}, {"provenance": {"smoothed_image_size": 32}}, "image sizes differ"),
         ({}, {"alpha": 0.2}, "looser 0.2"),

@@ -1,0 +1,140 @@
+"""Draws charts. Margins are fixed in inches, since having matplotlib find them takes longer than the drawing."""
+
+import io
+import textwrap
+from collections.abc import Sequence
+from math import ceil
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
+from PIL import Image
+
+from reports.sections.charts import Chart, Panel, Series
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers, and a grey.
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#777777")
+MARKERS = "os^Dv<>P"
+_STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "font.sans-serif": ["DejaVu Sans"],
+    "text.parse_math": False,  # labels hold users' names
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "pdf.fonttype": 42,
+    "svg.hashsalt": "cig-audit",
+}
+_WIDTH, _LEFT, _RIGHT, _TOP, _PLOT, _BELOW, _LEGEND_ROW = 4.6, 0.7, 0.2, 0.35, 2.3, 0.55, 0.17
+_PICTURE = 1.7
+_LONG_LABEL = 32  # characters; the legend then has one column
+_MOST_VECTOR_POINTS = 500
+
+
+def figure(chart: Chart, panels: Sequence[Panel] | None = None) -> Figure:
+    panels = chart.panels if panels is None else panels
+    with matplotlib.rc_context(_STYLE):
+        return _pictures(panels) if panels[0].picture else _plots(chart, panels)
+
+
+def encoded(drawn: Figure, form: str, outlines: bool = True) -> bytes:
+    """`form` is pdf, svg or png. No date is written, so the same results give the same file.
+
+    An SVG whose letters are not `outlines` is smaller and quicker to make, but takes its font from the viewer."""
+    file = io.BytesIO()
+    metadata: dict[str, Any] = {"pdf": {"CreationDate": None}, "svg": {"Date": None}, "png": {}}
+    with matplotlib.rc_context(_STYLE | {"svg.fonttype": "path" if outlines else "none"}):
+        drawn.savefig(file, format=form, dpi=200, metadata=metadata[form])
+    return file.getvalue()
+
+
+def _pictures(panels: Sequence[Panel]) -> Figure:
+    drawn = Figure(figsize=(_PICTURE * len(panels), _PICTURE + 0.2), layout="constrained")
+    for number, panel in enumerate(panels, 1):
+        axes = drawn.add_subplot(1, len(panels), number)
+        axes.set_title(panel.title, fontsize=9, fontweight="bold", loc="left")
+        axes.imshow(Image.open(io.BytesIO(panel.picture or b"")), interpolation="nearest")
+        axes.set_axis_off()
+    return drawn
+
+
+def _plots(chart: Chart, panels: Sequence[Panel]) -> Figure:
+    columns = min(len(panels), 3 if len(panels) % 3 == 0 else 2)
+    legend_rows = max(ceil(len(panel.series) / _legend_columns(panel)) for panel in panels)
+    height = _TOP + _PLOT + _BELOW + _LEGEND_ROW * legend_rows + 0.1
+    whole_width, whole_height = _WIDTH * columns, height * ceil(len(panels) / columns)
+    drawn = Figure(figsize=(whole_width, whole_height))
+    for number, panel in enumerate(panels):
+        row, column = divmod(number, columns)
+        left, top = (column * _WIDTH + _LEFT) / whole_width, 1 - (row * height + _TOP) / whole_height
+        plot_width, plot_height = (_WIDTH - _LEFT - _RIGHT) / whole_width, _PLOT / whole_height
+        _draw(drawn.add_axes((left, top - plot_height, plot_width, plot_height)), chart, panel)
+    return drawn
+
+
+def _legend_columns(panel: Panel) -> int:
+    return 1 if max(len(series.label) for series in panel.series) > _LONG_LABEL else 2
+
+
+def _draw(axes: Axes, chart: Chart, panel: Panel) -> None:
+    axes.set_title(textwrap.fill(panel.title, 50), fontsize=9, fontweight="bold", loc="left", y=1)
+    for series in panel.series:
+        _plot(axes, series)
+    axes.set_xlabel(chart.x_label)
+    axes.set_ylabel(chart.y_label)
+    axes.xaxis.set_label_coords(0.5, -0.12)
+    axes.yaxis.set_label_coords(-0.14, 0.5)
+    axes.grid(color="#e6e6e6", linewidth=0.6)
+    axes.set_axisbelow(True)
+    _scale(axes, chart)
+    if chart.diagonal:
+        both = (min(*axes.get_xlim(), *axes.get_ylim()), max(*axes.get_xlim(), *axes.get_ylim()))
+        axes.plot(both, both, color="#777777", linewidth=0.8, zorder=1)
+        axes.set(xlim=both, ylim=both)
+        if both[0] < 0 < both[1]:
+            axes.axhline(0, color="#777777", linewidth=0.8)
+    for name, x in chart.landmarks.items():
+        axes.axvline(x, color="#777777", linewidth=0.8, linestyle=":")
+        place = axes.get_xaxis_transform()
+        axes.text(x, 0.04, name, transform=place, rotation=90, ha="right", va="bottom", fontsize=7.5, color="#444444")
+    below = (0.45, -(_BELOW - 0.08) / _PLOT)
+    axes.legend(loc="upper center", bbox_to_anchor=below, ncols=_legend_columns(panel), frameon=False, fontsize=7.5)
+
+
+def _scale(axes: Axes, chart: Chart) -> None:
+    plain_numbers = FuncFormatter(lambda value, _: f"{value:,g}")
+    for name, axis in (("x", axes.xaxis), ("y", axes.yaxis)):
+        if name in chart.log:
+            axes.set(**{f"{name}scale": "log"})
+            low, high = axis.get_view_interval()
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 150 * low else (1,)))
+            axis.set_major_formatter(plain_numbers)
+            axis.set_minor_locator(NullLocator())
+        else:
+            axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+    if chart.linear_below:
+        axes.set_xscale("symlog", linthresh=chart.linear_below, linscale=0.5)
+        axes.set_xlim(0, 1.3 * max([axes.dataLim.xmax, *chart.landmarks.values()]))
+        axes.xaxis.set_major_formatter(plain_numbers)
+        axes.xaxis.set_minor_locator(NullLocator())
+    if chart.shares:
+        axes.set_ylim(-0.02, 1.02)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _plot(axes: Axes, series: Series) -> None:
+    colour, marker = COLOURS[series.style % len(COLOURS)], MARKERS[series.style % len(MARKERS)]
+    looks: dict[str, dict[str, Any]] = {
+        # A share at radius r counts the radii of r and more, so each value holds up to its own x.
+        "steps": {"drawstyle": "steps-pre", "linestyle": ("-", "-.", ":")[series.style // len(COLOURS) % 3]},
+        "line": {"marker": marker},
+        "dashed": {"marker": marker, "linestyle": "--", "linewidth": 1.0},
+        "level": {"linestyle": ":", "linewidth": 1.5},
+        "points": {"marker": marker, "linestyle": "", "alpha": 0.65, "rasterized": len(series.x) > _MOST_VECTOR_POINTS},
+    }
+    axes.plot(series.x, series.y, label=series.label, color=colour, markersize=3.5, **looks[series.kind])
+    if series.band:
+        step: Any = "pre" if series.kind == "steps" else None
+        low, high = zip(*series.band, strict=True)
+        axes.fill_between(series.x, low, high, step=step, color=colour, alpha=0.12, linewidth=0)

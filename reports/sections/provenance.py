@@ -1,0 +1,95 @@
+"""How a run was made: only the settings that applied, and nothing about the author's disk."""
+
+import re
+from collections.abc import Iterator
+from pathlib import PureWindowsPath
+from typing import Any
+
+from reports.records import Run
+
+_PIXELS = {"float": "not clipped", "clip": "clipped to the 0–1 range", "8bit": "clipped and rounded to 8 bits"}
+_OF_THE_MACHINE = "out cache batch_size device ray ray_workers ray_file export dry_run allow_large_sigma"
+_ABSOLUTE = re.compile(r"(?:^|(?<=[:@]))(?:/(?!/)|[A-Za-z]:[\\/]|\\\\)[^@]*")
+_FOLDERS_IN_TEXT = re.compile(r"(?<![\w/:.])(?:/|[A-Za-z]:\\)(?:[^\s/\\\"']+[/\\])+")
+
+
+def facts(run: Run) -> Iterator[tuple[str, str]]:
+    provenance, options = run.provenance, run.options
+    yield "Started", provenance.started
+    yield "Machine", f"{provenance.hardware} ({provenance.device}, {options.precision})"
+    if options.certify:
+        yield "Sampling", f"n = {options.n:,}, α = {options.alpha:g}, seed {options.seed}"
+    yield "Noisy pictures", _PIXELS[provenance.pixels]
+    yield (
+        "A reference in the gallery",
+        f"{'takes part in' if provenance.keeps_reference else 'is left out of'} its ranking",
+    )
+    if student := provenance.student:
+        yield "Student", f"{student.architecture}, trained on {student.training_pictures:,} pictures. {student.summary}"
+    if provenance.serving_index:
+        yield "Serving index", without_folders(run, provenance.serving_index)
+    for name, value in provenance.model_details.items():
+        yield f"Model's {name.replace('_', ' ')}", without_folders(run, value)
+    for name, value in provenance.hashes.items():
+        yield f"SHA-256 of the {name}", value
+    yield "Versions", ", ".join(f"{name} {version}" for name, version in provenance.versions.items())
+
+
+def applied_settings(run: Run) -> dict[str, str]:
+    """By the name of its flag."""
+    idle = set(" ".join(_idle_settings(run)).split())
+    return {
+        name.replace("_", "-"): _shown(value)
+        for name, value in run.settings.items()
+        if name not in idle and value not in (None, [], "")
+    }
+
+
+def _idle_settings(run: Run) -> Iterator[str]:
+    """The names of those that had no effect on this run."""
+    options = run.options
+    with_cig = options.composer in ("cig", "cig-frozen")
+    composer = None if options.retriever else options.base if with_cig else options.composer or "sum"
+    yield _OF_THE_MACHINE
+    if options.retriever:
+        yield "base"
+    if options.retriever and not with_cig:
+        yield "model pretrained"
+    if not with_cig:
+        yield "base generator_gradient fusion fusion_weight"
+    if composer != "inversion" and not with_cig:
+        yield "inversion"
+    if composer != "sum":
+        yield "text_weight"
+    if composer != "gme":
+        yield "instruction"
+    if composer != "cirevl":
+        yield "captioner rewriter"
+    if not options.dataset:
+        yield "split skip_missing"
+    if not options.has_offsets:
+        yield "offset offset_rate offset_steps offset_cap"
+    if not options.certify:
+        yield "n alpha beta"
+    if options.attack == "none":
+        yield " ".join(name for name in run.settings if name.startswith(("attack_", "threat")))
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_shown, value))
+    return file_name(value) if isinstance(value, str) else str(value).lower()
+
+
+def file_name(location: str) -> str:
+    """Drops the folders from "/a/b", "diffusers:/a/b", "/a/b.py:factory" or "NAME@/a/b". A hub's "owner/name" stays."""
+    return _ABSOLUTE.sub(lambda path: PureWindowsPath(path[0]).name, location)
+
+
+def without_folders(run: Run, message: str) -> str:
+    """For errors and notices, which name files. The run's own folders go first, since they may hold spaces."""
+    paths = (path for value in run.settings.values() if isinstance(value, str) for path in _ABSOLUTE.findall(value))
+    folders = {path.removesuffix(PureWindowsPath(path).name) for path in paths}
+    for folder in sorted(folders - {"/"}, key=len, reverse=True):
+        message = message.replace(folder, "")
+    return _FOLDERS_IN_TEXT.sub("", message)

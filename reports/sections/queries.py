@@ -1,0 +1,154 @@
+"""Every query's row and details, as plain data for the page's script, which draws only the rows in view."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from reports.numbers import floor, in_steps
+from reports.records import AttackRecord, CertificateRecord, QueryResult
+from reports.sections.findings import Evidence, evidence, results_before
+from reports.sections.wording import capital, change_size, retriever_name
+from reports.statistics.attacks import PLAIN, RetrieverKey, Trial, Trials, Win, certified_by, deployed
+from reports.statistics.views import SmoothingKey, View, step_size
+
+# What has no size sorts after every size, in this order.
+_HELD, _WRONG, _BLIND, _NOT_ATTACKED = 1, 2, 3, 4
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    group: int = 0
+    value: float = 0.0
+
+
+@dataclass(frozen=True)
+class Row:
+    index: int  # of its query in the view
+    status: str
+    cells: list[Cell]
+    radii: str
+    results: dict[str, tuple[str, ...]]  # with no attacker, by the retriever's name
+    wins: list[Evidence]
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """The rows for one K and smoothing, weakest first."""
+
+    k: int
+    smoothing: str
+    columns: list[str]
+    rows: list[Row]
+
+
+def sheets(view: View, trials: Trials) -> Iterator[Sheet]:
+    for smoothing in view.smoothings:
+        for k in reversed(view.ks):
+            yield _sheet(view, trials, smoothing, k)
+
+
+def _sheet(view: View, trials: Trials, smoothing: SmoothingKey, k: int) -> Sheet:
+    shown = [trial for trial in trials.select(k=k, goal=None) if trial.retriever.smoothing in (None, smoothing)]
+    retrievers = list(
+        dict.fromkeys([PLAIN, certified_by(view, view.method, smoothing), *(each.retriever for each in shown)])
+    )
+    names = {retriever: capital(retriever_name(view, retriever)) for retriever in retrievers}
+    attacked = {each: own for each in retrievers if (own := _of_size(shown, each))}
+    certificates = {method: view.certificates(smoothing, k, method) for method in view.methods}
+    rows = []
+    for i, result in enumerate(view.results):
+        own = certificates[view.method][i] if view.methods else None
+        attacks = [(trial, attack) for trial in shown if (attack := trial.attacks[i])]
+        cells = [_proved(view, own)] if view.methods else []
+        cells += [
+            min((_broken_at(trial, trial.attacks[i]) for trial in each), key=_order) for each in attacked.values()
+        ]
+        wins = [Win(trial.size(a) or 0, result, a, trial) for trial, a in attacks if a.outcome == "broken"]
+        rows.append(
+            Row(
+                index=i,
+                status=_status(view, result, own, [attack for _, attack in attacks], k),
+                cells=cells,
+                radii=", ".join(
+                    f"{method} {_radius(view, row)}" for method, each in certificates.items() if (row := each[i])
+                ),
+                results={
+                    name: found[:k] for each, name in names.items() if (found := results_before(view, result, each, k))
+                },
+                wins=[evidence(win) for win in _smallest_of_each(wins)],
+            )
+        )
+    columns = ["Proved safe below"] if view.methods else []
+    leading = list(range(len(columns) + len(attacked)))
+    if PLAIN in attacked and deployed(view) == [PLAIN] and not view.run.options.hardened:
+        leading.insert(0, len(columns))
+    columns += [f"{names[retriever]} broken at" for retriever in attacked]
+    rows.sort(key=lambda row: (row.status not in ("contradicted", "failed"), [_order(row.cells[i]) for i in leading]))
+    return Sheet(k, view.label(smoothing), columns, rows)
+
+
+def _order(cell: Cell) -> tuple[int, float]:
+    return cell.group, cell.value
+
+
+def _of_size(trials: list[Trial], retriever: RetrieverKey) -> list[Trial]:
+    """The attacks on the picture, whose sizes are in steps. Those on the file itself say most."""
+    own = [trial for trial in trials if trial.retriever == retriever and trial.goal == "evict"]
+    return [trial for trial in own if trial.threat == "upload"] or [trial for trial in own if trial.threat == "pixels"]
+
+
+def _smallest_of_each(wins: list[Win]) -> list[Win]:
+    chosen: dict[tuple[RetrieverKey, str, str], Win] = {}
+    for win in sorted(wins, key=lambda win: (not win.attack.picture, win.steps)):
+        chosen.setdefault((win.trial.retriever, win.attack.threat, win.attack.goal), win)
+    return list(chosen.values())
+
+
+def _status(view: View, result: QueryResult, own: CertificateRecord | None, attacks: list[AttackRecord], k: int) -> str:
+    if result.query.error is not None:
+        return "failed"
+    if any(attack.contradicts for attack in attacks):
+        return "contradicted"
+    if own:
+        status = {"certified": "proved", "abstain": "no proof", "miss": "wrong"}[own.status]
+        if view.certifies(view.method) == "served" and own.status == "miss":
+            status = "no proof"  # its bound is one-sided: real requests may be right all the same
+        return f"{status} (conditional)" if own.conditional else status
+    if any(attack.outcome == "broken" for attack in attacks):
+        return "broken"
+    plain = view.ranking(result, None)
+    if plain is None or plain.rank is None or plain.rank > k:
+        return "wrong"
+    return "held" if any(attack.outcome == "held" for attack in attacks) else "not attacked"
+
+
+def _proved(view: View, row: CertificateRecord | None) -> Cell:
+    if row is None:
+        return Cell("not audited", _NOT_ATTACKED)
+    if not row.radius:
+        return Cell("nothing", _WRONG if row.status == "miss" else 0)
+    if view.covers_uploads and row.upload_steps is None:
+        return Cell("resize not covered")
+    step = step_size(view.run)
+    steps = row.radius / step if row.upload_steps is None else row.upload_steps
+    if view.stop_radius:
+        steps = min(steps, view.stop_radius / step)
+        return Cell(f"at least {in_steps(floor(steps))}", value=steps)
+    return Cell(in_steps(floor(steps)), value=steps)
+
+
+def _radius(view: View, row: CertificateRecord) -> str:
+    return floor(min(row.radius, view.stop_radius or row.radius))
+
+
+def _broken_at(trial: Trial, attack: AttackRecord | None) -> Cell:
+    if attack is None:
+        return Cell("not attacked", _NOT_ATTACKED)
+    if attack.outcome == "already":
+        return Cell("wrong with no attack", _WRONG)
+    if (steps := trial.size(attack)) is not None:
+        return Cell(change_size(trial, steps), value=steps)
+    if attack.outcome == "held":
+        steps = attack.largest_budget / trial.step
+        return Cell(f"held to {in_steps(floor(float(f'{steps:.6g}')))}", _HELD, -steps)
+    return Cell("attack had no gradient", _BLIND)

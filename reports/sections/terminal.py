@@ -1,0 +1,19 @@
+"""The report's first screen, for the terminal."""
+
+from collections.abc import Iterator
+
+from reports.records import Run
+from reports.sections.cautions import alarms
+from reports.sections.part import parts
+
+
+def lines(run: Run) -> Iterator[str]:
+    yield f"{run.name}: {run.provenance.retriever}"
+    yield from alarms(run)
+    own = parts(run)
+    for part in own:
+        yield part.summary.headline if len(own) == 1 else f"{part.view.subject}: {part.summary.headline}"
+        for answer in part.summary.answers:
+            yield f"  {answer.question} {answer.text}"
+            if answer.command:
+                yield f"    {answer.command}"
