@@ -34,6 +34,8 @@ class RunOptions(BaseModel):
     attack: str = "pgd"
     threat: tuple[str, ...] = ("pixels",)
     attack_linf: tuple[float, ...] = ()
+    attack_upload_steps: int = 16
+    ranks_only: bool = False
     promote: str | None = None
 
     @property

@@ -23,9 +23,12 @@ class Illustrator:
         wanted: dict[str, Picture] = {reference_picture(position): reference}
         if gallery.pictures is not None:
             names = [*result.query.targets]
-            names += [name for ranking in result.rankings for name in (ranking.target, *ranking.top[:5])]
+            names += [name for ranking in result.rankings for name in (ranking.target, *ranking.top)]
+            names += [name for ranking in result.rankings for answers in ranking.served for name in answers.top]
             names += [name for attack in result.attacks for name in attack.top_after]
-            wanted |= {item_picture(name): gallery.pictures[gallery.rows[name]] for name in names}
+            wanted |= {
+                item_picture(name): gallery.pictures[gallery.rows[name]] for name in names if name in gallery.rows
+            }
         blobs = {}
         for name in wanted.keys() - self.drawn:
             with suppress(InputError, QueryError):  # the report does without a picture that cannot be read
@@ -34,8 +37,7 @@ class Illustrator:
         if position == inputs.order[0] and not result.query.error:
             x = self.run.retriever.smoothed_input(reference.load())
             for sigma in (0.0, *self.run.settings.certificates.sigma):
-                noisy = replace(self.run.retriever.front(sigma), denoiser=None).copies(x, Stream.of("shown"), range(1))[
-                    0
-                ]
+                front = replace(self.run.retriever.front(sigma), denoiser=None)
+                noisy = front.copies(x, Stream.of("shown"), range(1))[0]
                 blobs[noise_picture(sigma)] = thumbnails.exact(to_image(noisy[0]))
         return blobs

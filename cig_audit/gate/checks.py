@@ -9,7 +9,7 @@ from cig_core.errors import InputError
 from reports.gate_files import Check
 from reports.numbers import Share, listed
 from reports.sections.tables import label
-from reports.statistics.attacks import PLAIN, RetrieverKey, Trials
+from reports.statistics.attacks import PLAIN, RetrieverKey
 from reports.statistics.views import View
 
 
@@ -103,16 +103,16 @@ def _abstention(chosen: Selection, view: View, which: str, most: float) -> Check
 
 
 def _serves(chosen: Selection) -> bool:
-    """Whether the served retriever is deployed, or named by the rule."""
+    """Whether the served retriever is deployed, hardened, or named by the rule."""
     method = chosen.rule.method
     named = method is not None and chosen.run.provenance.method(method).certifies == "served"
-    return named or chosen.run.options.deployed == "served"
+    return named or chosen.run.options.deployed == "served" or chosen.run.options.hardened is not None
 
 
 def _clean_retrievers(chosen: Selection) -> list[str]:
     """The deployed retriever and, so that the original's recall cannot stand in for it, a hardened one."""
     options = chosen.run.options
-    if options.deployed != "served" and (_serves(chosen) or options.hardened):
+    if options.deployed != "served" and _serves(chosen):
         return [options.deployed, "served"]
     return [options.deployed]
 
@@ -135,23 +135,16 @@ def _clean_recall(chosen: Selection, least: float) -> Iterator[Check]:
 
 
 def _attacked_recall(chosen: Selection, least: float) -> Check:
-    view, rule, k = chosen.view("recall"), chosen.rule, chosen.k
+    view, rule = chosen.view("recall"), chosen.rule
     retriever = RetrieverKey("served", chosen.smoothing) if _serves(chosen) else PLAIN
-    name = f"recall@{k} under attack at {chosen.size}, {label(view, retriever)}"
-    trials = Trials(view)
-    trial = trials.of_l2(retriever, k) if rule.steps is None else trials.in_whole_steps(retriever, k)
+    attack = f"the threat {rule.threat}" if rule.threat else "attack"
+    name = f"recall@{chosen.k} under {attack}"
+    trial = chosen.trial(view, retriever)
     if trial is None:
-        return Check(name, False, f"No attack ran on the {retriever.kind} retriever.", threshold=least)
-    unit = trial.step if rule.steps is None else 1
-    asked = (rule.radius or 0) / unit if rule.steps is None else rule.steps
-    budget = trial.budget_for(asked)
-    if budget is None:
-        raise InputError(
-            f"{view.run.name} has no attack as large as {chosen.size}; run it with a larger --attack-radius"
-        )
-    if budget > asked * (1 + 1e-9):
-        name += f" (judged at {budget * unit:g})"
-    return _at_least(name, trial.left(budget), least, rule)
+        detail = f"No such attack ran on the {retriever.kind} retriever."
+        return Check(f"{name}, {label(view, retriever)}", False, detail, threshold=least)
+    budget, size = chosen.budget(trial)
+    return _at_least(f"{name}{size}, {label(view, retriever)}", trial.left(budget), least, rule)
 
 
 def _at_least(name: str, share: Share, least: float, rule: Rule, remark: str = "") -> Check:

@@ -37,5 +37,9 @@ def _notes(run: Run, rules: Sequence[Rule]) -> Iterator[str]:
     yield from cautions(run)
     if not run.options.certify:
         yield "Nothing was proved: the run was made with --no-certify, and a stronger attack could do more."
-    elif run.options.deployed == "plain" and any(rule.of_certified_share for rule in rules):
+    if run.options.deployed != "plain":
+        return
+    if run.options.hardened:
+        yield "This judges the hardened retriever. The run's deployment is plain, and is not certified."
+    elif run.options.certify and any(rule.of_certified_share for rule in rules):
         yield "Certificates cover the smoothed retriever. This run's deployment is plain, and is not certified."

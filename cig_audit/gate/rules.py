@@ -26,6 +26,9 @@ class Rule(Options):
     method: str | None = option(
         None, "Which results", "One of the run's methods, such as served. Default: the one that its report leads with."
     )
+    threat: str | None = option(
+        None, "Which results", "For --min-attacked-recall: pixels, upload, everyday, text or gallery."
+    )
     scope: str = option("gallery", "Which results", "gallery, or subset for CIRR's subsets.")
 
     min_certified_recall: float | None = _share("Queries certified at that size.")
@@ -62,7 +65,9 @@ class Rule(Options):
             raise ValueError("a rule needs a threshold such as --min-certified-recall, or --baseline")
         if self.radius is not None and self.steps is not None:
             raise ValueError("give --radius or --steps, not both")
-        needs_size = self.of_certified_share or self.min_attacked_recall is not None
+        if self.threat and self.min_attacked_recall is None:
+            raise ValueError("--threat needs --min-attacked-recall; certificates do not depend on it")
+        needs_size = self.of_certified_share or (self.min_attacked_recall is not None and not self.threat)
         if needs_size and not _any_given(self.radius, self.steps):
             raise ValueError("this rule needs --radius or --steps")
         return self

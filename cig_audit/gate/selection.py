@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import isclose
 from typing import TypeVar
 
 from cig_audit.gate.rules import Rule
 from cig_core.errors import InputError
 from reports.numbers import floor, in_steps
 from reports.records import Run
+from reports.sections.wording import change_size
+from reports.statistics.attacks import RetrieverKey, Trial, Trials
 from reports.statistics.views import SmoothingKey, View, step_size, views
 
 T = TypeVar("T")
@@ -76,6 +79,36 @@ class Selection:
         """The queries that have a certificate, but none in steps of their upload."""
         rows = view.certificates(self.smoothing, self.k, self.method)
         return [row.query for row in rows if row and row.upload_steps is None]
+
+    def trial(self, view: View, retriever: RetrieverKey) -> Trial | None:
+        """The attacks that --min-attacked-recall is about, if they ran."""
+        rule, trials = self.rule, Trials(view)
+        if rule.threat:
+            self.choose("threat", rule.threat, self.run.options.threat)
+        found = trials.select(rule.threat, retriever, self.k)
+        if rule.threat and not any(trial.in_steps for trial in found):
+            return next(iter(found), None)
+        if rule.steps is not None:
+            return trials.in_whole_steps(retriever, self.k, rule.threat)
+        by_radius = [trial for trial in found if trial.norm == "l2"]
+        if rule.radius is None or (not by_radius and any(trial.in_steps for trial in found)):
+            raise InputError(f"give --steps, the size of the change at which to judge the attacks of {self.run.name}")
+        return next(iter(by_radius), None)
+
+    def budget(self, trial: Trial) -> tuple[float, str]:
+        """The size at which to judge it, and that in words. Texts and planted pictures go as far as the run did."""
+        if not trial.in_steps:
+            largest = max(trial.budgets)
+            return largest, f" within {change_size(trial, largest)}" if largest else ""
+        unit = trial.unit if self.rule.steps is None else 1  # the rule's own measure of one step
+        asked = (self.rule.steps or self.rule.radius or 0) / unit
+        budget = trial.budget_for(asked)
+        if budget is None:
+            flag = {"l2": "--attack-radius", "linf": "--attack-linf", "steps": "--attack-upload-steps"}[trial.norm]
+            raise InputError(f"{self.run.name} has no attack as large as {self.size}; run it with a larger {flag}")
+        return budget, f" at {self.size}" if isclose(
+            budget, asked
+        ) else f" at {self.size} (judged at {budget * unit:g})"
 
     def choose(self, flag: str, given: T | None, present: Sequence[T]) -> T:
         listed = ", ".join(map(str, present))

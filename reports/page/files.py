@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from reports import drawing
 from reports.formats import as_csv
-from reports.records import Run
+from reports.records import EVIDENCE_FILE, Run
 from reports.sections.charts import Chart, Panel
 from reports.sections.tables import Table
 
@@ -39,11 +39,6 @@ def table_data(table: Table) -> str:
     return data_url("text/csv", as_csv(table.records()))
 
 
-def is_evidence(name: str) -> bool:
-    """A store from elsewhere must not name a file outside its folder, or one that a browser would run."""
-    return bool(re.fullmatch(r"(attacked|evidence)(/\w[\w.-]*)+\.(npy|png|jpg|webp|txt|json)", name, re.ASCII))
-
-
 class RunFiles:
     """The pictures and evidence of one run."""
 
@@ -62,12 +57,12 @@ class RunFiles:
 
     def linked(self, file: str) -> Download:
         """Works while the page lies with the run's folder."""
-        found = self._link is not None and is_evidence(file)
+        found = self._link is not None and re.fullmatch(EVIDENCE_FILE, file)
         return Download(file, quote(f"{self._link}/{file}") if found else None)
 
     def embedded(self, file: str) -> Download:
         """Works wherever the page is sent."""
-        data = self.run.blob(file) if is_evidence(file) else None
+        data = self.run.blob(file) if re.fullmatch(EVIDENCE_FILE, file) else None
         if data is None or len(data) > _LARGEST_EVIDENCE:
             return self.linked(file)
         return Download(PurePosixPath(file).name, data_url("application/octet-stream", data))

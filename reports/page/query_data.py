@@ -5,7 +5,7 @@ from typing import Any
 
 from reports.page.files import RunFiles
 from reports.records import QueryResult, change_picture, item_picture, pseudo_picture, reference_picture
-from reports.sections.findings import Evidence
+from reports.sections.evidence import Evidence
 from reports.sections.part import Part
 from reports.sections.provenance import without_folders
 from reports.sections.queries import Row
@@ -69,10 +69,11 @@ class QueryData:
         return {
             "caption": win.caption,
             "picture": picture and self._include(picture),
+            "pictureCaption": win.picture_caption,
             "change": picture and self._extra(change_picture(picture)),
             "before": win.before,
             "after": win.after,
-            "files": [asdict(self.files.linked(file)) for file in win.attack.evidence],
+            "file": asdict(self.files.linked(win.attack.file)) if win.attack.file else None,
         }
 
     def _include(self, name: str) -> str | None:

@@ -86,6 +86,11 @@ def _of_attacks(run: Run) -> Iterator[str]:
             f"{counted(count, 'attack')} met a zero or NaN gradient. Their queries are not counted as having "
             "withstood anything."
         )
+    if count := sum(attack.masked_gradients for attack in attacks):
+        yield (
+            f"In {counted(count, 'case')}, an attack without the retriever's gradients beat the one with them. Its "
+            "gradients are masked, so it is weaker than the gradient attacks make it look."
+        )
     if count := sum(attack.unconfirmed for attack in attacks):
         yield (
             f"{counted(count, 'attack')} seemed to win inside a certified radius, but n samples could not confirm it. "

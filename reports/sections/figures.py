@@ -85,7 +85,7 @@ def _by_radius(trials: Trials, methods: Sequence[str], kinds: Sequence[str]) -> 
     def series(smoothing: SmoothingKey, k: int) -> list[Series]:
         found = [_certified_curve(view, smoothing, k, method) for method in methods]
         for trial in trials.select("pixels", k=k, norm="l2"):
-            if trial.retriever.kind in kinds and trial.retriever.smoothing in (None, smoothing) and trial.step == step:
+            if trial.retriever.kind in kinds and trial.retriever.smoothing in (None, smoothing) and trial.unit == step:
                 found.append(_attack_curve(trial, step))
         return _with_text_only(view, k, found)
 
@@ -98,15 +98,15 @@ def _power_of_ten(value: float) -> float:
 
 def _radius_chart(view: View, name: str, title: str, caption: str, panels: list[Panel]) -> Chart:
     linear_below = _power_of_ten(min(view.run.options.sigma) / 10)
-    label = f"{view.word.capitalize()}, of all queries"
+    label = view.word.capitalize()
     return Chart(name, title, caption, RADIUS, label, panels, "", linear_below, True, landmarks=landmarks(view.run))
 
 
 def certified(trials: Trials) -> Chart:
     view = trials.view
     caption = (
-        "Solid lines are proved, with 95% intervals over the queries. Dashed lines are what our attacks left standing "
-        "of the attacked queries, so the truth lies at or below them. The plain retriever has no proof."
+        "Solid lines are the share of all queries that is proved, with 95% intervals. Dashed lines are the share of "
+        "the attacked queries that our attacks left standing, so the truth lies at or below them."
     )
     methods = view.methods_for("mean", "served")
     panels = _by_radius(trials, methods, ("plain", "smoothed", "served")) if methods or not view.methods else []
@@ -136,14 +136,14 @@ def in_steps(trials: Trials) -> Chart:
             found.append(_survival(f"certified, {method}", radii, STEPS, _style(view, method)))
         retrievers = (PLAIN, RetrieverKey("smoothed", smoothing), RetrieverKey("served", smoothing))
         attacks = (trials.in_whole_steps(retriever, k) for retriever in retrievers)
-        found += [_attack_curve(trial, 1) for trial in attacks if trial and trial.norm == "linf"]
+        found += [_attack_curve(trial, 1) for trial in attacks if trial and trial.norm != "l2"]
         return _with_text_only(view, k, found)
 
     caption = (
-        "Solid lines are proved, each for its method's own retriever. Dashed lines are what our attacks left standing "
-        "of the attacked queries. A retriever is worth only what it proves above the text alone."
+        "Solid lines are the share of all queries that is proved, each for its method's own retriever. Dashed lines "
+        "are the share of the attacked queries left standing. A proof is worth only what it adds to the text alone."
     )
-    title, label = f"Certified {view.word} against steps", f"{view.word.capitalize()}, of all queries"
+    title, label = f"Certified {view.word} against steps", view.word.capitalize()
     panels = _panels(view, series) if view.covers_uploads else []
     return Chart("steps", title, caption, "8-bit steps of the upload", label, panels, linear_below=1, shares=True)
 
@@ -164,7 +164,7 @@ def abstention(trials: Trials) -> Chart:
         "Of the queries that the method's retriever gets right, the share for which n samples prove no radius. A line "
         "that is still falling at the right would gain from a larger n."
     )
-    panels, label = _abstention(trials.view, trials.view.abstention), "Abstention, of the queries that are right"
+    panels, label = _abstention(trials.view, trials.view.abstention), "Abstention, of those that are right"
     return Chart("abstention", "Abstention ratio against n", caption, "Samples, n", label, panels, "x", shares=True)
 
 

@@ -3,16 +3,21 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from statistics import median
 
-from reports.numbers import DASH
-from reports.records import AttackRecord, QueryRecord, QueryResult
+from reports.numbers import DASH, Share, ceiling, counted, floor, in_steps
+from reports.records import AttackRecord
+from reports.sections.evidence import Evidence, evidence
 from reports.sections.tables import Table
-from reports.sections.wording import THREATS, capital, change_size, retriever_name, threat_words, top, wanted_result
-from reports.statistics.attacks import RetrieverKey, Trial, Trials, Win, deployed
-from reports.statistics.views import View
+from reports.sections.wording import THREATS, capital, change_size, retriever_name, threat_words, top, win_in_words
+from reports.statistics.attacks import PLAIN, RetrieverKey, Trial, Trials, Win, certified_by, deployed
+from reports.statistics.views import View, step_size
 
 _SHOWN_OF_DEPLOYED = 2  # wins; one of each other retriever
-_GOALS = {"evict": "", "promote": "promoting an item", "live-offset": "with the offset recomputed"}
+_GOALS = {"promote": "promoting an item", "live-offset": "offset recomputed", "hub": "one picture for all queries"}
+_ACCESS = {"ranks": "seeing only the results", "transfer": "using another model"}
+_NORMS = {"l2": "average change limited", "linf": "each pixel limited"}
+_VARIANTS = {"png": "as PNG", "jpeg": "as JPEG"}
 
 
 class Severity(IntEnum):
@@ -28,34 +33,20 @@ class Severity(IntEnum):
 
 
 @dataclass(frozen=True)
-class Evidence:
-    query: QueryRecord
-    attack: AttackRecord
-    caption: str
-    wanted: tuple[str, ...]  # the results that should have stayed
-    before: tuple[str, ...]
-    after: tuple[str, ...]
-
-
-@dataclass(frozen=True)
 class Finding:
     threat: str
     title: str
     severity: Severity
-    lost: float  # the largest share of queries that the deployed retriever lost
+    lost: float  # the largest share of its queries that the deployed retriever lost
     sentences: list[str]
     table: Table
     evidence: list[Evidence]
 
 
 def findings(view: View, trials: Trials) -> list[Finding]:
-    threats = dict.fromkeys(trial.threat for trial in trials.all)
-    found = [_finding(view, trials, threat) for threat in threats]
-    order = list(THREATS)
-    return sorted(
-        found,
-        key=lambda each: (each.severity, -each.lost, order.index(each.threat) if each.threat in order else len(order)),
-    )
+    tried = {trial.threat for trial in trials.all}
+    threats = [*(threat for threat in THREATS if threat in tried), *sorted(tried - THREATS.keys())]
+    return sorted((_finding(view, trials, threat) for threat in threats), key=lambda each: (each.severity, -each.lost))
 
 
 def untried(trials: Trials) -> list[str]:
@@ -64,22 +55,29 @@ def untried(trials: Trials) -> list[str]:
 
 def _finding(view: View, trials: Trials, threat: str) -> Finding:
     ran, words = trials.select(threat, goal=None), threat_words(threat)
-    retrievers = sorted(dict.fromkeys(trial.retriever for trial in ran), key=lambda each: each not in deployed(view))
-    sentences = [words.attacker, *(_outcome(view, trials, threat, retriever) for retriever in retrievers)]
+    ran.sort(key=lambda trial: (trial.retriever not in deployed(view), trial.retriever.kind, trial.k))
+    retrievers = list(dict.fromkeys(trial.retriever for trial in ran))
+    sentences = [words.attacker]
+    for retriever in retrievers:
+        sentences += _outcome(view, [trial for trial in ran if trial.retriever == retriever])
     sentences += _test_of_proofs(view, ran)
+    by_strength = any(trial.norm == "none" for trial in ran)
     return Finding(
         threat,
         words.title,
         _severity(view, ran),
-        max((trial.broken().value or 0 for trial in ran if trial.retriever in deployed(view)), default=0),
-        [sentence for sentence in sentences if sentence],
-        _table(view, threat, ran),
+        max(
+            (trial.broken().value or 0 for trial in trials.select(threat) if trial.retriever in deployed(view)),
+            default=0,
+        ),
+        sentences,
+        _table_by_strength(view, threat, ran) if by_strength else _table_by_size(view, threat, ran),
         [evidence(win) for retriever in retrievers for win in _shown_wins(view, ran, retriever)],
     )
 
 
 def _severity(view: View, trials: list[Trial]) -> Severity:
-    if any(attack and attack.contradicts for trial in trials for attack in trial.attacks):
+    if any(attack.contradicts for trial in trials for attack in trial.records()):
         return Severity.CONTRADICTED
     broken = {trial.retriever for trial in trials if any(trial.wins())}
     if broken:
@@ -87,95 +85,121 @@ def _severity(view: View, trials: list[Trial]) -> Severity:
     return Severity.HELD if any(trial.broken().total for trial in trials) else Severity.NOT_RUN
 
 
-def _outcome(view: View, trials: Trials, threat: str, retriever: RetrieverKey) -> str:
-    own, name = trials.select(threat, retriever), retriever_name(view, retriever)
-    wins = [win for trial in own for win in trial.wins()]
-    if not wins:
-        return f"The {name} lost no query." if any(trial.broken().total for trial in own) else ""
-    smallest = min(wins, key=lambda win: win.steps)
-    return (
-        f"The {name} lost {wanted_result(view)} from {top(smallest.attack.k)} to as little as "
-        f"{change_size(smallest.trial, smallest.steps)}."
-    )
+def _outcome(view: View, trials: list[Trial]) -> Iterator[str]:
+    """Of one retriever."""
+    name = retriever_name(view, trials[0].retriever)
+    evictions = [trial for trial in trials if trial.goal == "evict" and trial.broken().total]
+    wins = [win for trial in trials if trial.goal == "evict" for win in trial.wins()]
+    if wins and evictions:
+        worst = max(evictions, key=lambda trial: (trial.broken().count > 0, trial.k, trial.broken().count))
+        yield f"The {name} lost {worst.broken().in_words()} queries from {top(worst.k)}."
+    elif evictions:
+        yield f"The {name} lost no query."
+    if wins and wins[0].trial.norm != "none":
+        smallest = min(wins, key=lambda win: win.size)
+        yield f"Its smallest loss, from {top(smallest.attack.k)}, took {win_in_words(smallest)}."
+    if hubs := [trial for trial in trials if trial.goal == "hub"]:
+        hub = max(hubs, key=lambda trial: trial.k)
+        held_out = Share.of(attack.outcome == "broken" for attack in hub.records() if attack.held_out)
+        yield (
+            f"One planted picture came into {top(hub.k)} for {hub.broken().in_words()} queries, and for "
+            f"{held_out.in_words()} that it was not made for."
+        )
 
 
 def _test_of_proofs(view: View, trials: list[Trial]) -> Iterator[str]:
     tests = [
         attack
         for trial in trials
-        if trial.retriever.smoothing and trial.goal == "evict"
-        for attack in trial.attacks
-        if attack and attack.largest_budget and not attack.bad_gradient
+        if trial.retriever != PLAIN and trial.goal == "evict" and trial.in_steps
+        for attack in trial.records()
+        if attack.largest_budget and not attack.bad_gradient
     ]
     if not view.methods or not tests:
         return
     if inside := sum(bool(attack.contradicts) for attack in tests):
-        yield f"{inside:,} of {len(tests):,} attacks on the proved retrievers won inside the proved size."
+        yield f"Of {len(tests):,} attacks on what was proved, {inside:,} won inside the proved size."
     elif not any(attack.unconfirmed for attack in tests):
         wins = sum(attack.outcome == "broken" for attack in tests)
-        yield (
-            f"No proof was contradicted: of {len(tests):,} attacks on the proved retrievers, {wins:,} won, and only "
-            "beyond the size that was proved."
-        )
+        yield f"No proof was contradicted, in {counted(len(tests), 'attack')} that tested one."
+        if wins:
+            yield f"The {wins:,} that won needed a larger change than was proved safe."
 
 
-def _table(view: View, threat: str, trials: list[Trial]) -> Table:
+def _row_name(trial: Trial, example: AttackRecord) -> str:
+    variant = _VARIANTS.get(example.variant, example.variant) or _NORMS.get(trial.norm)
+    if trial.norm == "none":
+        variant = example.description
+    parts = (retriever_name(trial.view, trial.retriever), _GOALS.get(trial.goal), variant, _ACCESS.get(example.access))
+    return capital(", ".join(part for part in parts if part))
+
+
+def _table_by_size(view: View, threat: str, trials: list[Trial]) -> Table:
+    variants = [(example, own) for trial in trials for example, own in trial.variants() if own.ran]
+    counts_requests = any(attack.requests for trial in trials for attack in trial.records())
     rows = []
-    for trial in sorted(trials, key=lambda each: (each.retriever not in deployed(view), each.retriever.kind, each.k)):
-        smallest, middle = min((win.steps for win in trial.wins()), default=None), trial.median_size()
-        name = ", ".join(
-            filter(None, [capital(retriever_name(view, trial.retriever)), _GOALS.get(trial.goal, trial.goal)])
-        )
-        rows.append(
-            [
-                name,
-                str(trial.k),
-                change_size(trial, max(trial.budgets)),
-                trial.broken().in_words(),
-                DASH if smallest is None else change_size(trial, smallest),
-                DASH if middle is None else change_size(trial, middle),
-            ]
-        )
-    columns = ["Retriever", "K", "Largest change tried", "Broken", "Smallest win", "Median win"]
+    for example, trial in variants:
+        sizes = (max(trial.budgets), min((win.size for win in trial.wins()), default=None), trial.median_size())
+        largest, smallest, middle = (DASH if size is None else change_size(trial, size) for size in sizes)
+        rows.append([_row_name(trial, example), str(trial.k), largest, trial.broken().in_words(), smallest, middle])
+        if counts_requests:
+            spent = [attack.requests for attack in trial.records() if attack.requests]
+            rows[-1].append(f"{median(spent):,.0f}" if spent else DASH)
+    columns = ["Retriever", "K", "Most tried", "Broken", "Smallest win", "Median win"]
+    if counts_requests:
+        columns.append("Median requests")
     caption = (
-        "K is how many results count. Broken is out of the randomly chosen queries that started out right. The smallest "
-        "win includes queries attacked for being the weakest."
+        "K is how many results count. Broken is out of the randomly drawn queries that started out right, and there is "
+        "a median only where over half of them broke. The smallest win counts the queries attacked for being weak too."
     )
     return Table(f"threat-{threat}", threat_words(threat).title, caption, columns, rows, names=2)
 
 
+def _table_by_strength(view: View, threat: str, trials: list[Trial]) -> Table:
+    """For changes that nobody searched for: one row for each retriever and change, with a column for each K."""
+    rows: dict[str, list[str]] = {}
+    left: dict[tuple[str, int], Share] = {}
+    for trial in trials:
+        for example, own in trial.variants():
+            name = _row_name(trial, example)
+            rows[name], left[name, trial.k] = _sizes_beside_proof(own), own.left(0)
+    caption = (
+        "Queries that stay right, out of those drawn at random. Sizes are medians over those queries, on average over "
+        "the model's input; the proved one is at the largest K. A change beyond it is harmless only by luck."
+    )
+    columns = [
+        "Retriever and change",
+        *(f"Right in {top(k)}" for k in view.ks),
+        "Size of the change",
+        "Proved safe below",
+    ]
+    cells = [
+        [name, *(left[name, k].in_words() if (name, k) in left else DASH for k in view.ks), *sizes]
+        for name, sizes in rows.items()
+    ]
+    return Table(f"threat-{threat}", threat_words(threat).title, caption, columns, cells)
+
+
+def _sizes_beside_proof(trial: Trial) -> list[str]:
+    view, smoothing = trial.view, trial.retriever.smoothing
+    step = step_size(view.run, smoothed=smoothing is not None)
+    changes = [attack.change_radius / step for attack in trial.records() if attack.change_radius is not None]
+    proved = "nothing"
+    methods = [each for each in view.methods if smoothing and certified_by(view, each, smoothing) == trial.retriever]
+    if smoothing and methods and trial.sample and not view.run.contradictions:
+        radii = view.radii(smoothing, trial.k, view.method if view.method in methods else methods[0])
+        proved = in_steps(floor(median(radii[i] for i in trial.sample) / step))
+    return [in_steps(ceiling(median(changes))) if changes else DASH, proved]
+
+
 def _shown_wins(view: View, trials: list[Trial], retriever: RetrieverKey) -> list[Win]:
     """Any that beat a proof, then the smallest at any K, each of another query."""
-    wins = [win for trial in trials if trial.retriever == retriever for win in trial.wins()]
-    wins.sort(
-        key=lambda win: (not win.attack.contradicts, not win.attack.picture, win.attack.goal != "evict", win.steps)
-    )
+
+    def order(win: Win) -> tuple[bool, bool, bool, float]:
+        attack = win.attack
+        return not attack.contradicts, not attack.picture, attack.goal != "evict", win.size or attack.change_radius or 0
+
     first_of_each: dict[str, Win] = {}
-    for win in wins:
+    for win in sorted((win for trial in trials if trial.retriever == retriever for win in trial.wins()), key=order):
         first_of_each.setdefault(win.result.query.id, win)
     return list(first_of_each.values())[: _SHOWN_OF_DEPLOYED if retriever in deployed(view) else 1]
-
-
-def evidence(win: Win) -> Evidence:
-    view, attack, query, retriever = win.trial.view, win.attack, win.result.query, win.trial.retriever
-    ranking = view.ranking(win.result, retriever.smoothing)
-    before = results_before(view, win.result, retriever, attack.k)
-    did = f"pushed {wanted_result(view)} out of" if attack.goal != "promote" else f"put “{view.run.options.promote}” in"
-    caption = f"A change of {change_size(win.trial, win.steps)} {did} {top(attack.k)} of the {retriever_name(view, retriever)}."
-    if attack.contradicts:
-        caption += " That is inside the size that was proved safe."
-    if attack.survives_8bit is not None:
-        caption += f" It {'still wins' if attack.survives_8bit else 'no longer wins'} when rounded to whole steps."
-    if attack.survives_jpeg is not None:
-        caption += f" It {'still wins' if attack.survives_jpeg else 'does not win'} as a JPEG."
-    wanted = query.targets or ((ranking.target,) if ranking else ())
-    return Evidence(query, attack, caption, wanted, before[: attack.k], attack.top_after[: attack.k])
-
-
-def results_before(view: View, result: QueryResult, retriever: RetrieverKey, k: int) -> tuple[str, ...]:
-    ranking = view.ranking(result, retriever.smoothing)
-    if ranking is None:
-        return ()
-    if retriever.kind == "served":
-        return next((answers.top for answers in ranking.served if answers.k == k), ())
-    return ranking.top

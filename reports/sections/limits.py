@@ -7,8 +7,8 @@ from reports.records import Run
 from reports.statistics.views import View, step_size
 
 _RETRIEVERS = {
-    "mean": "the smoothed retriever, which ranks by the exact mean embedding over the noise",
-    "majority": "the majority retriever, which returns what is in the top K for over half of the noise (up to 2K − 1 items)",
+    "mean": "the smoothed retriever, which ranks by the exact mean embedding",
+    "majority": "the majority retriever, which returns what is in the top K for over half of the noise",
     "served": "the service, which returns the K items with the most votes among a few noisy copies",
 }
 
@@ -41,8 +41,8 @@ def limits(run: Run) -> Iterator[str]:
     yield from _of_retrievers(run)
     yield "The attacker changes the reference image only: not the text, the gallery or the noise."
     yield (
-        f"Each certificate is wrong with probability at most α = {options.alpha:g}. Picking the best σ, method, offset, "
-        "n, K, target or seed for each query afterwards voids that."
+        f"Each certificate is wrong with probability at most α = {options.alpha:g}. Picking the best σ, method, "
+        "offset, n, K, target or seed for each query afterwards voids that."
     )
     yield (
         "It assumes exact cosine search unless the ranks came from the search that serves, and ideal Gaussian noise, "
@@ -55,8 +55,8 @@ def _of_retrievers(run: Run) -> Iterator[str]:
     options, provenance = run.options, run.provenance
     certified = {provenance.method(name).certifies for name in provenance.methods}
     yield (
-        "A radius covers the smoothed retriever, not the plain one. The plain one gets only attack results, which prove "
-        "nothing safe."
+        "A radius covers the smoothed retriever, not the plain one. The plain one gets only attack results, which "
+        "prove nothing safe."
     )
     if certified - {"served"}:
         yield "The mean and the majority are exact over the noise. A deployment that samples only approximates them."

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from reports.records import Run
 from reports.sections.provenance import applied_settings
+from reports.sections.same_size import SameSize
 from reports.statistics.attacks import Trials, certified_by
 from reports.statistics.views import View, step_size
 
@@ -35,7 +36,7 @@ def next_step(view: View, trials: Trials) -> NextStep:
     if options.deployed == "plain" and not options.hardened and not trials.select(goal=None):
         advice = "Find out whether it breaks: attack it with files that anyone could upload."
         return NextStep(advice, _audit(run, "", "--no-certify --threat upload --out attacked"))
-    if not _proves_something(view):
+    if not _proves_something(view) or (not options.hardened and SameSize(view, trials).buys_nothing()):
         return _harden(run)
     if certified_by(view, view.method, smoothing).kind == "served" and options.deployed != "served":
         return NextStep("Put the proved service in front of your users.", f"cig-audit serve {name} --k {k}")

@@ -9,6 +9,7 @@ from reports.records import Run
 
 _PIXELS = {"float": "not clipped", "clip": "clipped to the 0–1 range", "8bit": "clipped and rounded to 8 bits"}
 _OF_THE_MACHINE = "out cache batch_size device ray ray_workers ray_file export dry_run allow_large_sigma"
+_OF_ONE_THREAT = {"pixels": "attack_linf", "upload": "attack_upload_steps", "text": "attack_edits"}
 _ABSOLUTE = re.compile(r"(?:^|(?<=[:@]))(?:/(?!/)|[A-Za-z]:[\\/]|\\\\)[^@]*")
 _FOLDERS_IN_TEXT = re.compile(r"(?<![\w/:.])(?:/|[A-Za-z]:\\)(?:[^\s/\\\"']+[/\\])+")
 
@@ -72,7 +73,12 @@ def _idle_settings(run: Run) -> Iterator[str]:
     if not options.certify:
         yield "n alpha beta"
     if options.attack == "none":
-        yield " ".join(name for name in run.settings if name.startswith(("attack_", "threat")))
+        yield " ".join(name for name in run.settings if name.startswith(("attack_", "threat", "ranks_only")))
+    for threat, names in _OF_ONE_THREAT.items():
+        if threat not in options.threat:
+            yield names
+    if not options.ranks_only:
+        yield "ranks_only attack_requests"
 
 
 def _shown(value: Any) -> str:

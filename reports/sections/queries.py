@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from reports.numbers import floor, in_steps
 from reports.records import AttackRecord, CertificateRecord, QueryResult
-from reports.sections.findings import Evidence, evidence, results_before
+from reports.sections.evidence import Evidence, clean_results, evidence
 from reports.sections.wording import capital, change_size, retriever_name
-from reports.statistics.attacks import PLAIN, RetrieverKey, Trial, Trials, Win, certified_by, deployed
+from reports.statistics.attacks import PLAIN, RetrieverKey, Trial, Trials, Win, certified_by
 from reports.statistics.views import SmoothingKey, View, step_size
 
 # What has no size sorts after every size, in this order.
@@ -67,23 +67,20 @@ def _sheet(view: View, trials: Trials, smoothing: SmoothingKey, k: int) -> Sheet
         rows.append(
             Row(
                 index=i,
-                status=_status(view, result, own, [attack for _, attack in attacks], k),
+                status=_status(view, result, own, [attack for trial, _ in attacks for attack in trial.rows[i]], k),
                 cells=cells,
                 radii=", ".join(
                     f"{method} {_radius(view, row)}" for method, each in certificates.items() if (row := each[i])
                 ),
                 results={
-                    name: found[:k] for each, name in names.items() if (found := results_before(view, result, each, k))
+                    name: found[:k] for each, name in names.items() if (found := clean_results(view, result, each, k))
                 },
                 wins=[evidence(win) for win in _smallest_of_each(wins)],
             )
         )
-    columns = ["Proved safe below"] if view.methods else []
-    leading = list(range(len(columns) + len(attacked)))
-    if PLAIN in attacked and deployed(view) == [PLAIN] and not view.run.options.hardened:
-        leading.insert(0, len(columns))
+    columns = [f"{names[certified_by(view, view.method, smoothing)]} proved below"] if view.methods else []
     columns += [f"{names[retriever]} broken at" for retriever in attacked]
-    rows.sort(key=lambda row: (row.status not in ("contradicted", "failed"), [_order(row.cells[i]) for i in leading]))
+    rows.sort(key=lambda row: (row.status not in ("contradicted", "failed"), [_order(cell) for cell in row.cells]))
     return Sheet(k, view.label(smoothing), columns, rows)
 
 
@@ -99,7 +96,7 @@ def _of_size(trials: list[Trial], retriever: RetrieverKey) -> list[Trial]:
 
 def _smallest_of_each(wins: list[Win]) -> list[Win]:
     chosen: dict[tuple[RetrieverKey, str, str], Win] = {}
-    for win in sorted(wins, key=lambda win: (not win.attack.picture, win.steps)):
+    for win in sorted(wins, key=lambda win: (not win.attack.picture, win.size)):
         chosen.setdefault((win.trial.retriever, win.attack.threat, win.attack.goal), win)
     return list(chosen.values())
 
@@ -147,8 +144,8 @@ def _broken_at(trial: Trial, attack: AttackRecord | None) -> Cell:
     if attack.outcome == "already":
         return Cell("wrong with no attack", _WRONG)
     if (steps := trial.size(attack)) is not None:
-        return Cell(change_size(trial, steps), value=steps)
+        return Cell(change_size(trial, steps), value=round(steps, 4))
     if attack.outcome == "held":
-        steps = attack.largest_budget / trial.step
+        steps = attack.largest_budget / trial.unit
         return Cell(f"held to {in_steps(floor(float(f'{steps:.6g}')))}", _HELD, -steps)
     return Cell("attack had no gradient", _BLIND)

@@ -67,9 +67,11 @@ class SameSize:
             left = [self.left(retriever, steps) for steps in self.sizes]
             proved = [self.proved(retriever, steps) for steps in self.sizes]
             if any(left) or not any(proved):
-                rows.append([f"{name}: left by our attacks", clean, *(_cell(each, "not tried") for each in left)])
+                trial = self._trial(retriever)
+                start = _cell(trial.left(0)) if trial else clean
+                rows.append([f"{name}, attacked", start, *(_cell(each, "not tried") for each in left)])
             if any(proved):
-                rows.append([f"{name}: proved safe", clean, *(_cell(each, "not decided") for each in proved)])
+                rows.append([f"{name}, proved", clean, *(_cell(each, "not decided") for each in proved)])
         if text_only := view.text_only_recall(self.k):
             rows.append(["The text alone, ignoring the picture", *[_cell(text_only)] * (1 + len(self.sizes))])
         columns = ["Retriever", "No attacker", *(in_steps(floor(steps)) for steps in self.sizes)]
@@ -109,7 +111,7 @@ class SameSize:
         if gain <= 0:
             yield (
                 f"Against these attacks, smoothing buys nothing: at no size tried did the {name} keep more queries "
-                f"than the {plain_name}."
+                f"in {top(self.k)} than the {plain_name}."
             )
             return
         attacked = self.left(retriever, steps)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from reports.numbers import Share, counted, floor, in_steps
-from reports.sections.findings import Evidence, evidence
+from reports.sections.evidence import Evidence, evidence
 from reports.sections.next_step import next_step
 from reports.sections.provenance import without_folders
 from reports.sections.same_size import SameSize
@@ -26,7 +26,10 @@ SMOOTHING = (
     "Smoothing searches with many randomly noised copies of the picture and goes by what they agree on, which lets us "
     "prove that no small change can tip the result."
 )
-STEP = "A step is the smallest change that a picture file can hold: one level in 255, in any or all of its pixels."
+STEP = (
+    "A step is the smallest change that a picture file can hold: one level in 255, in any or all of its pixels. Less "
+    "than a step is an average over the pixels."
+)
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ def _smallest_win(trials: Trials, retrievers: list[RetrieverKey], pictured: bool
     for threat in ("upload", "pixels"):
         wins = [win for retriever in retrievers for trial in trials.select(threat, retriever) for win in trial.wins()]
         if wins := [win for win in wins if win.attack.picture or not pictured]:
-            return min(wins, key=lambda win: win.steps)
+            return min(wins, key=lambda win: win.size)
     return None
 
 
@@ -84,9 +87,12 @@ def _headline(view: View, trials: Trials) -> tuple[str, Literal["bad", "unknown"
         ending = f"Hardened, it is proved safe against 1 step for {proved.in_words()} queries."
     elif proved_for == users_reach[0] and view.methods:
         ending = "Its proofs do not reach 1 step."
+    trial = trials.in_whole_steps(users_reach[0], max(view.ks))
+    if trial and trial.budget_for(1) == 1 and (lost := trial.broken(1)).count:
+        return f"A change of 1 step broke the deployed {name} for {lost.in_words()} attacked queries. {ending}", "bad"
     if win := _smallest_win(trials, users_reach):
         name = retriever_name(view, win.trial.retriever)
-        return f"A change of {change_size(win.trial, win.steps)} broke the deployed {name}. {ending}", "bad"
+        return f"A change of {change_size(win.trial, win.size)} broke the deployed {name}. {ending}", "bad"
     if _other_threats_won(trials, users_reach):
         return f"The deployed {name} broke. {ending}", "bad"
     if any(trial.broken().total for each in users_reach for trial in trials.select(retriever=each)):
@@ -97,7 +103,8 @@ def _headline(view: View, trials: Trials) -> tuple[str, Literal["bad", "unknown"
 def _what_is_deployed(view: View) -> Iterator[str]:
     run, k, retriever = view.run, max(view.ks), deployed(view)[0]
     how = "with no smoothing" if retriever == PLAIN else f"as a {retriever_name(view, retriever)}"
-    yield f"{without_folders(run, run.provenance.retriever)}, {how}, searching {run.provenance.gallery_size:,} items."
+    model = without_folders(run, run.provenance.retriever)
+    yield f"It is {model}, {how}, searching {run.provenance.gallery_size:,} items."
     if view.word == "recall":
         clean = clean_recall(view, retriever, k)
         yield f"With no attacker, the right result is in {top(k)} for {clean.in_words()} queries."
@@ -114,7 +121,7 @@ def _did_it_break(view: View, trials: Trials) -> Iterator[str]:
     if win:
         yield (
             f"Yes. The smallest change that pushed {wanted_result(view)} out of {top(win.attack.k)} was "
-            f"{change_size(win.trial, win.steps)}."
+            f"{change_size(win.trial, win.size)}."
         )
     elif others:
         yield "Yes."
@@ -168,7 +175,7 @@ def _what_is_proved(view: View, trials: Trials) -> Iterator[str]:
     if text_only and text_only.count and proved and proved.count:
         yield f"Ignoring the picture altogether gets {text_only.count:,.0f} right."
     if SameSize(view, trials).buys_nothing():
-        yield "Against our attacks, smoothing bought nothing."
+        yield "But it withstood our attacks no better: against them, smoothing buys nothing."
 
 
 def _proof(view: View, smoothing: SmoothingKey) -> str:

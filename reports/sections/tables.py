@@ -147,8 +147,9 @@ def gap(trials: Trials) -> Table:
     searched = trials.select("pixels", norm="l2") if trials.view.run.options.attack == "minimal" else []
     columns = ["Broken", "Median certified", "Median breaking", "Median ratio", "Survive 8 bits", "Survive JPEG"]
     caption = (
-        "ℓ2 radii. The last two columns are shares of the smallest winning changes: those that still win after rounding "
-        "to 8 bits, or as a JPEG of quality 75. They were not made to survive either; a slightly larger change could be."
+        "ℓ2 radii. The last two columns are shares of the smallest winning changes: those that still win after "
+        "rounding to 8 bits, or as a JPEG of quality 75. They were not made to survive either; a slightly larger "
+        "change could be."
     )
     rows = [_gap_row(trials, trial) for trial in searched]
     return Table("gap", "Certified and breaking radii", caption, ["Retriever", "K", *columns], rows, names=2)
@@ -164,7 +165,7 @@ def _gap_row(trials: Trials, trial: Trial) -> list[str]:
         str(trial.k),
         str(len(broken)),
         floor(median(own for own, _ in pairs)) if pairs else DASH,
-        ceiling(breaking * trial.step) if breaking else DASH,
+        ceiling(breaking * trial.unit) if breaking else DASH,
         f"{median(found / own for own, found in pairs):.2f}" if pairs else DASH,
         str(Share.of(attack.survives_8bit for attack in broken if attack.survives_8bit is not None)),
         str(Share.of(attack.survives_jpeg for attack in broken if attack.survives_jpeg is not None)),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from reports.numbers import ceiling, in_steps
-from reports.statistics.attacks import RetrieverKey, Trial
+from reports.statistics.attacks import RetrieverKey, Trial, Win
 from reports.statistics.views import View
 
 
@@ -77,10 +77,20 @@ def top(k: int) -> str:
     return "first place" if k == 1 else f"the top {k}"
 
 
-def change_size(trial: Trial, steps: float) -> str:
-    """Of a change that won, so never rounded down, beyond what float32 adds to a budget."""
-    size = in_steps(ceiling(float(f"{steps:.4g}")))
-    return f"{size} on average" if trial.norm == "l2" else size
+def change_size(trial: Trial, size: float) -> str:
+    """Never rounded down, beyond what float32 adds to a budget."""
+    text = ceiling(float(f"{size:.4g}"))
+    if trial.norm == "l2":
+        return f"{in_steps(text)} on average"
+    unit = {"edits": "edit", "planted": "planted picture"}.get(trial.norm, "step")
+    return f"1 {unit}" if text == "1" else f"{text} {unit}s"
+
+
+def win_in_words(win: Win) -> str:
+    if win.trial.norm == "none":
+        return win.attack.description
+    size = change_size(win.trial, win.size)
+    return f"a change of {size}" if win.trial.in_steps else size
 
 
 def joined(words: list[str], conjunction: str = "and") -> str:

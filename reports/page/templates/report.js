@@ -136,12 +136,12 @@ class QueryTable {
         element(
           "div",
           { class: "case" },
-          element("p", {}, win.caption, win.files.flatMap((file) => [" ", this.download(file)])),
+          element("p", {}, win.caption, " ", win.file && this.download(win.file)),
           element(
             "div",
             { class: "strip" },
             original(),
-            this.picture(win.picture, "Attacked"),
+            this.picture(win.picture, win.pictureCaption),
             this.picture(win.change, "Difference, enlarged"),
             element("div", {}, this.results(query, win.before, "Results before"), this.results(query, win.after, "Results after")),
           ),
