@@ -282,6 +282,11 @@ class Run:
         return not self.missing and not self.failed and not self.changed
 
     @property
+    def discredited(self) -> bool:
+        """Whether none of its certificates may be believed."""
+        return bool(self.contradictions or self.changed)
+
+    @cached_property
     def contradictions(self) -> list[AttackRecord]:
         return [attack for result in self.results for attack in result.attacks if attack.contradicts]
 

@@ -62,6 +62,8 @@ def query_record(query: Query, position: int, attacked: bool, ids: Sequence[str]
         text=" | ".join(query.texts),
         targets=tuple(ids[row] for row in query.targets),
         scopes=tuple(query.scopes),
+        excluded=tuple(ids[row] for row in query.excluded),
+        candidates={scope: len(query.candidates(scope, len(ids))) for scope in query.scopes},
         group=query.group,
         attacked=attacked,
         excluded=tuple(ids[row] for row in query.excluded),

@@ -10,9 +10,11 @@ import typer
 from cig_audit.cli.exits import BROKEN, resumable
 from cig_audit.cli.flags import with_flags
 from cig_audit.config.plans import Plan, demo_plan, run_plan
+from cig_audit.config.reading import given
 from cig_audit.config.settings import Settings
 from cig_audit.progress import say
 from cig_audit.storage.outputs import EXPORTS, REPORT, read_runs, write_outputs, write_report
+from cig_audit.storage.refusals import refusals_kept
 from reports.records import Run
 from reports.sections import terminal
 
@@ -37,7 +39,7 @@ def run(
     config: Annotated[Path | None, typer.Argument(help="An audit.toml. Flags win over it.")] = None, **flags: Any
 ) -> None:
     """Certify, attack and report. The same command resumes a run that was cut short."""
-    _carry_out(run_plan(config, flags))
+    _carry_out(run_plan(config, flags), config, tuple(given(flags)))
 
 
 def report(
@@ -58,12 +60,13 @@ def report(
     _finish(loaded, page)
 
 
-def _carry_out(plan: Plan) -> None:
+def _carry_out(plan: Plan, config: Path | None = None, flags: tuple[str, ...] | None = None) -> None:
     started = time.monotonic()
     from cig_audit.execute import runner
 
     several = len(plan.runs) > 1
-    with resumable():
+    folders = [each.machine.out for each in plan.runs if each.machine.out and not each.machine.dry_run]
+    with resumable(), refusals_kept(config, folders):
         for settings in plan.runs:
             if several and settings.machine.out:
                 say(f"Run {settings.machine.out.name}")
@@ -71,10 +74,11 @@ def _carry_out(plan: Plan) -> None:
                 for line in runner.dry_run(settings, started):
                     typer.echo(line)
             else:
-                runner.audit(settings, report=not several, started=started)
+                runner.audit(settings, report=not several, started=started, flags=flags)
             started = time.monotonic()
-        if plan.folder and not plan.runs[0].machine.dry_run:
-            runs = read_runs([settings.machine.out for settings in plan.runs if settings.machine.out], plan.names)
+    with resumable():
+        if plan.folder and folders:
+            runs = read_runs(folders, plan.names)
             if several:
                 write_report(runs, plan.folder / REPORT, plan.folder / EXPORTS if plan.runs[0].machine.export else None)
             _finish(runs, (plan.folder if several else plan.runs[0].machine.out or plan.folder) / REPORT)

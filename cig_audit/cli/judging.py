@@ -45,7 +45,7 @@ def gate(
     if config is None and Path("audit.toml").is_file() and all(value is None for value in flags.values()):
         config = Path("audit.toml")
     try:
-        verdict = judge(read_run(folder), read_rules(config, flags))
+        verdict = judge(read_run(folder), read_rules(config, flags), config)
     except InputError as error:
         files.write(Verdict.unjudged(folder.name, redact(str(error))))
         raise

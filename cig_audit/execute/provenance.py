@@ -52,6 +52,7 @@ def describe(run: PreparedRun) -> Provenance:
         model_details=model.details() | arithmetic_details(model.device),
         resize_not_covered=_why_not_covered(run.retriever),
         gallery_size=len(inputs.source.gallery),
+        gallery_digest=inputs.source.digest(),
         planned=len(inputs.order),
         keeps_reference=inputs.task.keeps_reference,
         methods=run.context.methods,

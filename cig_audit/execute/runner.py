@@ -23,8 +23,12 @@ from cig_core.errors import InputError, QueryError, RunError
 from reports.records import Provenance, QueryResult
 
 
-def audit(settings: Settings, report: bool = True, started: float | None = None) -> None:
-    """Runs the audit, or what is left of it. A time limit counts from `started`, by time.monotonic()."""
+def audit(
+    settings: Settings, report: bool = True, started: float | None = None, flags: tuple[str, ...] | None = None
+) -> None:
+    """Runs the audit, or what is left of it. A time limit counts from `started`, by time.monotonic().
+
+    `flags` names the settings that the command line gave."""
     folder, started = settings.machine.out, started or time.monotonic()
     assert folder is not None
     inputs = read_inputs(settings.data, settings.retriever.pseudo_targets)
@@ -38,7 +42,7 @@ def audit(settings: Settings, report: bool = True, started: float | None = None)
             record = provenance.with_fingerprint(run, _described(fitted))
         for notice in (*record.notices, *record.given_up):
             say(f"Note: {notice}")
-        store.begin(run.settings.stored(), record)
+        store.begin(run.settings.stored(), record.model_copy(update={"flags": flags}))
         finished, watch = store.finished(), Watch(run, store, record)
         todo = [position for position in run.inputs.order if position not in finished]
         try:
@@ -92,7 +96,7 @@ def _work_through(run: PreparedRun, store: Store, watch: Watch, todo: list[int],
     with Progress("Auditing", planned, "queries", planned - len(todo), sum(seconds.values())) as progress:
 
         def save(done: Done) -> None:
-            result = _with_index_agreement(run, done)
+            result = _with_reference_digest(run, _with_index_agreement(run, done))
             store.save(result, done.blobs | illustrator.pictures(result))
             if result.query.error:
                 say(f'Query "{result.query.id}" failed: {result.query.error}')
@@ -118,6 +122,15 @@ def _execute(run: PreparedRun, jobs: Iterable[Job]) -> Iterator[Done]:
 
         return spread(run, jobs)
     return map(Auditor(run.retriever, run.context).audit, jobs)
+
+
+def _with_reference_digest(run: PreparedRun, result: QueryResult) -> QueryResult:
+    """By it, a gate tells whether a baseline was asked the same. Only the driver reads the user's files."""
+    try:
+        digest = run.inputs.task.queries[result.query.position].reference.digest()
+    except InputError:  # the file has gone since
+        return result
+    return result.model_copy(update={"query": result.query.model_copy(update={"reference_digest": digest})})
 
 
 def _with_index_agreement(run: PreparedRun, done: Done) -> QueryResult:

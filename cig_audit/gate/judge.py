@@ -1,8 +1,10 @@
 """Judges a stored run against rules. Whatever is in doubt fails."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from cig_audit.gate.checks import checks
+from cig_audit.gate.freshness import require_fresh
 from cig_audit.gate.rules import Rule
 from cig_audit.gate.selection import Selection
 from reports.gate_files import Check, Verdict
@@ -11,12 +13,14 @@ from reports.records import Run
 from reports.sections.cautions import alarms, cautions, why_void
 
 
-def judge(run: Run, rules: Sequence[Rule]) -> Verdict:
+def judge(run: Run, rules: Sequence[Rule], config: Path | None = None) -> Verdict:
+    """`config` is the file that the rules came from. The run must be the audit that it describes."""
     if problem := why_void(run):
         return Verdict.unjudged(run.name, problem)
+    doubts = require_fresh(run, config)
     found = [check for rule in rules for check in checks(Selection(run, rule))]
     found += _left_out_of_recall(run, rules)
-    return Verdict(run.name, list(dict.fromkeys(found)), list(_notes(run, rules)))
+    return Verdict(run.name, list(dict.fromkeys(found)), [*doubts, *_notes(run, rules)])
 
 
 def _left_out_of_recall(run: Run, rules: Sequence[Rule]) -> Iterator[Check]:

@@ -253,7 +253,7 @@ def charts(trials: Trials) -> dict[str, Chart]:
 
 def comparison(all_views: Sequence[View]) -> Chart:
     """One line for each run, σ and offset, and one panel for each K and kind of result."""
-    drawn = [view for view in all_views if view.methods and not view.stop_radius and not view.run.contradictions]
+    drawn = [view for view in all_views if view.methods and not view.stop_radius and not view.run.discredited]
     one_input = len({step_size(view.run) for view in drawn}) <= 1
     lines: dict[str, list[Series]] = {}
     styles: dict[str, int] = {}

@@ -186,7 +186,7 @@ def _sizes_beside_proof(trial: Trial) -> list[str]:
     changes = [attack.change_radius / step for attack in trial.records() if attack.change_radius is not None]
     proved = "nothing"
     methods = [each for each in view.methods if smoothing and certified_by(view, each, smoothing) == trial.retriever]
-    if smoothing and methods and trial.sample and not view.run.contradictions:
+    if smoothing and methods and trial.sample and not view.run.discredited:
         radii = view.radii(smoothing, trial.k, view.method if view.method in methods else methods[0])
         proved = in_steps(floor(median(radii[i] for i in trial.sample) / step))
     return [in_steps(ceiling(median(changes))) if changes else DASH, proved]

@@ -110,6 +110,8 @@ def _status(view: View, result: QueryResult, own: CertificateRecord | None, atta
         status = {"certified": "proved", "abstain": "no proof", "miss": "wrong"}[own.status]
         if view.certifies(view.method) == "served" and own.status == "miss":
             status = "no proof"  # its bound is one-sided: real requests may be right all the same
+        if status == "proved" and view.run.discredited:
+            status = "in doubt"
         return f"{status} (conditional)" if own.conditional else status
     if any(attack.outcome == "broken" for attack in attacks):
         return "broken"

@@ -56,7 +56,7 @@ class SameSize:
 
     def proved(self, retriever: RetrieverKey, steps: float) -> Share | None:
         view, smoothing = self.view, retriever.smoothing
-        if smoothing is None or view.run.contradictions or retriever != certified_by(view, view.method, smoothing):
+        if smoothing is None or view.run.discredited or retriever != certified_by(view, view.method, smoothing):
             return None
         return view.proved_at(smoothing, self.k, view.method, steps)
 

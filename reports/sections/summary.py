@@ -73,6 +73,8 @@ def _headline(view: View, trials: Trials) -> tuple[str, Literal["bad", "unknown"
     run, users_reach = view.run, deployed(view)
     if run.contradictions:
         return "Do not rely on this audit: an attack beat one of its proofs.", "bad"
+    if run.changed:
+        return "Do not rely on this audit: the retriever may have changed while it ran.", "bad"
     if run.missing:
         return "This audit is unfinished, so its figures may change.", "unknown"
     name, proved = retriever_name(view, users_reach[0]), _proved_at_one_step(view, view.smoothings[0])
@@ -164,6 +166,9 @@ def _what_is_proved(view: View, trials: Trials) -> Iterator[str]:
     if view.run.contradictions:
         yield "Nothing. An attack won where a proof said that none could, so no proof of this run counts."
         return
+    if view.run.changed:
+        yield "Nothing yet. A proof is about one fixed retriever, and this one may have changed."
+        return
     if not view.methods:
         yield "Nothing was proved: this run only attacked. An attack that fails does not show that all would."
         return
@@ -197,7 +202,7 @@ def _proof(view: View, smoothing: SmoothingKey) -> str:
 
 def _not_covered(view: View, trials: Trials) -> Iterator[str]:
     run = view.run
-    if view.methods:
+    if view.methods and not run.discredited:
         planted = run.options.planted if view.certifies(view.method) == "served" else 0
         gallery = f"more than {counted(planted, 'planted picture')}" if planted else "planted pictures"
         yield f"The proof says nothing of larger changes, crops, a changed text or {gallery}."

@@ -239,7 +239,7 @@ def _summary(view: View, smoothing: SmoothingKey, k: int) -> list[str]:
     radius = view.headline_radius(smoothing)
     smoothed = str(view.smoothed_recall(smoothing, k, view.method)) if any(view.rankings(smoothing)) else DASH
     cells = [view.label(smoothing), str(k), str(len(view.results)), str(Share.of(view.plain_flags(k))), smoothed]
-    if not view.methods or view.run.contradictions:
+    if not view.methods or view.run.discredited:
         return [*cells, "nothing", DASH, DASH, DASH]
     return [
         *cells,

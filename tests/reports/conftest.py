@@ -60,12 +60,19 @@ def browser():
 
 
 @pytest.fixture
-def page(browser, run_folder):
-    page, trouble = browser.new_page(), []
-    page.on("request", lambda request: request.url.startswith(("data:", "file:")) or trouble.append(request.url))
-    page.on("pageerror", trouble.append)
-    page.on("console", lambda message: trouble.append(message.text))
-    page.goto((run_folder / "report.html").as_uri())
-    yield page
-    page.close()
+def open_page(browser):
+    """Opens a report, and requires that it fetches nothing and raises no error."""
+    pages, trouble = [], []
+
+    def open_file(path, **options):
+        pages.append(page := browser.new_page(**{"viewport": {"width": 1280, "height": 800}} | options))
+        page.on("request", lambda request: request.url.startswith(("data:", "file:")) or trouble.append(request.url))
+        page.on("pageerror", trouble.append)
+        page.on("console", lambda message: trouble.append(message.text))
+        page.goto(path.as_uri())
+        return page
+
+    yield open_file
+    for page in pages:
+        page.close()
     assert trouble == []

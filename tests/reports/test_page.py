@@ -1,75 +1,172 @@
 """The report in Chromium."""
 
+import csv
+import io
+import re
+import subprocess
 from dataclasses import replace
+from xml.etree import ElementTree
 
 import pytest
+from axe_playwright_python.sync_playwright import Axe
 
-from cig_audit.storage.store import read_run
-from reports.sections import verdict
-from reports.statistics.views import views
+from reports.page import render
+from tests.reports import stories
 from tests.reports.conftest import HOSTILE
+from tests.support.handmade import attack, result, run_of
+
+PHONE = {"width": 360, "height": 740}
+
+
+def written(folder, *runs):
+    (path := folder / "report.html").write_text(render(runs), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return written(tmp_path_factory.mktemp("plain"), stories.plain())
+
+
+@pytest.fixture
+def without_charts(monkeypatch):
+    monkeypatch.setattr("reports.page.files.chart_picture", lambda chart, panel: "data:,")
 
 
 def column(page, heading):
-    index = page.locator(".queries th").all_inner_texts().index(heading)
-    return page.locator(f".queries tbody tr:visible td:nth-child({index + 1})").all_inner_texts()
+    index = page.locator(".queries thead th").all_inner_texts().index(heading)
+    return page.locator(f".queries tbody tr:not(.details) > :nth-child({index + 1})").all_inner_texts()
 
 
-@pytest.mark.parametrize("width", [1280, 360])
-def test_it_fits_the_screen_and_every_picture_loads(page, width):
-    page.set_viewport_size({"width": width, "height": 800})
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-    for chart in (
-        "Certified recall against radius",
-        "Abstention ratio against n",
-        "Margins",
-        "The offsets' effect",
-        "Proof against attack",
-    ):
-        assert page.get_by_alt_text(chart).count()
+def downloaded(page, link):
+    with page.expect_download() as download:
+        link.click()
+    return download.value.path().read_bytes()
 
 
-def test_users_text_stays_text(page):
+def test_the_first_screen_holds_the_answers_and_the_three_pictures(open_page, plain):
+    page = open_page(plain)
+    box = page.locator(".first").bounding_box()
+    assert box["y"] + box["height"] <= 800
+    assert page.locator(".example figcaption").all_inner_texts() == ["Original", "Attacked", "Difference, enlarged"]
+    for link in page.locator("nav a").all():
+        assert page.locator(link.get_attribute("href")).count() == 1
+
+
+def test_a_real_run_s_text_stays_text_and_its_disk_stays_private(open_page, run_folder):
+    page = open_page(run_folder / "report.html")
     assert set(HOSTILE) < set(column(page, "Text"))
+    for button in page.locator(".queries tbody button").all():
+        button.click()
     assert page.evaluate("window.ran") is None
     assert page.get_by_alt_text("<b>&.png").count()
-
-
-def test_the_table_sorts_and_filters(page):
-    page.get_by_role("button", name="quantile radius").click()
-    rising = [float(text) for text in column(page, "quantile radius")]
-    page.get_by_role("button", name="quantile radius").click()
-    assert (
-        [float(text) for text in column(page, "quantile radius")]
-        == sorted(rising, reverse=True)
-        == rising[::-1]
-        != rising
-    )
-    page.get_by_label("Status").select_option("miss")
-    assert column(page, "Query") == ["lost"]
-    page.get_by_label("Status").select_option("")
-    page.get_by_label("Search").fill("SCRIPT")
-    assert column(page, "Query") == HOSTILE[:1]
-    page.get_by_label("Smoothing").select_option(index=1)
-    assert column(page, "Status") == ["certified\nconditional"]
-
-
-def test_it_opens_with_the_verdict_on_what_is_deployed(page, run_folder):
-    first, second = page.locator(".card").all_inner_texts()
-    assert first.startswith("The deployed, plain retriever is not certified")
-    assert "Attacks of ℓ2 size" in first
-    assert "3 of 4 queries" in second
-    assert page.get_by_text("A radius covers the smoothed retriever, not the plain one").is_visible()
-    run = read_run(run_folder)
-    smoothed = next(views(replace(run, settings=run.settings | {"deployed": "smoothed"})))
-    assert verdict.findings(smoothed)[0].heading == "The deployed, smoothed retriever"
-
-
-def test_a_query_offset_is_never_named_without_the_word_conditional(page):
-    lines = page.locator("main").inner_text().splitlines() + page.locator("img").evaluate_all(
-        "all => all.map(each => each.alt)"
-    )
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    source = (run_folder / "report.html").read_text()
+    assert [word for word in (run_folder.parent.name, "tests/support", "blip2", "Qwen") if word in source] == []
+    link = page.locator(".details a").first
+    assert (run_folder / link.get_attribute("href")).is_file()
+    lines = page.locator("main").inner_text().splitlines()
+    lines += page.locator("img").evaluate_all("all => all.map(each => each.alt)")
     naming = [line for line in lines if "offset query" in line]
     assert len(naming) > 10
     assert all("conditional" in line for line in naming)
+
+
+def test_the_weakest_come_first_and_not_attacked_is_said(open_page, plain):
+    page = open_page(plain)
+    assert column(page, "Query")[:2] == ["barely", "frail"]
+    for order in (["frail", "middling", "sturdy"], ["middling", "frail", "sturdy"]):
+        page.get_by_role("button", name="Plain retriever broken at").click()
+        assert column(page, "Query")[:3] == order
+        assert column(page, "Plain retriever broken at")[2:] == ["held to 4.6 steps", *["not attacked"] * 4]
+    page.get_by_label("Search").fill("OF STURDY")
+    assert column(page, "Query") == ["sturdy"]
+
+
+def test_a_query_opens_by_keyboard(open_page, plain):
+    page = open_page(plain)
+    page.get_by_label("Search").fill("frail")
+    for _ in range(20):
+        page.keyboard.press("Tab")
+        if page.evaluate("document.activeElement.textContent") == "frail":
+            break
+    page.keyboard.press("Enter")
+    shown = set(page.locator(".details figcaption").all_inner_texts())
+    assert {"Original", "Should stay: target", "Attacked", "Results before", "Results after"} <= shown
+    assert "text of frail" in page.locator(".details").inner_text()
+    page.keyboard.press("Space")
+    assert page.locator(".details").count() == 0
+
+
+def test_the_filter_and_the_rows_agree_after_back(open_page, plain):
+    page = open_page(plain)
+    page.get_by_label("Results that count").select_option("1")
+    at_one = column(page, "Plain retriever broken at")
+    assert "0.144 steps on average" in at_one
+    page.goto("about:blank")
+    page.go_back()
+    assert (page.get_by_label("Results that count").input_value(), column(page, "Plain retriever broken at")) == (
+        "1",
+        at_one,
+    )
+
+
+def test_charts_tables_and_evidence_download(open_page, plain, tmp_path, without_charts):
+    page = open_page(plain)
+    table = downloaded(page, page.locator("[download='table-certified.csv']")).decode("utf-8-sig")
+    assert next(csv.DictReader(io.StringIO(table)))["Above 0"] == "100% (59–100)"
+    data = downloaded(page, page.locator("[download='figure-certified.csv']")).decode("utf-8-sig")
+    assert [next(csv.DictReader(io.StringIO(data)))[axis] for axis in "xy"] == ["0.0", "1.0"]
+    chart = downloaded(page, page.locator("[download='figure-certified-1.svg']"))
+    assert ElementTree.fromstring(chart).tag.endswith("svg")
+    page = open_page(written(tmp_path, run := stories.attack_only()))
+    assert downloaded(page, page.locator("[data-threat=upload] .case a").first) == run.blob("attacked/0-0.png")
+    assert downloaded(page, page.locator("[data-threat=text] .case a")) == b"<b>txet</b>"
+
+
+def test_a_phone_keeps_the_names_of_rows(open_page, plain):
+    page = open_page(plain, viewport=PHONE)
+    page.locator(".queries tbody button").first.click()
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+    scrolled = 0
+    for frame in page.locator(".scroll").all():
+        scrolled += frame.evaluate("frame => (frame.scrollLeft = 9999, frame.scrollLeft > 0)")
+        name, box = frame.locator("tbody th").first.bounding_box(), frame.bounding_box()
+        assert name["x"] == pytest.approx(box["x"], abs=1)
+        assert name["width"] < 0.6 * box["width"]
+    assert scrolled >= 3
+
+
+def test_a4_has_every_column(open_page, run_folder, tmp_path):
+    page = open_page(run_folder / "report.html", viewport={"width": 688, "height": 1000})  # A4 less its margins
+    page.emulate_media(media="print")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 688  # or the printer would shrink or clip it
+    page.pdf(path=tmp_path / "report.pdf", format="A4")
+    text = subprocess.run(["pdftotext", "-raw", tmp_path / "report.pdf", "-"], capture_output=True, check=True).stdout
+    printed = re.sub(r"\s", "", text.decode())
+    for table in page.locator("table").all():
+        assert re.sub(r"\s", "", table.locator("thead").inner_text()) in printed
+
+
+@pytest.mark.parametrize(("scheme", "size"), [("light", {"width": 1280, "height": 800}), ("dark", PHONE)])
+def test_the_accessibility_checker_finds_nothing(open_page, tmp_path, without_charts, scheme, size):
+    runs = [replace(story(), name=story.__name__) for story in (stories.hardened, stories.contradicted)]
+    page = open_page(written(tmp_path, *runs), color_scheme=scheme, viewport=size)
+    page.locator(".queries tbody button").first.click()
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor").startswith(
+        {"light": "rgb(255", "dark": "rgb(20,"}[scheme]
+    )
+    found = Axe().run(page)
+    assert found.violations_count == 0, found.generate_report()
+
+
+def test_five_thousand_queries_put_only_a_screenful_in_the_page(open_page, tmp_path, without_charts):
+    one = result("q", attacks=[attack(broken_at=1.0)])
+    results = [one.model_copy(update={"query": one.query.model_copy(update={"id": f"q{i}"})}) for i in range(4999)]
+    page = open_page(written(tmp_path, run_of([*results, result("weakest", 0.01)])))
+    assert page.evaluate("document.querySelectorAll('*').length") < 2000
+    assert (column(page, "Query")[0], page.locator("output").inner_text()[:11]) == ("weakest", "25 of 5,000")
+    page.get_by_role("button", name="Show more").click()
+    assert len(column(page, "Query")) == 125
+    page.get_by_label("Search").fill("q4998")
+    assert column(page, "Query") == ["q4998"]

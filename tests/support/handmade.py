@@ -67,6 +67,14 @@ def attack(retriever="plain", broken_at=None, k=1, **fields):
     return found | fields
 
 
+def upload(retriever="plain", steps=None, **fields):
+    """An attack on the file that won at this many steps, or held out to 16."""
+    found = {"threat": "upload", "norm": "steps", "variant": "png", "largest_budget": 16}
+    if steps is not None:
+        found |= {"steps": steps, "file": "attacked/0-0.png"}
+    return attack(retriever, steps and steps * STEP, **found | fields)
+
+
 def run_of(results, name="run", provenance=None, **settings):
     results = [
         each.model_copy(update={"query": each.query.model_copy(update={"position": position})})
@@ -112,4 +120,5 @@ def stored(run, root):
         store.begin(run.settings, run.provenance)
         for each in run.results:
             store.save(each, {})
+        store.confirm()
     return root / run.name

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.handmade import METHODS, STEP, MethodRecord, result, run_of, stored
+from cig_audit.storage.store import Store
+from tests.support.handmade import METHODS, STEP, MethodRecord, attack, result, run_of, stored, upload
 
 RECALL = "--radius 0.1 --min-certified-recall"
 
@@ -158,3 +159,42 @@ def test_the_methods_are_those_of_the_run(gate):
     assert "only for quantile, vote, served, novel" in " ".join(
         gate(run, "--min-clean-recall 0 --method x").err.split()
     )
+
+
+def test_a_retriever_that_changed_in_mid_run_voids_the_gate(cli, tmp_path):
+    folder = stored(run := run_of(numbered([0.3, 0.3])), tmp_path)
+    with Store(folder) as store:
+        store.void([run.results[1].query], "taken back", "it answered differently at the end")
+    ran = cli("gate", folder, RECALL, "0")
+    assert (ran.code, "it answered differently at the end" in ran.out) == (3, True)
+
+
+def test_attacked_recall_is_of_the_named_threat_and_of_all_its_variants(gate):
+    text = {"threat": "text", "norm": "edits", "largest_budget": 2}
+    results = [
+        result("strong", attacks=[upload(), upload(variant="jpeg"), attack(**text)]),
+        result("by-jpeg", attacks=[upload(steps=4), upload(steps=2, variant="jpeg"), attack(**text)]),
+        result("by-text", attacks=[upload(), upload(variant="jpeg"), attack(broken_at=0, edits=2, **text)]),
+        result("blind", attacks=[upload(outcome="no-gradient", bad_gradient=True), attack(**text)]),
+        result("weakest", attacks=[upload(steps=1, weakest=True)], attacked=False),
+    ]
+    run = run_of(results, threat=["upload", "text"])
+    for flags, left in {
+        "--threat upload --steps 1": "3 of 4",
+        "--threat upload --steps 1.5": "2 of 4",  # judged at 2
+        "--steps 16": "2 of 4",
+        "--threat text": "within 2 edits, plain: 3 of 4",
+    }.items():
+        ran = gate(run, "--min-attacked-recall 0.75", flags)
+        assert (ran.code, left in ran.out) == (0 if "3 of" in left else 1, True), flags
+    for flags in ("--threat upload", "--threat upload --radius 1", "--steps 17", "--threat gallery", "--threat txt"):
+        assert gate(run, "--min-attacked-recall 0", flags).code == 2, flags
+    assert gate(run, RECALL, "0 --threat text").code == 2
+
+
+def test_attacked_recall_of_a_served_deployment_is_the_served_retriever_s(gate):
+    rule = "--steps 1 --min-attacked-recall 1"
+    both = [result("q", attacks=[upload(), upload("served", 1)])]
+    assert [gate(run_of(both, deployed=deployed), rule).code for deployed in ("plain", "served")] == [0, 1]
+    ran = gate(run_of([result("q", attacks=[upload()])], deployed="served"), rule)
+    assert (ran.code, "No such attack ran on the served retriever" in ran.out) == (1, True)

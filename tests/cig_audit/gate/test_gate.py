@@ -119,7 +119,7 @@ def test_stability_is_not_recall(audit, world, gate):
     audit("--k 1")
     assert gate("--radius 0.01 --min-certified-recall 0").code == 2
     assert gate("--radius 0.01 --min-certified-stability 1").code == 0
-    assert "recall" not in (world.root / "run" / "report.html").read_text().partition("Provenance")[0].lower()
+    assert "recall" not in (world.root / "run" / "report.html").read_text().lower()
 
 
 def test_abstention_counts_queries_with_no_target_too(audit, world, gate):

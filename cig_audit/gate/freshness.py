@@ -1,0 +1,80 @@
+"""Whether a stored run is the audit that its audit.toml describes today, and not one left by an earlier build."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from cig_audit.config.reading import combine, of_stored_run, read_toml
+from cig_audit.config.settings import Settings, locations
+from cig_audit.storage.refusals import config_digest, read_refusal
+from cig_core.digests import digest
+from cig_core.errors import InputError
+from reports.records import Run
+from reports.sections.provenance import file_name
+
+
+def require_fresh(run: Run, config: Path | None) -> list[str]:
+    """Raises InputError for a stale run. Returns notes on what is in doubt."""
+    refusal = read_refusal(run.folder) if run.folder else None
+    if config and refusal and refusal.config == config_digest(config):
+        raise InputError(
+            f"{run.name} is left from an earlier audit: `cig-audit run {config.name}` has since failed ({refusal.reason})"
+        )
+    notes = [f"A later `cig-audit run` into this folder failed: {refusal.reason}."] if refusal else []
+    if config is None or read_toml(config).keys() <= {"gate"}:
+        return notes
+    settings = _described(run, config)
+    differences = list(_other_settings(settings, of_stored_run(run.settings, {})))
+    data = settings.data
+    # Reading an index or a benchmark can take minutes, so only `run` looks at those, as it does at the weights.
+    if not differences and data.gallery and data.queries and not data.index:
+        if data.gallery.exists() or data.queries.exists():
+            differences += _other_files(run, settings)
+        else:
+            notes.append(f"The gallery and queries of {config.name} are not here, so they were not compared.")
+    if differences:
+        raise InputError(
+            f"{run.name} is not the audit that {config.name} describes: {'; '.join(differences)}. Run it again, into "
+            "a new folder if it is refused"
+        )
+    return notes
+
+
+def _described(run: Run, config: Path) -> Settings:
+    """What `run` would be asked now, given the same flags as then."""
+    values = read_toml(config)
+    variant = _variant(values.get("runs"), run.name)
+    flags = run.provenance.flags
+    if flags is None:  # an older run, whose flags may have said whatever the file does not
+        flags = tuple(run.settings.keys() - values.keys() - {key.replace("-", "_") for key in variant})
+    return combine(Settings, config, {name: run.settings.get(name) for name in flags}, variant)
+
+
+def _variant(variants: object, name: str) -> dict[str, Any]:
+    for variant in variants if isinstance(variants, list) else ():
+        if isinstance(variant, dict) and variant.get("name") == name:
+            return {key: value for key, value in variant.items() if key != "name"}
+    return {}
+
+
+def _other_settings(now: Settings, then: Settings) -> Iterator[str]:
+    yield from now.differences(then)
+    # A run may be resumed with these changed, and then stores them. A checkout may move, so only names are compared.
+    before, after = then.stored(), now.stored()
+    for key in ("deployed", *locations(Settings)):
+        if _names(before[key]) != _names(after[key]):
+            yield f"{key} was {before[key]}, and is now {after[key]}"
+
+
+def _names(value: Any) -> list[str]:
+    return [file_name(str(each)) for each in (value if isinstance(value, list) else [value])]
+
+
+def _other_files(run: Run, settings: Settings) -> Iterator[str]:
+    from cig_audit.prepare.inputs import read_inputs
+
+    inputs, hashes = read_inputs(settings.data, settings.retriever.pseudo_targets), run.provenance.hashes
+    if digest(inputs.source.digest(), None) != hashes["gallery"]:
+        yield "the gallery changed"
+    if inputs.digest() != hashes["queries"]:
+        yield "the queries changed"
