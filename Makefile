@@ -26,10 +26,12 @@ bench: $(VENV)/.dev $(VENV)/.bench
 demo-model: $(VENV)/.product
 	$(BIN)/python -m cig_core.demo.recipe
 
-# The report's tests drive the system's Chromium: the one on PATH, or the one that CHROMIUM names.
+# The report's tests drive the system's Chromium: the one on PATH, or the one that CHROMIUM names. Poppler reads
+# what it prints.
 browser:
 	@[ -n "$$CHROMIUM" ] || [ -n "$$(command -v chromium || command -v chromium-browser || command -v google-chrome)" ] \
 		|| { $(APT) update -qq && $(APT) install -y -qq chromium; }
+	@command -v pdftotext >/dev/null || { $(APT) update -qq && $(APT) install -y -qq poppler-utils; }
 
 # The pgvector tests start a PostgreSQL of their own. CIG_AUDIT_POSTGRES may name another installation's prefix.
 postgres: $(if $(CIG_AUDIT_POSTGRES),,.postgres/bin/postgres)

@@ -17,9 +17,8 @@ def require_fresh(run: Run, config: Path | None) -> list[str]:
     """Raises InputError for a stale run. Returns notes on what is in doubt."""
     refusal = read_refusal(run.folder) if run.folder else None
     if config and refusal and refusal.config == config_digest(config):
-        raise InputError(
-            f"{run.name} is left from an earlier audit: `cig-audit run {config.name}` has since failed ({refusal.reason})"
-        )
+        command = f"cig-audit run {config.name}"
+        raise InputError(f"{run.name} is left from an earlier audit: `{command}` has since failed ({refusal.reason})")
     notes = [f"A later `cig-audit run` into this folder failed: {refusal.reason}."] if refusal else []
     if config is None or read_toml(config).keys() <= {"gate"}:
         return notes

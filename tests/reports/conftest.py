@@ -76,3 +76,8 @@ def open_page(browser):
     for page in pages:
         page.close()
     assert trouble == []
+
+
+@pytest.fixture
+def without_charts(monkeypatch):
+    monkeypatch.setattr("reports.page.files.chart_picture", lambda chart, panel: "data:,")

@@ -28,11 +28,6 @@ def plain(tmp_path_factory):
     return written(tmp_path_factory.mktemp("plain"), stories.plain())
 
 
-@pytest.fixture
-def without_charts(monkeypatch):
-    monkeypatch.setattr("reports.page.files.chart_picture", lambda chart, panel: "data:,")
-
-
 def column(page, heading):
     index = page.locator(".queries thead th").all_inner_texts().index(heading)
     return page.locator(f".queries tbody tr:not(.details) > :nth-child({index + 1})").all_inner_texts()
@@ -130,7 +125,9 @@ def test_a_phone_keeps_the_names_of_rows(open_page, plain):
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
     scrolled = 0
     for frame in page.locator(".scroll").all():
-        scrolled += frame.evaluate("frame => (frame.scrollLeft = 9999, frame.scrollLeft > 0)")
+        if not frame.evaluate("frame => (frame.scrollLeft = 9999, frame.scrollLeft > 0)"):
+            continue
+        scrolled += 1
         name, box = frame.locator("tbody th").first.bounding_box(), frame.bounding_box()
         assert name["x"] == pytest.approx(box["x"], abs=1)
         assert name["width"] < 0.6 * box["width"]

@@ -141,7 +141,8 @@ def test_nothing_is_called_proved_without_certificates_or_after_a_contradiction(
     assert list(terminal.lines(stories.contradicted()))[1].startswith("CONTRADICTION")
 
 
-def test_a_new_method_or_threat_needs_no_change_here():
+def test_a_new_method_or_threat_needs_no_change_here(monkeypatch, without_charts):
+    monkeypatch.setattr("reports.exports._chart_files", lambda prefix, chart: ())
     methods = (*METHODS, MethodRecord(name="novel", certifies="mean", summary="A line on it."))
     properties = {"methods": [each.name for each in methods], "method_properties": methods}
     run = run_of([result("q", methods=methods, attacks=[upload(steps=2, threat="audio")])], provenance=properties)
