@@ -22,13 +22,14 @@ def require_fresh(run: Run, config: Path | None) -> list[str]:
     notes = [f"A later `cig-audit run` into this folder failed: {refusal.reason}."] if refusal else []
     if config is None or read_toml(config).keys() <= {"gate"}:
         return notes
-    settings = _described(run, config)
-    differences = list(_other_settings(settings, of_stored_run(run.settings, {})))
+    asked = run.settings | run.provenance.asked_for  # before a time limit cut anything
+    settings = _described(run, asked, config)
+    differences = list(_other_settings(settings, of_stored_run(asked, {})))
     data = settings.data
     # Reading an index or a benchmark can take minutes, so only `run` looks at those, as it does at the weights.
     if not differences and data.gallery and data.queries and not data.index:
         if data.gallery.exists() or data.queries.exists():
-            differences += _other_files(run, settings)
+            differences += _other_files(run, settings.changed(subset=run.settings.get("subset")))
         else:
             notes.append(f"The gallery and queries of {config.name} are not here, so they were not compared.")
     if differences:
@@ -39,14 +40,14 @@ def require_fresh(run: Run, config: Path | None) -> list[str]:
     return notes
 
 
-def _described(run: Run, config: Path) -> Settings:
+def _described(run: Run, asked: dict[str, Any], config: Path) -> Settings:
     """What `run` would be asked now, given the same flags as then."""
     values = read_toml(config)
     variant = _variant(values.get("runs"), run.name)
     flags = run.provenance.flags
     if flags is None:  # an older run, whose flags may have said whatever the file does not
-        flags = tuple(run.settings.keys() - values.keys() - {key.replace("-", "_") for key in variant})
-    return combine(Settings, config, {name: run.settings.get(name) for name in flags}, variant)
+        flags = tuple(asked.keys() - values.keys() - {key.replace("-", "_") for key in variant})
+    return combine(Settings, config, {name: asked.get(name) for name in flags}, variant)
 
 
 def _variant(variants: object, name: str) -> dict[str, Any]:

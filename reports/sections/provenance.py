@@ -23,7 +23,7 @@ def facts(run: Run) -> Iterator[tuple[str, str]]:
     yield "Noisy pictures", _PIXELS[provenance.pixels]
     yield (
         "A reference in the gallery",
-        f"{'takes part in' if provenance.keeps_reference else 'is left out of'} its ranking",
+        f"{'takes part in' if provenance.keeps_reference else 'is left out of'} its own ranking",
     )
     if student := provenance.student:
         yield "Student", f"{student.architecture}, trained on {student.training_pictures:,} pictures. {student.summary}"

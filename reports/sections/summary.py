@@ -130,7 +130,16 @@ def _did_it_break(view: View, trials: Trials) -> Iterator[str]:
     elif tried:
         yield "Not under our attacks, though a stronger one might succeed."
     else:
-        yield "Unknown: no attack could be tried on it, so this audit says nothing about that."
+        yield "Unknown: no attack put it to the test."
+    blind = {
+        attack.query
+        for each in users_reach
+        for trial in trials.select(retriever=each)
+        for attack in trial.records()
+        if attack.outcome == "no-gradient"
+    }
+    if blind:
+        yield f"For {len(blind):,} of the queries an attack had no usable gradient to follow, which shows nothing."
     yield from _losses(trials, users_reach[0], k)
     if others:
         yield f"It {'also ' if win else ''}lost results to {joined(others)}."
@@ -179,7 +188,10 @@ def _what_is_proved(view: View, trials: Trials) -> Iterator[str]:
     text_only, proved = view.text_only_recall(max(view.ks)), _proved_at_one_step(view, view.smoothings[0])
     if text_only and text_only.count and proved and proved.count:
         yield f"Ignoring the picture altogether gets {text_only.count:,.0f} right."
-    if SameSize(view, trials).buys_nothing():
+    tests = (trial for trial in trials.select() if trial.retriever != PLAIN and trial.in_steps)
+    if not any(trial.broken().total for trial in tests):
+        yield "No attack has tested that."
+    elif SameSize(view, trials).buys_nothing():
         yield "But it withstood our attacks no better: against them, smoothing buys nothing."
 
 
@@ -188,7 +200,8 @@ def _proof(view: View, smoothing: SmoothingKey) -> str:
     if view.certifies(view.method) == "majority":
         name += ", going by the majority,"
     at_one, smaller = _proved_at_one_step(view, smoothing), view.headline_radius(smoothing) / step_size(view.run)
-    claim = f"The {name} keeps {wanted_result(view)} in {top(k)} under any change of"
+    proved = "conditionally proved" if view.conditional(smoothing) else "proved"
+    claim = f"The {name} is {proved} to keep {wanted_result(view)} in {top(k)} under any change of"
     at_smaller = view.proved_at(smoothing, k, view.method, smaller)
     if at_one and at_smaller and smaller < 1 and 2 * at_one.count < at_one.total:
         return (

@@ -114,4 +114,4 @@ def test_the_demo_runs_offline_from_a_built_wheel(tmp_path):
     assert (cig["settings"]["composer"], beside["settings"]["composer"]) == ("cig", "sum")
     assert not any(row["conditional"] for row in cig["certificates"])
     page = (tmp_path / "runs" / "demo" / "report.html").read_text(encoding="utf-8")
-    assert ('alt="Pseudo-target"' in page, "The runs side by side" in page) == (True, True)
+    assert ('"pseudo":"pseudo/' in page, "The runs side by side" in page) == (True, True)
