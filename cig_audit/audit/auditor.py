@@ -46,7 +46,6 @@ class Auditor:
         learned = {
             "notice": recorder.notice,
             "trained_on": self.retriever.student is not None and self.retriever.student.saw(job.upload),
-            "candidates": {name: len(scope.candidates) for name, scope in job.scopes(len(self.gallery)).items()},
             "samples": recorder.drawn,
             "sampling_seconds": recorder.sampling_seconds,
             "seconds": time.perf_counter() - start,

@@ -66,7 +66,6 @@ def query_record(query: Query, position: int, attacked: bool, ids: Sequence[str]
         candidates={scope: len(query.candidates(scope, len(ids))) for scope in query.scopes},
         group=query.group,
         attacked=attacked,
-        excluded=tuple(ids[row] for row in query.excluded),
     )
 
 
