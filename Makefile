@@ -11,7 +11,7 @@ demo: $(VENV)/.product
 	$(BIN)/cig-audit demo
 
 test: $(VENV)/.dev browser postgres
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -58,6 +58,14 @@ class Request:
         return Request(self.texts, self.reference.to(device), supplied)
 
 
+def phrasings(texts: tuple[str, ...]) -> list[str]:
+    """One text as it is. Several, as FashionIQ's two captions are usually read: trimmed, and joined in both orders."""
+    if len(texts) == 1:
+        return [texts[0]]
+    parts = [part for text in texts if (part := text.strip(".?, "))]
+    return list(dict.fromkeys([" and ".join(parts), " and ".join(reversed(parts))]))
+
+
 @dataclass(frozen=True)
 class Staged:
     """An h whose `first` stage is not random, and is the same function for every query of the model."""

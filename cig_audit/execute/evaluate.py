@@ -127,14 +127,14 @@ def _own_scores(entries: list[Entry], ranked: dict[str, list[str]]) -> dict[str,
 
 
 @dataclass(frozen=True)
-class Found:
+class SearchResults:
     reference: Image.Image
     pseudo_target: Image.Image | None
     results: list[tuple[str, float, Image.Image | None]]  # id, cosine, picture
 
 
 @torch.no_grad()
-def search(settings: Settings, reference: str, text: str, top: int) -> Found:
+def search(settings: Settings, reference: str, text: str, top: int) -> SearchResults:
     source = read_gallery(settings.data)
     ids, pictures, row = source.gallery.ids, source.gallery.pictures, source.gallery.find(reference)
     if Path(reference).is_file():
@@ -163,4 +163,4 @@ def search(settings: Settings, reference: str, text: str, top: int) -> Found:
     results = [
         (ids[i], cosine, pictures[i].load() if pictures else None) for i, cosine in zip(best, cosines, strict=True)
     ]
-    return Found(image, None if bound.pseudo_target is None else to_image(bound.pseudo_target), results)
+    return SearchResults(image, None if bound.pseudo_target is None else to_image(bound.pseudo_target), results)

@@ -131,12 +131,12 @@ def _job(retriever: AuditedRetriever, inputs: Inputs, position: int) -> Job:
     return Job(position, query, upload, request, smoothed)
 
 
-def _examples(retriever: AuditedRetriever, inputs: Inputs) -> list[preflight.Example]:
+def _examples(retriever: AuditedRetriever, inputs: Inputs) -> list[preflight.CheckedQuery]:
     examples, problems = [], []
     for position in inputs.order[:_PREFLIGHT_QUERIES]:
         try:
             job = patiently(_job)(retriever, inputs, position)
-            examples.append(preflight.Example(job.upload, job.request, job.smoothed_request))
+            examples.append(preflight.CheckedQuery(job.upload, job.request, job.smoothed_request))
         except (InputError, QueryError) as error:
             problems.append(str(error))
     refuse(problems)

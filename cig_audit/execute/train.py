@@ -37,7 +37,7 @@ def train(settings: TrainSettings) -> Path:
     from cig_core.loading import Parts, choose_device
     from cig_core.training.generator import train_generator
     from cig_core.training.inversion import train_inversion
-    from cig_core.training.loop import Plan
+    from cig_core.training.loop import TrainingPlan
     from cig_core.training.pairs import Pairs
 
     pairs = Pairs(settings.data, settings.background)
@@ -53,7 +53,7 @@ def train(settings: TrainSettings) -> Path:
             progress.advance(note=f"loss {loss:.4f}")
 
         rate = settings.learning_rate or _RATES[settings.part]
-        plan = Plan(
+        plan = TrainingPlan(
             settings.out, settings.steps, settings.batch_size, rate, settings.seed, settings.save_every, inputs, report
         )
         if of_generator:

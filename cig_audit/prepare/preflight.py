@@ -40,7 +40,7 @@ class Findings:
 
 
 @dataclass(frozen=True)
-class Example:
+class CheckedQuery:
     """One of the run's queries, as each side of the retriever gets it."""
 
     upload: Image.Image
@@ -49,7 +49,9 @@ class Example:
 
 
 @torch.no_grad()
-def check(retriever: AuditedRetriever, settings: Settings, examples: Sequence[Example], gallery: Gallery) -> Findings:
+def check(
+    retriever: AuditedRetriever, settings: Settings, examples: Sequence[CheckedQuery], gallery: Gallery
+) -> Findings:
     """An error at one query is that query's own. An error at all of `examples` is the retriever's."""
     errors, device = [], retriever.plain.device
     for each in examples:
@@ -65,7 +67,7 @@ def check(retriever: AuditedRetriever, settings: Settings, examples: Sequence[Ex
     raise InputError(f"the retriever fails on each of the first queries: {errors[0]}")
 
 
-def _require_fixed_preprocessing(retriever: AuditedRetriever, example: Example) -> None:
+def _require_fixed_preprocessing(retriever: AuditedRetriever, example: CheckedQuery) -> None:
     if retriever.plain.preprocessing is None:
         again = (patiently(retriever.plain.preprocess)(example.upload) for _ in range(4))
         if not all(torch.equal(pixels, example.plain.reference.cpu()) for pixels in again):
@@ -73,7 +75,7 @@ def _require_fixed_preprocessing(retriever: AuditedRetriever, example: Example) 
 
 
 def _check_service(
-    retriever: AuditedRetriever, service: Ranker, settings: Settings, example: Example, gallery: Gallery
+    retriever: AuditedRetriever, service: Ranker, settings: Settings, example: CheckedQuery, gallery: Gallery
 ) -> Findings:
     if settings.certificates.offset != ("none",) or settings.data.dataset or settings.data.index:
         raise InputError("a service that returns only ranked ids takes no --offset, --dataset or --index")
@@ -86,7 +88,9 @@ def _check_service(
     return Findings({"plain": False, "smoothed": False}, None, behaviour.repeatable, behaviour.random, notices)
 
 
-def _check_embedder(retriever: AuditedRetriever, model: Embedder, settings: Settings, example: Example) -> Findings:
+def _check_embedder(
+    retriever: AuditedRetriever, model: Embedder, settings: Settings, example: CheckedQuery
+) -> Findings:
     query, x = patiently(model.bind)(example.plain), example.plain.reference
     dimension = gallery_answerer(model)(x[None]).shape[1]
     _require_fixed_text(model, query, example.plain)
@@ -125,7 +129,7 @@ def _require_fixed_text(model: Embedder, query: BoundQuery, request: Request) ->
             raise InputError("text_vector is random; it must give one vector for one text")
 
 
-def _independent_queries(retriever: AuditedRetriever, settings: Settings, example: Example) -> Behaviour:
+def _independent_queries(retriever: AuditedRetriever, settings: Settings, example: CheckedQuery) -> Behaviour:
     front = retriever.front(max(settings.certificates.sigma))
     answerer = query_answerer(retriever.smoothed, example.smoothed, front.after_noise)
     assert answerer is not None
@@ -145,7 +149,7 @@ def _notices_of(behaviour: Behaviour) -> Iterator[str]:
 
 
 def _gradients(
-    retriever: AuditedRetriever, settings: Settings, query: BoundQuery, example: Example
+    retriever: AuditedRetriever, settings: Settings, query: BoundQuery, example: CheckedQuery
 ) -> dict[str, Tensor | None]:
     """They are looked for only where something will use them."""
     none: dict[str, Tensor | None] = {"plain": None, "smoothed": None}

@@ -13,8 +13,7 @@ from cig_core.data.preprocessing import Preprocessing
 from cig_core.digests import digest
 from cig_core.errors import InputError, QueryError
 from cig_core.factories import holdings, holdings_digest, make, require_eval_mode, users_code
-from cig_core.models.composers.base import phrasings
-from cig_core.retriever import BoundQuery, Embedder, Model, Ranker, Request
+from cig_core.retriever import BoundQuery, Embedder, Model, Ranker, Request, phrasings
 
 
 def load_plugin(spec: str, device: torch.device) -> Model:

@@ -7,7 +7,7 @@ import torch
 from cig_core.data.gallery import scan
 from cig_core.data.queries import read_queries
 from cig_core.demo import FILES
-from cig_core.demo.wardrobe import LOOKS, Look
+from cig_core.demo.wardrobe import LOOKS, Outfit
 from cig_core.loading import Parts
 from cig_core.retriever import Embedder, Request, unit
 from cig_core.spec import ModelSpec
@@ -27,7 +27,7 @@ def pseudo_target_accuracy() -> float:
         picture = model.bind(Request(query.texts, model.preprocess(query.reference.load()))).pseudo_target
         assert picture is not None
         seen = LOOKS[int((captions @ model.embed_gallery(picture[None])[0]).argmax())]
-        reference = Look(*query.reference.path.stem.split("-"))
+        reference = Outfit(*query.reference.path.stem.split("-"))
         verdicts.append(seen.garment == reference.garment and query.texts[0].removeprefix("is ") in seen)
     return fmean(verdicts)
 

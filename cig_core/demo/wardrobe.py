@@ -30,7 +30,7 @@ PATTERNS = {  # name -> the pixels that are darkened
 }
 
 
-class Look(NamedTuple):
+class Outfit(NamedTuple):
     garment: str
     colour: str
     pattern: str
@@ -43,12 +43,12 @@ class Look(NamedTuple):
     def words(self) -> str:
         return f"{self.colour} {self.pattern} {self.garment}"
 
-    def changed(self, word: str) -> "Look":
+    def changed(self, word: str) -> "Outfit":
         """The look that "is <word>" asks for."""
         return self._replace(colour=word) if word in COLOURS else self._replace(pattern=word)
 
 
-LOOKS = [Look(*parts) for parts in product(GARMENTS, COLOURS, PATTERNS)]
+LOOKS = [Outfit(*parts) for parts in product(GARMENTS, COLOURS, PATTERNS)]
 CHANGES = [*COLOURS, *PATTERNS]
 _DYES = {
     look: (np.reshape(COLOURS[look.colour], (3, 1, 1)) * (1 - 0.75 * PATTERNS[look.pattern])).astype(np.float32)
@@ -56,7 +56,7 @@ _DYES = {
 }
 
 
-def dye(grey: NDArray[np.uint8], look: Look) -> NDArray[np.float32]:
+def dye(grey: NDArray[np.uint8], look: Outfit) -> NDArray[np.float32]:
     """(28, 28) Fashion-MNIST pixels -> (3, 32, 32) in [0, 1]."""
     canvas = np.zeros((SIZE, SIZE), dtype=np.float32)
     canvas[2:-2, 2:-2] = np.sqrt(grey / np.float32(255))  # the root lifts dark garments, so that their tint shows

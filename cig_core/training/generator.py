@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cig_core.errors import InputError
 from cig_core.models.generator.pipeline import Condition, Pipeline
-from cig_core.training.loop import Plan, optimise
+from cig_core.training.loop import TrainingPlan, optimise
 from cig_core.training.pairs import Draw
 
 
@@ -23,7 +23,7 @@ def denoising_loss(pipeline: Pipeline, schedule: DDPMScheduler, images: Tensor, 
     return F.mse_loss(pipeline.predict(schedule.add_noise(latents, noise, timesteps), timesteps, condition), wanted)
 
 
-def train_generator(pipeline: Pipeline, draw: Draw, plan: Plan) -> Path:
+def train_generator(pipeline: Pipeline, draw: Draw, plan: TrainingPlan) -> Path:
     """Only the key and value projections of cross-attention move."""
     schedule = DDPMScheduler.from_config(pipeline.scheduler.config)
     if schedule.config.prediction_type not in ("epsilon", "v_prediction"):

@@ -12,14 +12,14 @@ from cig_core.models.encoders.base import Encoder
 from cig_core.models.inversion.network import InversionNetwork
 from cig_core.models.inversion.prompts import PREFIX, TextTower
 from cig_core.retriever import unit
-from cig_core.training.loop import Plan, optimise
+from cig_core.training.loop import TrainingPlan, optimise
 from cig_core.training.pairs import Draw
 
 _SHARPNESS = 20.0  # inverse temperature of the contrastive term
 _CONTEXT_WEIGHT = 5.0
 
 
-def train_inversion(encoder: Encoder, draw: Draw, plan: Plan) -> Path:
+def train_inversion(encoder: Encoder, draw: Draw, plan: TrainingPlan) -> Path:
     """Two terms. "a photo of <word>" should find its own image in the batch, as in Pic2Word. And under another
     caption's clause the word should act as the caption's keyword does, as in SEARLE's regulariser."""
     tower = TextTower(encoder)

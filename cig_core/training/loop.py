@@ -18,7 +18,7 @@ CHECKPOINT = "checkpoint.pt"
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainingPlan:
     out: Path
     steps: int
     batch_size: int
@@ -40,7 +40,7 @@ class _Loss(nn.Module):
         return self.loss(rng)
 
 
-def optimise(parameters: list[nn.Parameter], loss: Callable[[np.random.Generator], Tensor], plan: Plan) -> bool:
+def optimise(parameters: list[nn.Parameter], loss: Callable[[np.random.Generator], Tensor], plan: TrainingPlan) -> bool:
     """Trains `parameters` in place. Returns whether this is the process that should save the result.
 
     A step's randomness depends only on the seed, the step and the process, so a resumed run equals an unbroken one.

@@ -26,7 +26,7 @@ class Chapter:
 
 
 def render(runs: Sequence[Run], folder: Path | None = None) -> str:
-    """`folder` is where the page will lie. Evidence that is not inside the page is linked from there."""
+    """`folder` is where the page will lie. WinEvidence that is not inside the page is linked from there."""
     environment = Environment(
         loader=PackageLoader("reports.page"),
         autoescape=True,
@@ -57,7 +57,7 @@ def _chapters(runs: Sequence[Run], folder: Path | None) -> list[Chapter]:
         for part in own:
             names = [run.name] if len(runs) > 1 else []
             if len(own) > 1:
-                names.append(part.view.subject)
+                names.append(part.view.measured)
             anchor = f"-{len(chapters) + 1}" if chapters else ""
             chapters.append(Chapter(part, run_files, anchor, ", ".join(names), part is own[0]))
     return chapters

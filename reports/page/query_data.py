@@ -5,10 +5,10 @@ from typing import Any
 
 from reports.page.files import RunFiles
 from reports.records import QueryResult, change_picture, item_picture, pseudo_picture, reference_picture
-from reports.sections.evidence import Evidence
+from reports.sections.evidence import WinEvidence
 from reports.sections.part import Part
 from reports.sections.provenance import without_folders
-from reports.sections.queries import Row
+from reports.sections.queries import QueryRow
 
 _ROOM_FOR_EXTRAS = 20_000_000  # characters of pictures; beyond them, results are named and differences left out
 
@@ -50,7 +50,7 @@ class QueryData:
             "notes": [note for note in notes if note],
         }
 
-    def _row(self, row: Row) -> dict[str, Any]:
+    def _row(self, row: QueryRow) -> dict[str, Any]:
         for name in (name for names in row.results.values() for name in names):
             self._extra(item_picture(name))
         return {
@@ -62,7 +62,7 @@ class QueryData:
             "wins": [self._win(win) for win in row.wins],
         }
 
-    def _win(self, win: Evidence) -> dict[str, Any]:
+    def _win(self, win: WinEvidence) -> dict[str, Any]:
         for name in (*win.before, *win.after):
             self._extra(item_picture(name))
         picture = win.attack.picture

@@ -10,7 +10,7 @@ from reports.statistics.views import View
 
 
 @dataclass(frozen=True)
-class Evidence:
+class WinEvidence:
     query: QueryRecord
     attack: AttackRecord
     caption: str
@@ -23,7 +23,7 @@ class Evidence:
         return {"planted": "Planted", "none": "Changed"}.get(self.attack.norm, "Attacked")
 
 
-def evidence(win: Win) -> Evidence:
+def evidence(win: Win) -> WinEvidence:
     view, attack, query, retriever = win.trial.view, win.attack, win.result.query, win.trial.retriever
     ranking = view.ranking(win.result, retriever.smoothing)
     wanted = query.targets or ((ranking.target,) if ranking else ())
@@ -31,7 +31,7 @@ def evidence(win: Win) -> Evidence:
     after = attack.top_after[: attack.k]
     if attack.goal == "evict" and ranking and ranking.target in after:
         after = ()  # older runs listed them from other samples than those that judged the win
-    return Evidence(query, attack, " ".join(_caption(win)), wanted, before, after)
+    return WinEvidence(query, attack, " ".join(_caption(win)), wanted, before, after)
 
 
 def clean_results(view: View, result: QueryResult, retriever: RetrieverKey, k: int) -> tuple[str, ...]:

@@ -265,7 +265,7 @@ def comparison(all_views: Sequence[View]) -> Chart:
                 label += f", {view.method_label(view.method)}"
             curve = _certified_curve(view, smoothing, k, view.method)
             style, x = styles.setdefault(label, len(styles)), [radius / unit for radius in curve.x]
-            lines.setdefault(f"K = {k}, {view.subject}", []).append(
+            lines.setdefault(f"K = {k}, {view.measured}", []).append(
                 replace(curve, label=label, x=x, style=style, band=())
             )
     caption = "Choose a run, σ and offset as a whole. Taking the best for each query would void the certificates."

@@ -7,7 +7,7 @@ from statistics import median
 
 from reports.numbers import DASH, Share, ceiling, counted, floor, in_steps
 from reports.records import AttackRecord
-from reports.sections.evidence import Evidence, evidence
+from reports.sections.evidence import WinEvidence, evidence
 from reports.sections.tables import Table
 from reports.sections.wording import THREATS, capital, change_size, retriever_name, threat_words, top, win_in_words
 from reports.statistics.attacks import PLAIN, RetrieverKey, Trial, Trials, Win, certified_by, deployed
@@ -40,7 +40,7 @@ class Finding:
     lost: float  # the largest share of its queries that the deployed retriever lost
     sentences: list[str]
     table: Table
-    evidence: list[Evidence]
+    evidence: list[WinEvidence]
 
 
 def findings(view: View, trials: Trials) -> list[Finding]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from reports.numbers import floor, in_steps
 from reports.records import AttackRecord, CertificateRecord, QueryResult
-from reports.sections.evidence import Evidence, clean_results, evidence
+from reports.sections.evidence import WinEvidence, clean_results, evidence
 from reports.sections.wording import capital, change_size, retriever_name
 from reports.statistics.attacks import PLAIN, RetrieverKey, Trial, Trials, Win, certified_by
 from reports.statistics.views import SmoothingKey, View, step_size
@@ -22,13 +22,13 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Row:
+class QueryRow:
     index: int  # of its query in the view
     status: str
     cells: list[Cell]
     radii: str
     results: dict[str, tuple[str, ...]]  # with no attacker, by the retriever's name
-    wins: list[Evidence]
+    wins: list[WinEvidence]
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Sheet:
     k: int
     smoothing: str
     columns: list[str]
-    rows: list[Row]
+    rows: list[QueryRow]
 
 
 def sheets(view: View, trials: Trials) -> Iterator[Sheet]:
@@ -65,7 +65,7 @@ def _sheet(view: View, trials: Trials, smoothing: SmoothingKey, k: int) -> Sheet
         ]
         wins = [Win(trial.size(a) or 0, result, a, trial) for trial, a in attacks if a.outcome == "broken"]
         rows.append(
-            Row(
+            QueryRow(
                 index=i,
                 status=_status(view, result, own, [attack for trial, _ in attacks for attack in trial.rows[i]], k),
                 cells=cells,

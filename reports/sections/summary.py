@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from reports.numbers import Share, counted, floor, in_steps
-from reports.sections.evidence import Evidence, evidence
+from reports.sections.evidence import WinEvidence, evidence
 from reports.sections.next_step import next_step
 from reports.sections.provenance import without_folders
 from reports.sections.same_size import SameSize
@@ -33,7 +33,7 @@ STEP = (
 
 
 @dataclass(frozen=True)
-class Answer:
+class QuestionAndAnswer:
     question: str
     text: str
     command: str = ""
@@ -43,18 +43,18 @@ class Answer:
 class Summary:
     headline: str
     tone: Literal["bad", "unknown", "good"]
-    answers: list[Answer]
-    example: Evidence | None  # the smallest change that won
+    answers: list[QuestionAndAnswer]
+    example: WinEvidence | None  # the smallest change that won
 
 
 def summary(view: View, trials: Trials) -> Summary:
     step = next_step(view, trials)
     answers = [
-        Answer("What is deployed?", " ".join(_what_is_deployed(view))),
-        Answer("Did it break?", " ".join(_did_it_break(view, trials))),
-        Answer("What is proved?", " ".join(_what_is_proved(view, trials))),
-        Answer("What is not covered?", " ".join(_not_covered(view, trials))),
-        Answer("What next?", step.advice, step.command),
+        QuestionAndAnswer("What is deployed?", " ".join(_what_is_deployed(view))),
+        QuestionAndAnswer("Did it break?", " ".join(_did_it_break(view, trials))),
+        QuestionAndAnswer("What is proved?", " ".join(_what_is_proved(view, trials))),
+        QuestionAndAnswer("What is not covered?", " ".join(_not_covered(view, trials))),
+        QuestionAndAnswer("What next?", step.advice, step.command),
     ]
     win = _smallest_win(trials, deployed(view), pictured=True) or _smallest_win(trials, [PLAIN], pictured=True)
     return Summary(*_headline(view, trials), answers, evidence(win) if win else None)

@@ -258,7 +258,7 @@ def tables(view: View, trials: Trials) -> dict[str, Table]:
 
 def comparison(all_views: Sequence[View]) -> Table:
     rows = [
-        [view.run.name, view.subject, view.method_label(view.method), *_summary(view, smoothing, k)]
+        [view.run.name, view.measured, view.method_label(view.method), *_summary(view, smoothing, k)]
         for view in all_views
         for smoothing, k in product(view.smoothings, view.ks)
     ]

@@ -12,7 +12,7 @@ def lines(run: Run) -> Iterator[str]:
     yield from alarms(run)
     own = parts(run)
     for part in own:
-        yield part.summary.headline if len(own) == 1 else f"{part.view.subject}: {part.summary.headline}"
+        yield part.summary.headline if len(own) == 1 else f"{part.view.measured}: {part.summary.headline}"
         for answer in part.summary.answers:
             yield f"  {answer.question} {answer.text}"
             if answer.command:

@@ -42,7 +42,7 @@ class View:
     results: list[QueryResult]
 
     @property
-    def subject(self) -> str:
+    def measured(self) -> str:
         """Tells it from the run's other views."""
         return self.word if self.scope == "gallery" else f"{self.word}, {self.scope}"
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cig_core.demo.wardrobe import GARMENTS, LOOKS, Look, dye
+from cig_core.demo.wardrobe import GARMENTS, LOOKS, Outfit, dye
 from cig_core.training.keywords import Masked
 from cig_core.training.pairs import Batch, Draw
 
@@ -27,14 +27,14 @@ class Garments:
         self.shapes = {name: pixels[classes == label] for name, label in GARMENTS.items()}
         self.rng = np.random.default_rng(seed)
 
-    def looks(self, count: int) -> list[Look]:
+    def looks(self, count: int) -> list[Outfit]:
         return [LOOKS[i] for i in self.rng.integers(len(LOOKS), size=count)]
 
-    def shape(self, look: Look) -> NDArray[np.uint8]:
+    def shape(self, look: Outfit) -> NDArray[np.uint8]:
         shapes = self.shapes[look.garment]
         return shapes[self.rng.integers(len(shapes))]
 
-    def pictures(self, looks: list[Look]) -> Tensor:
+    def pictures(self, looks: list[Outfit]) -> Tensor:
         return torch.from_numpy(np.stack([dye(self.shape(look), look) for look in looks]))
 
 

@@ -10,11 +10,13 @@ from cig_core.demo.recipe.data import Garments, captioned
 from cig_core.demo.recipe.loop import log
 from cig_core.models.encoders import load_encoder
 from cig_core.training.inversion import train_inversion
-from cig_core.training.loop import Plan
+from cig_core.training.loop import TrainingPlan
 
 
 def train(data: Garments, out: Path, steps: int = 1200) -> None:
     encoder = load_encoder(str(out / "clip"), None, torch.device("cpu"))
     with TemporaryDirectory() as scratch:
-        path = train_inversion(encoder, captioned(data, noisy=True), Plan(Path(scratch), steps, 96, 5e-4, report=log))
+        path = train_inversion(
+            encoder, captioned(data, noisy=True), TrainingPlan(Path(scratch), steps, 96, 5e-4, report=log)
+        )
         save_file({name: value.half() for name, value in load_file(path).items()}, out / path.name)

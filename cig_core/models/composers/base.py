@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.models.encoders.base import Encoder
-from cig_core.retriever import Embedder, unit
+from cig_core.retriever import Embedder, phrasings, unit
 from cig_core.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -56,14 +56,6 @@ class EncoderModel(Embedder):
 
     def details(self) -> dict[str, str]:
         return self.encoder.details() | self.preprocessing.details()
-
-
-def phrasings(texts: tuple[str, ...]) -> list[str]:
-    """One text as it is. Several, as FashionIQ's two captions are usually read: trimmed, and joined in both orders."""
-    if len(texts) == 1:
-        return [texts[0]]
-    parts = [part for text in texts if (part := text.strip(".?, "))]
-    return list(dict.fromkeys([" and ".join(parts), " and ".join(reversed(parts))]))
 
 
 def text_direction(encoder: Encoder, texts: tuple[str, ...]) -> Tensor | None:

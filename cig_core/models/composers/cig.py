@@ -10,10 +10,20 @@ from torch import Tensor
 from cig_core.data.preprocessing import resized
 from cig_core.digests import digest
 from cig_core.errors import InputError
-from cig_core.models.composers.base import ComposerParts, phrasings
+from cig_core.models.composers.base import ComposerParts
 from cig_core.models.composers.inversion import Inversion
 from cig_core.models.generator.pipeline import Pipeline
-from cig_core.retriever import BoundQuery, Embedder, Generators, Model, Request, Staged, fixed_generators, unit
+from cig_core.retriever import (
+    BoundQuery,
+    Embedder,
+    Generators,
+    Model,
+    Request,
+    Staged,
+    fixed_generators,
+    phrasings,
+    unit,
+)
 
 HELD_CONSTANT = "gradients treat the pseudo-target as a constant"
 

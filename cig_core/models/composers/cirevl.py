@@ -14,10 +14,10 @@ from torch import Tensor
 from cig_core.data.preprocessing import to_image
 from cig_core.digests import digest, module_digest
 from cig_core.errors import InputError, QueryError
-from cig_core.models.composers.base import ComposerParts, EncoderModel, phrasings, text_direction
+from cig_core.models.composers.base import ComposerParts, EncoderModel, text_direction
 from cig_core.models.encoders.base import Encoder
 from cig_core.models.encoders.transformers_models import load_whole
-from cig_core.retriever import BoundQuery, Request
+from cig_core.retriever import BoundQuery, Request, phrasings
 
 _GREEDY = {"do_sample": False, "num_beams": 1, "max_new_tokens": 60}
 _ASK_CAPTION = "Describe this picture in one sentence, naming everything in it."

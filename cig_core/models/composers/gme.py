@@ -8,9 +8,9 @@ from torch import Tensor
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.digests import digest, module_digest
 from cig_core.errors import InputError
-from cig_core.models.composers.base import ComposerParts, phrasings
+from cig_core.models.composers.base import ComposerParts
 from cig_core.models.encoders.transformers_models import load_whole
-from cig_core.retriever import BoundQuery, Embedder, Request
+from cig_core.retriever import BoundQuery, Embedder, Request, phrasings
 
 GALLERY_INSTRUCTION = "You are a helpful assistant."  # the model was trained with this one on gallery items
 

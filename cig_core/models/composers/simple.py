@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from cig_core.errors import InputError
-from cig_core.models.composers.base import TRUNCATED, ComposerParts, EncoderModel, phrasings, text_direction
+from cig_core.models.composers.base import TRUNCATED, ComposerParts, EncoderModel, text_direction
 from cig_core.models.encoders.base import Encoder
-from cig_core.retriever import BoundQuery, Request, Staged
+from cig_core.retriever import BoundQuery, Request, Staged, phrasings
 
 
 class ImageOnly(EncoderModel):
