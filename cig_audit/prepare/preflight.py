@@ -99,11 +99,8 @@ def _check_embedder(
             raise InputError(f"{name} has dimension {len(vector)}, but gallery embeddings have {dimension}")
     if query.h is None:
         return Findings({"plain": True, "smoothed": True}, dimension)
-    if (
-        width := patiently(query.embed)(retriever.as_plain_input(x[None]), [Stream.of("preflight").generator()]).shape[
-            1
-        ]
-    ) != dimension:
+    embedded = patiently(query.embed)(retriever.as_plain_input(x[None]), [Stream.of("preflight").generator()])
+    if (width := embedded.shape[1]) != dimension:
         raise InputError(f"query embeddings have dimension {width}, but gallery embeddings have {dimension}")
 
     behaviour = _independent_queries(retriever, settings, example)
