@@ -56,6 +56,8 @@ class Parts:
         return model
 
     def _retriever(self, composer: str | None) -> Model:
+        if self.spec.service:
+            return registry.loader_of("retriever", "service")(self.spec.service, self.device)
         if self.spec.retriever:
             return registry.loader_of("retriever", "plugin")(self.spec.retriever, self.device)
         if composer is None:

@@ -12,7 +12,7 @@ from cig_core.data.model_files import ModelFiles
 #   encoder    EncoderSpec -> Encoder
 #   composer   ComposerParts -> Embedder
 #   wrapper    (ComposerParts, the retriever that it adds to) -> Embedder; it too is chosen by --composer
-#   retriever  (name, device) -> Model
+#   retriever  (name or ServiceSpec, device) -> Model
 #   denoiser   (name, device) -> Denoiser
 Role = Literal["encoder", "composer", "wrapper", "retriever", "denoiser"]
 
@@ -61,6 +61,7 @@ LOADERS = [
     Loader("wrapper", "cig", ".composers.cig:load"),
     Loader("wrapper", "cig-frozen", ".composers.cig:load"),
     Loader("retriever", "plugin", "cig_core.connectors.plugins:load_plugin"),
+    Loader("retriever", "service", "cig_core.connectors.service:load_service"),
     Loader("denoiser", "diffusers", ".diffusion_denoiser:load"),
 ]
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import PositiveFloat, field_validator, model_validator
 
+from cig_core.connectors.service_spec import ServiceSpec, placeholders
 from cig_core.options import Options, location, option
 from cig_core.registry import kinds
 
@@ -32,6 +33,7 @@ class ModelSpec(Options):
     )
     text_weight: float = option(1.0, "Retriever", "The length of the text vector in the sum composer.", ge=0)
     retriever: str | None = location(None, "Retriever", "Your own: path/to/file.py:factory or package.module:factory.")
+    service: ServiceSpec | None = location(None, "Retriever", "A retriever behind HTTP: a TOML file with [service].")
     pixels: Literal["float", "clip", "8bit"] | None = option(
         None,
         "Retriever",
@@ -103,3 +105,13 @@ class ModelSpec(Options):
     def _defaults_of_gme(cls, values: Any) -> Any:
         gme = isinstance(values, dict) and "gme" in (values.get("composer"), values.get("base"))
         return {"model": "Alibaba-NLP/gme-Qwen2-VL-2B-Instruct", "precision": "bf16"} | values if gme else values
+
+    @property
+    def is_users_own(self) -> bool:
+        """A plug-in or a service, which takes the place of --model."""
+        return bool(self.retriever or self.service)
+
+    @property
+    def may_read_text(self) -> bool:
+        """Only the maker of a plug-in knows. A service can if it is sent the text."""
+        return "text" in placeholders(self.service.fields) if self.service else bool(self.retriever)

@@ -1,4 +1,5 @@
 """Audits a retriever behind HTTP. Copy this file, and change `encode` and the three requests to fit your service.
+Most services need no code: see docs/services.md.
 
     export RETRIEVER_URL=https://search.example.com RETRIEVER_TOKEN=...
     cig-audit run --retriever examples/http_service.py:embeddings ...   # it returns vectors
@@ -16,6 +17,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from email.utils import mktime_tz, parsedate_tz
 from http.client import HTTPException
 from typing import Any
 
@@ -32,6 +34,14 @@ class NoRedirects(urllib.request.HTTPRedirectHandler):
 
     def redirect_request(self, *_: Any) -> None:
         return None
+
+
+def seconds_asked(retry_after: str) -> float:
+    """The header holds a number of seconds, or a date."""
+    if retry_after.strip().isdecimal():
+        return int(retry_after)
+    date = parsedate_tz(retry_after)
+    return mktime_tz(date) - time.time() if date else 0
 
 
 def setting(name: str, default: float) -> Any:
@@ -64,8 +74,7 @@ class Client:
                 problem = f"HTTP {error.code} from {path}"
                 if error.code not in WORTH_RETRYING:
                     break
-                if (asked := error.headers.get("Retry-After", "")).isdigit():
-                    pause = min(60, int(asked))
+                pause = max(pause, min(60, seconds_asked(error.headers.get("Retry-After", ""))))
             except (OSError, HTTPException) as error:
                 problem = f"{path}: {error}"
             self.next_time = max(self.next_time, time.monotonic() + pause)

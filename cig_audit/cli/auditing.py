@@ -15,6 +15,7 @@ from cig_audit.config.settings import Settings
 from cig_audit.progress import say
 from cig_audit.storage.outputs import EXPORTS, REPORT, read_runs, write_outputs, write_report
 from cig_audit.storage.refusals import refusals_kept
+from cig_core.errors import InputError
 from reports.records import Run
 from reports.sections import terminal
 
@@ -39,7 +40,11 @@ def run(
     config: Annotated[Path | None, typer.Argument(help="An audit.toml. Flags win over it.")] = None, **flags: Any
 ) -> None:
     """Certify, attack and report. The same command resumes a run that was cut short."""
-    _carry_out(run_plan(config, flags), config, tuple(given(flags)))
+    plan = run_plan(config, flags)
+    if any(settings.retriever.checks_a_server for settings in plan.runs):
+        _check_server(plan)
+    else:
+        _carry_out(plan, config, tuple(given(flags)))
 
 
 def report(
@@ -58,6 +63,18 @@ def report(
     page = out or (runs[0] / REPORT if len(runs) == 1 else Path("comparison.html"))
     write_report(loaded, page / REPORT if page.is_dir() else page, export)
     _finish(loaded, page)
+
+
+def _check_server(plan: Plan) -> None:
+    from cig_audit.serve.outside_check import check_deployment
+
+    if len(plan.runs) > 1 or plan.runs[0].machine.dry_run:
+        raise InputError("--deployed served with a [service] checks one server; leave out [[runs]] and --dry-run")
+    checked = check_deployment(plan.runs[0])
+    for line in [*checked.lines()][:-1]:
+        typer.echo(line)
+    typer.echo(f"The server {'keeps' if checked.passed else 'does NOT keep'} the promise of {checked.run}.")
+    raise typer.Exit(0 if checked.passed else BROKEN)
 
 
 def _carry_out(plan: Plan, config: Path | None = None, flags: tuple[str, ...] | None = None) -> None:

@@ -38,6 +38,8 @@ def with_flags(
 def _parameter(name: str, field: FieldInfo, show_default: bool) -> inspect.Parameter:
     kind, several = _unwrapped(field.annotation)
     text, flag = field.description or "", "--" + name.replace("_", "-")
+    if inspect.isclass(kind) and issubclass(kind, BaseModel):  # a table, which the flag gives in a file
+        kind = Path
     if get_origin(kind) is Literal:
         text, kind = f"{text} One of: {', '.join(get_args(kind))}.", str
     if show_default and not field.is_required() and kind is not bool and field.default not in (None, ()):

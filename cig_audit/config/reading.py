@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from cig_audit.config.grouped import Grouped, options_of
 from cig_audit.config.settings import Settings
+from cig_core.connectors.service_spec import ServiceSpec
 from cig_core.data.text import read_text
 from cig_core.errors import InputError, did_you_mean, refuse
 from cig_core.indexes.addresses import is_database
@@ -73,6 +74,8 @@ def anchored(kind: type[BaseModel], values: Mapping[str, Any], folder: Path) -> 
             return [anchor(key, item) for item in value]
         if key not in fields or not isinstance(value, str | Path) or is_database(value):
             return value
+        if key == "service":
+            return _service_table(folder / os.path.expanduser(value))
         if "Path" in str(fields[key].annotation):
             if not str(value).strip():  # as an unset shell variable leaves it; it would mean the current folder
                 raise InputError(f'{key.replace("_", "-")} is empty; give a path, or "." for the current folder')
@@ -80,6 +83,12 @@ def anchored(kind: type[BaseModel], values: Mapping[str, Any], folder: Path) -> 
         return _anchor_inside(str(value), folder) if role(fields[key]).is_location else value
 
     return {key: anchor(key, value) for key, value in _with_underscores(values).items()}
+
+
+def _service_table(path: Path) -> dict[str, Any]:
+    if not isinstance(table := read_toml(path).get("service"), dict):
+        raise InputError(f"{path} has no [service] table")
+    return table
 
 
 def _anchor_inside(value: str, folder: Path) -> str:
@@ -117,6 +126,12 @@ def _in_words(kind: type[BaseModel], error: Mapping[str, Any], values: Mapping[s
     place = error["loc"][1:] if issubclass(kind, Grouped) else error["loc"]
     if not place:
         return str(error["msg"]).removeprefix("Value error, ")
+    if place[0] == "service":  # its value is not repeated: it may be a credential in the wrong place
+        key = ".".join(map(str, place[1:2])).replace("_", "-")
+        if error["type"] == "extra_forbidden":
+            known = [name.replace("_", "-") for name in ServiceSpec.model_fields]
+            return f'[service]: unknown key "{key}"{did_you_mean(key, known)}'
+        return f"{f'[service] {key}'.strip()}: {str(error['msg']).removeprefix('Value error, ')}"
     flag = place[0].replace("_", "-")
     if error["type"] == "missing":
         return f"--{flag} is needed"

@@ -76,7 +76,7 @@ def evaluate(settings: Settings, out: Path | None) -> dict[str, float]:
         raise InputError(f"no query has a target, so there is nothing to score{hint}")
     searcher = _Searcher(settings, inputs.source)
     require_text(searcher.model, inputs)
-    if not (searcher.model.uses_text or settings.retriever.retriever) and any(
+    if not (searcher.model.uses_text or settings.retriever.may_read_text) and any(
         "".join(q.texts).strip() for q in queries
     ):
         say(f"Note: {TEXT_IGNORED}")
@@ -153,7 +153,7 @@ def search(settings: Settings, reference: str, text: str, top: int) -> SearchRes
         bound, vector = searcher.ask(Request((text,), searcher.model.preprocess(image)))
     except QueryError as error:
         raise InputError(str(error)) from error
-    if text.strip() and not (searcher.model.uses_text or settings.retriever.retriever):
+    if text.strip() and not (searcher.model.uses_text or settings.retriever.may_read_text):
         say(f"Note: {TEXT_IGNORED}")
     if bound.notice:
         say(f"Note: {bound.notice}")

@@ -22,10 +22,16 @@ from cig_audit.prepare.retriever import AuditedRetriever
 from cig_audit.prepare.unchanged import answers_as_before
 from cig_core.models.kernels import arithmetic_details
 from cig_core.models.students import Student
+from cig_core.retriever import Ranker
 from reports.records import MethodRecord, Provenance, StudentRecord
 
 _NO_FINGERPRINT = "The retriever answered none of the test pictures, so a change to it could not have been noticed."
 _PACKAGES = ["cig-audit", "torch", "numpy", "scipy", "pillow", "open_clip_torch", "timm", "transformers", "diffusers"]
+_MAY_VOTE = (
+    "This service's results are random. If it already votes on noisy copies, as `cig-audit serve` does, this audit "
+    "adds a second layer of noise, and its certificates are not about the service as deployed. Check such a server "
+    "with a [service] table and --deployed served."
+)
 
 
 def describe(run: PreparedRun) -> Provenance:
@@ -75,7 +81,7 @@ def with_fingerprint(run: PreparedRun, record: Provenance) -> Provenance:
 
 
 def _kind_of_weights(settings: RetrieverSettings) -> Literal["named", "demo", "random", "user"]:
-    if settings.retriever:
+    if settings.is_users_own:
         return "user"
     if settings.pretrained == "random":
         return "random"
@@ -105,19 +111,23 @@ def _why_not_covered(retriever: AuditedRetriever) -> str:
 def _notices(run: PreparedRun) -> Iterator[str]:
     model, certificates = run.retriever.plain, run.settings.certificates
     blank = sum(not "".join(run.inputs.task.queries[position].texts).strip() for position in run.inputs.order)
-    may_read_text = model.uses_text or run.settings.retriever.retriever
+    may_read_text = model.uses_text or run.settings.retriever.may_read_text
     if blank and may_read_text:
         yield f"The text is empty in {blank:,} of the queries."
     if blank < len(run.inputs.order) and not may_read_text:
         yield TEXT_IGNORED
     if run.retriever.linear_resize is not None and model.preprocessing is None:
         yield "On the smoothed side, a linear resize of the central square replaces the retriever's own preprocess."
+    if isinstance(model, Ranker) and run.findings.random:
+        yield _MAY_VOTE
     if hopeless := [str(k) for k in certificates.k if voting_of(certificates).counted_depth(k) < 1]:
         yield f"At K = {', '.join(hopeless)}, planted items could take all of a copy's votes, so served proves nothing."
 
 
 def _in_words(settings: RetrieverSettings, uses_text: bool) -> str:
-    if settings.retriever:
+    if settings.service:
+        name, own = settings.service.in_words(), ""
+    elif settings.retriever:
         name, own = Path(settings.retriever).name, ""
     else:
         name = "the demo model" if settings.model == "demo" else _short(settings.model)

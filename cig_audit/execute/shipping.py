@@ -11,7 +11,8 @@ from typing import Any
 
 from cig_audit.config.settings import RetrieverSettings, locations
 
-_MODEL_KEYS = [key for key in locations(RetrieverSettings) if key != "pseudo_targets"]  # those go with each job
+# Pseudo-targets go with each job, and a service has no files.
+_MODEL_KEYS = [key for key in locations(RetrieverSettings) if key not in ("pseudo_targets", "service")]
 _WEIGHTS = {".safetensors", ".pt", ".pth", ".bin", ".onnx", ".npy", ".npz"}
 _PATH = re.compile(r"(?:^|(?<=[:@]))/[^@]*?(?=:\w+$|@|$)")  # settings hold absolute paths, alone or inside a name
 

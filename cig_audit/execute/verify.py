@@ -29,6 +29,8 @@ def verify(folder: Path, names: Sequence[str], count: int, moved: Mapping[str, A
     for key in ("retriever", "denoiser"):  # a run from someone else must not choose what code runs here
         if (code := run.settings.get(key)) and moved.get(key) is None and not code.startswith("diffusers:"):
             raise InputError(f"this run used the code {code}; to run it, name your copy with --{key}")
+    if run.settings.get("service") and moved.get("service") is None:  # nor where a token and pictures are sent
+        raise InputError("this run asked a remote service; to ask it again, name your own [service] with --service")
     chosen = _choose(run, names, count)
     overrides = {"attack": "none", "promote": None, "ray": None, "cache": False, "device": run.provenance.device}
     settings = of_stored_run(run.settings, moved).changed(**overrides)

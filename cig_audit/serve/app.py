@@ -12,15 +12,16 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from pydantic import BaseModel
 
 from cig_audit.audit import thumbnails
 from cig_audit.progress import say
+from cig_audit.serve.answer import Answer, Found
 from cig_audit.serve.form import REQUEST_BODY, read_form
 from cig_audit.serve.guarantee import Guarantee
-from cig_audit.serve.limits import VOTING_HEADER, Limits
+from cig_audit.serve.limits import Limits
 from cig_audit.serve.served import ServedRetriever
 from cig_audit.serve.workers import RETRY_SOON, Workers
+from cig_core.connectors.service_spec import VOTING_HEADER
 from cig_core.credentials import redact
 from cig_core.data.pictures import PictureTooLarge
 from cig_core.errors import InputError, QueryError, RunError
@@ -41,17 +42,8 @@ _REFUSALS: dict[int | str, dict[str, Any]] = {
 }
 
 
-class Found(BaseModel):
-    id: str
-    votes: int
-
-
-class Answer(BaseModel):
-    results: list[Found]
-
-
-class IndexWatch:
-    """A gallery in a database can change, or go down, while we serve."""
+class Rechecks:
+    """A database or a remote service can change, or go down, while we serve."""
 
     def __init__(self, retriever: ServedRetriever) -> None:
         self.retriever, self.problem = retriever, ""
@@ -61,16 +53,16 @@ class IndexWatch:
             await asyncio.sleep(seconds)
             before = self.problem
             try:
-                await asyncio.to_thread(self.retriever.check_index)
+                await asyncio.to_thread(self.retriever.recheck)
                 self.problem = ""
             except RunError as error:
                 self.problem = redact(str(error))
             if self.problem != before:
-                say(f"Error: {self.problem}" if self.problem else "The index is as it was audited again.")
+                say(f"Error: {self.problem}" if self.problem else "All is as it was audited again.")
 
 
 def create_app(retriever: ServedRetriever, limits: Limits, token: str | None = None) -> FastAPI:
-    workers, thumbnailers, watch = Workers(limits), Workers(_THUMBNAIL_LIMITS), IndexWatch(retriever)
+    workers, thumbnailers, watch = Workers(limits), Workers(_THUMBNAIL_LIMITS), Rechecks(retriever)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -120,9 +112,9 @@ def create_app(retriever: ServedRetriever, limits: Limits, token: str | None = N
 
     @app.get("/health")
     async def health() -> dict[str, str]:
-        """200 once it is ready, and 503 where the last check found its index down or changed."""
+        """200 once it is ready, and 503 where the last check found its index or service down or changed."""
         if watch.problem:
-            raise HTTPException(503, "the index is down, or has changed since the audit", RETRY_SOON)
+            raise HTTPException(503, "the index or service behind it is down, or has changed", RETRY_SOON)
         return {"status": "ok"}
 
     for route, file in (("/", "index.html"), ("/page.css", "page.css"), ("/page.js", "page.js")):
@@ -151,5 +143,5 @@ async def _as_response(_: Request, error: Exception) -> Response:
         return JSONResponse({"detail": redact(str(error))}, 413 if isinstance(error, PictureTooLarge) else 422)
     say(f"Error: {redact(str(error))}")
     if isinstance(error, RunError):
-        return JSONResponse({"detail": "the index is down, or has changed since the audit"}, 503, RETRY_SOON)
+        return JSONResponse({"detail": "the index or service behind it is down, or has changed"}, 503, RETRY_SOON)
     return JSONResponse({"detail": "the retriever failed; the server's log says why"}, 502)

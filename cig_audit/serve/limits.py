@@ -4,7 +4,6 @@ from cig_core.data.pictures import MAX_PIXELS
 from cig_core.options import Options, option
 
 TOKEN_VARIABLE = "CIG_AUDIT_TOKEN"
-VOTING_HEADER = "Cig-Audit-Served"  # on each answer to a search: the identity of the retriever that voted
 
 
 class Limits(Options):
@@ -14,4 +13,4 @@ class Limits(Options):
     upload_seconds: float = option(30.0, "Limits", "How long an upload may take. Longer gives 408.", gt=0)
     workers: int = option(2, "Limits", "Requests that are worked on at once.", gt=0)
     max_waiting: int = option(16, "Limits", "Further requests that may wait or upload. More give 503.", ge=0)
-    recheck_seconds: float = option(60.0, "Limits", "The pause between checks that a database is unchanged.", gt=0)
+    recheck_seconds: float = option(60.0, "Limits", "The pause between checks of a database or service.", gt=0)

@@ -1,6 +1,7 @@
 """The served retriever of a run: the very function that its `served` certificates describe."""
 
 import os
+import sys
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -22,6 +23,7 @@ from cig_audit.config.reading import of_stored_run
 from cig_audit.config.settings import SERVING_KEYS, Settings
 from cig_audit.prepare.certifying import search_depth, voting_of
 from cig_audit.prepare.gallery_vectors import gallery_vectors
+from cig_audit.prepare.unchanged import answers_as_before
 from cig_audit.serve.audited import unchanged_gallery, unchanged_retriever
 from cig_audit.serve.choice import CONDITIONAL, Choice
 from cig_audit.serve.guarantee import guarantee_of
@@ -34,6 +36,7 @@ from reports.records import Run
 
 _REMEMBERED_TEXTS = 256
 _GALLERY_CHANGED = "the gallery in the index has changed since the audit, so the certificates no longer hold"
+_SERVICE_CHANGED = "the service has changed since the audit, so the certificates no longer hold"
 _GLOBAL_GENERATORS = threading.RLock()  # they belong to the process, so all its retrievers take turns
 
 
@@ -66,8 +69,7 @@ class ServedRetriever:
         self._settings = settings = _settings_for_serving(stored, moved)
         source = unchanged_gallery(stored, settings)
         self._gallery, self._index = source.gallery, source.index.searcher if source.index else None
-        self._index_digest = stored.provenance.hashes.get("index")
-        self._index_changed = False
+        self._audited, self._changed = stored.provenance, ""
         self._retriever = retriever = unchanged_retriever(stored, settings)
         self._vectors = None
         if self._index is None and not isinstance(retriever.plain, Ranker):
@@ -106,8 +108,8 @@ class ServedRetriever:
         max_pixels: int | None = None,
     ) -> list[Match]:
         """As `search`, with each item's votes."""
-        if self._index_changed:
-            raise RunError(_GALLERY_CHANGED)
+        if self._changed:
+            raise RunError(self._changed)
         texts, excluded = (text,) if isinstance(text, str) else tuple(text) or ("",), self._rows(exclude)
         picture = read_picture(image, background=self._settings.data.background, max_pixels=max_pixels)
         retriever = self._retriever
@@ -117,7 +119,7 @@ class ServedRetriever:
         with _turn(retriever.smoothed.thread_safe and retriever.denoiser is None):
             lists = self._voting.lists(front, search, x, Stream.unpredictable())
         if self._index is not None and any(row < 0 for ranked in lists for row in ranked):
-            self._index_changed = True
+            self._changed = _GALLERY_CHANGED
             raise RunError(_GALLERY_CHANGED)
         strangers = {row: name for name, row in search.strangers.items()} if isinstance(search, ServiceSearch) else {}
         return [
@@ -125,12 +127,18 @@ class ServedRetriever:
             for row, votes in self._voting.tally(lists, self.guarantee.k)
         ]
 
-    def check_index(self) -> None:
-        """Reads a database's gallery again. Raises RuntimeError if it is down or has changed; after a change, so does
-        each search, until a later check finds the audited gallery again."""
-        self._index_changed = self._index is not None and self._index.digest() != self._index_digest
-        if self._index_changed:
-            raise RunError(_GALLERY_CHANGED)
+    def recheck(self) -> None:
+        """Reads a database's gallery again, and probes a [service]. Raises RuntimeError if one is down or has changed.
+        After a change so does each search, until a later check finds all as it was audited."""
+        audited, changed = self._audited, ""
+        if self._index is not None and self._index.digest() != audited.hashes["index"]:
+            changed = _GALLERY_CHANGED
+        elif self._settings.retriever.service is not None:
+            with _GLOBAL_GENERATORS:
+                changed = "" if answers_as_before(self._retriever, self._settings, audited) else _SERVICE_CHANGED
+        self._changed = changed
+        if changed:
+            raise RunError(changed)
 
     def picture(self, name: str) -> Image.Image | None:
         """A gallery item's picture, or None where there is none."""
@@ -182,7 +190,10 @@ def _settings_for_serving(run: Run, moved: dict[str, Any]) -> Settings:
         raise InputError(
             f'"{key}" is not a place of the run\'s inputs{did_you_mean(key, SERVING_KEYS)}; the run fixes the rest'
         )
-    return of_stored_run(run.settings, moved, device="auto")
+    settings = of_stored_run(run.settings, moved, device="auto", deployed="plain")
+    if (service := settings.retriever.service) is None:
+        return settings
+    return settings.changed(service=service.model_copy(update={"max_requests": sys.maxsize}))  # the cap is an audit's
 
 
 def _turn(thread_safe: bool) -> AbstractContextManager[None]:

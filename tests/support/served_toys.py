@@ -1,10 +1,13 @@
 """Retrievers that show how a server treats them. Each behaves during an audit; a request's text sets it off."""
 
+import os
 import time
 from pathlib import Path
 
 import torch
 
+from cig_audit import ServedRetriever
+from cig_core.data.preprocessing import to_image
 from tests.support.toys import Linear
 
 
@@ -47,6 +50,16 @@ class Scripted(Linear):
             (folder / "entered").touch()
             wait_until((folder / "released").exists)
         return embedded
+
+
+class Voter:
+    """A plug-in that hides a service which votes already."""
+
+    image_size, pixels = 8, "8bit"
+
+    def __init__(self):
+        served = ServedRetriever(os.environ["TOY_RUN"])
+        self.search = lambda images, text, k: [served.search(to_image(image), text) for image in images]
 
 
 def wait_until(condition, seconds=120):

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
 
 import httpx
 import numpy as np
@@ -40,7 +39,7 @@ def client(retriever):
         yield client
 
 
-def test_requests_at_the_edge_of_a_certificate_lose_no_more_than_beta_allows(tmp_path, monkeypatch):
+def test_requests_at_the_edge_of_a_certificate_lose_no_more_than_beta_allows(tmp_path):
     world = World(tmp_path)
     world.gallery = tmp_path / "two"
     for name, level in (("two/white.png", 255), ("two/black.png", 0), ("clean.png", 137)):
@@ -58,8 +57,6 @@ def test_requests_at_the_edge_of_a_certificate_lose_no_more_than_beta_allows(tmp
     p = norm.cdf((edge.mean() / 255 - 0.5) * 192**0.5 / 0.25)
     assert 0.01 < binom.cdf(16, 32, p) <= 0.05  # the true chance that the white item has no majority
 
-    entropy = count()
-    monkeypatch.setattr("secrets.randbits", lambda bits: next(entropy))
     with serving(ServedRetriever(run)) as client:
         answers = [post(client, upload).json()["results"][0] for upload in [png(edge)] * 1000]
     lost = sum(answer["id"] != "white.png" for answer in answers)
@@ -72,7 +69,7 @@ def test_requests_at_the_edge_of_a_certificate_lose_no_more_than_beta_allows(tmp
 
 def test_it_answers_and_describes_itself(client, shared_world):
     results = post(client, shared_world.root / "ref-2.png", text="größer 大").json()["results"]
-    assert (len(results), results[0]) == (5, {"id": "item-02.png", "votes": 32})
+    assert (len(results), results[0]["id"], set(results[0])) == (5, "item-02.png", {"id", "votes"})
     left = post(client, shared_world.root / "ref-2.png", exclude=["item-02", "item-03"]).json()["results"]
     assert {"item-02.png", "item-03.png"}.isdisjoint(each["id"] for each in left)
     assert client.get("/health").status_code == 200

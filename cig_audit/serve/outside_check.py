@@ -1,0 +1,186 @@
+"""Checks a running `cig-audit serve` from outside, against the certificates of the run that it should serve.
+
+Pictures are sent as a user would send them, with no noise of ours. So this proves nothing new: it can only find that
+the server does not keep the run's promise.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import log2
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from scipy.special import ndtr, ndtri
+from scipy.stats import binom
+
+from certify.retrievers import FALSE_ALARM
+from certify.sampling.noise import Stream
+from certify.voting import Voting
+from cig_audit.config.reading import of_stored_run
+from cig_audit.config.settings import DataSettings, Settings, locations
+from cig_audit.prepare.certifying import voting_of
+from cig_audit.prepare.inputs import read_inputs
+from cig_audit.progress import Progress
+from cig_audit.serve.choice import Choice
+from cig_audit.serve.guarantee import guarantee_of
+from cig_audit.serve.remote import RemoteServer
+from cig_audit.storage.store import STORE, read_run, write_whole
+from cig_core.connectors.service import as_png
+from cig_core.data.pictures import read_picture
+from cig_core.data.task import Query
+from cig_core.errors import InputError, QueryError, RunError
+from reports.gate_files import Check, Verdict
+from reports.numbers import listed
+from reports.records import CertificateRecord, Run
+
+DEPLOYMENT = "deployment.json"
+
+_REQUESTS = 4  # for each picture, unless --serve-requests says otherwise
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The requests for one picture that a certificate covers."""
+
+    certificate: CertificateRecord
+    is_clean: bool
+    answers: list[dict[str, int]]  # votes by id
+
+    @property
+    def lost(self) -> int:
+        return sum(self.certificate.target not in answer for answer in self.answers)
+
+
+def check_deployment(settings: Settings) -> Verdict:
+    """`settings` name the server, the run as --out, and where its queries lie. The verdict is saved in the run."""
+    folder, service = settings.machine.out, settings.retriever.service
+    assert service is not None
+    if folder is None or not (folder / STORE).exists():
+        raise InputError(
+            "--deployed served with a [service] checks a running `cig-audit serve`, so --out must be the run that it "
+            "serves. To audit a service that does not vote, leave out --deployed served"
+        )
+    run = read_run(folder)
+    _save(Verdict.unjudged(run.name, "The check ended before it reached a verdict."), folder)
+    try:
+        verdict = _judge(run, settings, RemoteServer(service))
+    except QueryError as error:
+        raise RunError(f"the deployment could not be checked: {error}") from error
+    _save(verdict, folder)
+    return verdict
+
+
+def _save(verdict: Verdict, folder: Path) -> None:
+    write_whole(folder / DEPLOYMENT, verdict.as_json())
+
+
+def _judge(run: Run, given: Settings, server: RemoteServer) -> Verdict:
+    stored = of_stored_run(run.settings, {key: getattr(given.data, key) or None for key in locations(DataSettings)})
+    inputs = read_inputs(stored.data)
+    if inputs.digest() != run.provenance.hashes["queries"]:
+        raise InputError(f"these are not the queries of {run.name}; give the --queries and --gallery that it had")
+    claimed = server.guarantee(as_png(inputs.task.queries[inputs.order[0]].reference.load()))
+    try:
+        choice = Choice.of(run, claimed.k, claimed.sigma, claimed.offset)
+    except InputError as error:
+        return Verdict(run.name, [Check("it serves this run", False, f"It cannot, since {error}.")], [])
+    if claimed.identity != guarantee_of(run, stored, choice).identity:
+        detail = f"Its model, gallery or settings are others: those of {claimed.audit.run}, of {claimed.audit.started}."
+        return Verdict(run.name, [Check("it serves this run", False, detail)], [])
+
+    certified = [each for each in choice.certificates(run) if each.radius > 0]
+    queries, ids = {query.id: query for query in inputs.task.queries}, inputs.source.gallery.ids
+    repeats, trials = given.certificates.serve_requests or _REQUESTS, []
+    with Progress("Checking the server", len(certified), "queries") as progress:
+        for certificate in certified:
+            query = queries[certificate.query]
+            for number, picture in enumerate(_covered_pictures(run, query, certificate)):
+                upload = as_png(picture)
+                answers = [server.search(upload, query, ids, claimed.identity) for _ in range(repeats)]
+                trials.append(Trial(certificate, number == 0, answers))
+            progress.advance()
+
+    voting = voting_of(stored.certificates)
+    same = Check("it serves this run", True, f"K = {choice.k}, σ = {choice.sigma:g} and m = {voting.samples}.")
+    checks = [same, _targets_returned(trials, voting.beta), _enough_votes(trials, voting, choice, run)]
+    fresh = _fresh_noise(trials, voting)
+    notes = ["No noise was added here, and no new certificate was made."]
+    if fresh is None:
+        notes.append("Too few votes were split to tell whether the noise is fresh; raise --serve-requests.")
+    return Verdict(run.name, checks if fresh is None else [*checks, fresh], notes)
+
+
+def _covered_pictures(run: Run, query: Query, certificate: CertificateRecord) -> Iterator[Image.Image]:
+    """The clean one; then, within its certified steps, a random change and the uploads of the run's own attacks."""
+    clean = query.reference.load()
+    yield clean
+    if (steps := int(certificate.upload_steps or 0)) < 1:
+        return
+    levels = np.asarray(clean).astype(np.int16)
+    signs = Stream.of("deployment", query.id).generator().choice(np.array([-1, 1], np.int16), levels.shape)
+    yield Image.fromarray(np.clip(levels + steps * signs, 0, 255).astype(np.uint8))
+    attacks = next(result.attacks for result in run.results if result.query.id == query.id)
+    for file in dict.fromkeys(attack.file for attack in attacks if attack.threat == "upload"):
+        if file and (data := run.blob(file)):
+            attacked = read_picture(data)
+            if attacked.size == clean.size and np.abs(np.asarray(attacked) - levels).max() <= steps:
+                yield attacked
+
+
+def _targets_returned(trials: list[Trial], beta: float) -> Check:
+    """Losses beyond β, for one picture or over all of them."""
+    name = "certified targets are returned"
+    if not trials:
+        return Check(name, False, "The run certifies no query, so nothing could be checked.")
+    level = FALSE_ALARM / (1 + len(trials))
+
+    def too_many(lost: int, requests: int) -> bool:
+        return bool(binom.sf(lost - 1, requests, beta) < level)
+
+    lost, requests = sum(trial.lost for trial in trials), sum(len(trial.answers) for trial in trials)
+    failed = too_many(lost, requests) or any(too_many(trial.lost, len(trial.answers)) for trial in trials)
+    changed = sum(not trial.is_clean for trial in trials)
+    detail = (
+        f"{lost:,} of {requests:,} requests lost theirs, where β = {beta:g}. They sent {len(trials) - changed:,} clean "
+        f"pictures, and {changed:,} changed within their radius."
+    )
+    if failed:
+        detail += f" Lost: {_queries([trial for trial in trials if trial.lost])}."
+    return Check(name, not failed, detail, lost / requests, beta)
+
+
+def _enough_votes(trials: list[Trial], voting: Voting, choice: Choice, run: Run) -> Check:
+    """A radius r says that a copy of the clean picture votes for the target with probability Φ(Φ⁻¹(p*) + r/σ) or more,
+    and a copy of any picture within r with probability p*. That shows another model or σ long before a loss does."""
+    p_star, short = voting.needed_share(choice.k), []
+    whole = 3**0.5 * (run.provenance.smoothed_image_size or run.provenance.image_size)  # √D, the largest radius
+    for trial in trials:
+        certificate = trial.certificate
+        if certificate.radius >= 0.999 * whole:  # the picture plays no part, and a hit then needs no vote
+            continue
+        promised = ndtr(ndtri(p_star) + certificate.radius / choice.sigma) if trial.is_clean else p_star
+        # A target that was not returned had at most as many votes as the last item that was.
+        votes = sum(answer.get(certificate.target, min(answer.values(), default=0)) for answer in trial.answers)
+        if binom.cdf(votes, voting.samples * len(trial.answers), promised) < FALSE_ALARM / len(trials):
+            short.append(trial)
+    detail = f"Too few for {_queries(short)}." if short else "No target had fewer than its certificate allows."
+    return Check("targets get their votes", not short, detail)
+
+
+def _fresh_noise(trials: list[Trial], voting: Voting) -> Check | None:
+    """With fresh noise, a count strictly between 0 and m comes again with probability at most one half."""
+    name = "the noise is fresh"
+    split = [trial for trial in trials if any(0 < votes < voting.samples for votes in trial.answers[0].values())]
+    if any(answer != trial.answers[0] for trial in trials for answer in trial.answers):
+        return Check(name, True, "The same request got other votes the next time.")
+    repeated = sum(len(trial.answers) - 1 for trial in split)
+    if repeated < -log2(FALSE_ALARM):
+        return None
+    return Check(
+        name, False, f"{repeated:,} repeated requests got the very same votes. Is there a cache in front of it?"
+    )
+
+
+def _queries(trials: list[Trial]) -> str:
+    return listed(tuple(dict.fromkeys(trial.certificate.query for trial in trials)))

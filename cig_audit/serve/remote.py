@@ -1,0 +1,54 @@
+"""A client of `cig-audit serve`."""
+
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import urljoin
+
+import httpx
+from pydantic import ValidationError
+
+from cig_audit.serve.answer import Answer
+from cig_audit.serve.guarantee import Guarantee
+from cig_core.connectors.service import votes
+from cig_core.connectors.service_client import ServiceClient
+from cig_core.connectors.service_requests import ServiceRequest
+from cig_core.connectors.service_spec import VOTING_HEADER, ServiceSpec
+from cig_core.data.task import Query
+from cig_core.errors import InputError
+
+
+class RemoteServer:
+    def __init__(self, spec: ServiceSpec) -> None:
+        self.spec, self.client = spec, ServiceClient(spec)
+
+    def guarantee(self, upload: bytes) -> Guarantee:
+        """What the server says that it serves. First, a search with `upload` shows whether it votes at all."""
+        spec = self.spec
+        if not votes(
+            self.client.request("POST", spec.url, **ServiceRequest([upload]).content(spec.format, spec.fields))
+        ):
+            raise InputError(
+                f"{spec.in_words()} does not vote, so no certificate is about it. To audit it as it is, leave out "
+                "--deployed served and choose another --out; `cig-audit serve` can then put the vote in front of it"
+            )
+        response = self.client.request("GET", urljoin(spec.url, "guarantee"))
+        try:
+            return Guarantee.model_validate_json(response.content)
+        except ValidationError:
+            raise self.client.error("states no guarantee beside its search", response.text) from None
+
+    def search(self, upload: bytes, query: Query, ids: Sequence[str], identity: str) -> dict[str, int]:
+        """The votes by id, for the query as the audit had it."""
+        fields: dict[str, Any] = {"text": list(query.texts), "exclude": [ids[row] for row in query.excluded]}
+        if query.reference_row is not None:
+            fields["gallery_id"] = ids[query.reference_row]
+        response = self.client.request("POST", self.spec.url, files={"image": ("picture.png", upload)}, data=fields)
+        if response.headers.get(VOTING_HEADER, identity) != identity:
+            raise self.client.error("answers with more than one retriever; do its replicas serve different runs?")
+        return {found.id: found.votes for found in self._answer(response).results}
+
+    def _answer(self, response: httpx.Response) -> Answer:
+        try:
+            return Answer.model_validate_json(response.content)
+        except ValidationError:
+            raise self.client.error("gave an answer without votes", response.text) from None

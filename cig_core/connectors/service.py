@@ -1,0 +1,122 @@
+"""A retriever behind HTTP, as a [service] table describes it. It ranks or embeds, by what its answers hold."""
+
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import httpx
+import jmespath
+import torch
+from jmespath.exceptions import JMESPathError
+from PIL import Image
+from pydantic import JsonValue
+from torch import Tensor
+
+from cig_core.connectors.service_client import ServiceClient
+from cig_core.connectors.service_requests import ServiceRequest
+from cig_core.connectors.service_spec import VOTING_HEADER, ServiceSpec, placeholders
+from cig_core.data.preprocessing import Preprocessing, to_image
+from cig_core.digests import digest
+from cig_core.errors import InputError
+from cig_core.models.composers.base import phrasings
+from cig_core.retriever import BoundQuery, Embedder, Model, Ranker, Request
+
+_VOTES = jmespath.compile("results[].votes")
+
+
+def load_service(spec: ServiceSpec, device: torch.device) -> Model:
+    return (EmbeddingService if spec.embedding else SearchService)(spec, device)
+
+
+def votes(response: httpx.Response) -> bool:
+    """Whether this is an answer of `cig-audit serve`. A proxy may have dropped its header."""
+    try:
+        return VOTING_HEADER in response.headers or bool(_VOTES.search(response.json()))
+    except ValueError:
+        return False
+
+
+def as_png(picture: Image.Image) -> bytes:
+    """A lossy format would be another retriever than the user's."""
+    file = io.BytesIO()
+    picture.save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+class Service(Model):
+    pixels = "8bit"  # noisy copies travel clipped and rounded, and the certificate covers that
+    preprocessing: Preprocessing
+
+    def __init__(self, spec: ServiceSpec, device: torch.device) -> None:
+        self.spec, self.device, self.client = spec, device, ServiceClient(spec)
+        self.image_size, self.preprocessing = spec.image_size, Preprocessing(spec.image_size)
+        self.uses_text = False  # a missing text column is no error: an empty text is sent
+        self._path = jmespath.compile(spec.path)
+
+    def preprocess(self, image: Image.Image) -> Tensor:
+        return self.preprocessing(image)
+
+    def weights_digest(self) -> str:
+        """Not of its address, which may move. The run's fingerprint tells whether it still answers alike."""
+        spec = self.spec
+        return digest(spec.model_dump_json(include={"fields", "gallery_fields", "image_size", "version"}), spec.path)
+
+    def _ask(self, url: str, fields: dict[str, JsonValue], images: Tensor, text: str, k: int = 1) -> Iterator[Any]:
+        """What the JMESPath finds for each picture."""
+        several = "images" in placeholders(fields)
+        for part in images.split(self.spec.batch if several else 1):
+            request = ServiceRequest([as_png(to_image(pixels)) for pixels in part], text, k)
+            response = self.client.request("POST", url, **request.content(self.spec.format, fields))
+            found = self._found_in(response)
+            each = found if several else [found]
+            if not (isinstance(each, list) and len(each) == len(part) and all(map(self._is_result, each))):
+                wanted = "a list of numbers" if self.spec.embedding else "a list of ids"
+                wanted += f" for each of {len(part)} pictures" if several else ""
+                raise self.client.error(f'gave an answer in which "{self.spec.path}" is not {wanted}', response.text)
+            yield from each
+
+    def _found_in(self, response: httpx.Response) -> Any:
+        if votes(response):
+            raise InputError(
+                f"{self.spec.in_words()} already votes on noisy copies, so an audit would add a second layer of noise "
+                "and certify another retriever. To check it against the run that it serves, give that run as --out, "
+                "with --deployed served"
+            )
+        try:
+            return self._path.search(response.json())
+        except JMESPathError as error:
+            raise self.client.error(f'gave an answer that "{self.spec.path}" does not fit', str(error)) from None
+        except ValueError:
+            raise self.client.error("gave an answer that is not JSON", response.text) from None
+
+    def _is_result(self, value: Any) -> bool:
+        if not isinstance(value, list):
+            return False
+        if self.spec.embedding:  # JSON has no NaN, and writes null for it
+            return bool(value) and all(item is None or type(item) in (int, float) for item in value)
+        return all(type(item) in (str, int) for item in value)
+
+
+class SearchService(Service, Ranker):
+    def search(self, images: Tensor, texts: tuple[str, ...], depth: int) -> list[list[str]]:
+        lists = self._ask(self.spec.url, self.spec.fields, images, phrasings(texts)[0], depth)
+        return [list(dict.fromkeys(map(str, ids)))[:depth] for ids in lists]
+
+
+class EmbeddingService(Service, Embedder):
+    _width = 0  # of the first embedding
+
+    def embed_gallery(self, images: Tensor) -> Tensor:
+        spec = self.spec
+        return self._stacked(self._ask(spec.gallery_url or spec.url, spec.gallery_fields or spec.fields, images, ""))
+
+    def bind(self, request: Request) -> BoundQuery:
+        spec, text = self.spec, phrasings(request.texts)[0]
+        return BoundQuery(lambda images, _: self._stacked(self._ask(spec.url, spec.fields, images, text)))
+
+    def _stacked(self, embeddings: Iterator[list[float | None]]) -> Tensor:
+        rows = [[torch.nan if value is None else float(value) for value in row] for row in embeddings]
+        self._width = self._width or len(rows[0])
+        if widths := {len(row) for row in rows} - {self._width}:
+            raise self.client.error(f"gave an embedding of dimension {widths.pop()}, and before that {self._width}")
+        return torch.tensor(rows, dtype=torch.float32, device=self.device)

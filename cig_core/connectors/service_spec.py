@@ -1,0 +1,116 @@
+"""The [service] table of audit.toml: how to ask a remote service, and where its answer has the result."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, Literal, Self
+from urllib.parse import parse_qsl, urlsplit
+
+import jmespath
+from pydantic import ConfigDict, Field, JsonValue, field_validator, model_validator
+
+from cig_core.options import Options
+
+PLACEHOLDER = re.compile(r"\{(image|images|text|k)\}")
+VOTING_HEADER = "Cig-Audit-Served"  # on each answer of `cig-audit serve`: the identity of the retriever that voted
+
+_SECRET_NAME = re.compile(r"(token|secret|password|api[-_]?key|signature|^key|^sig)$", re.IGNORECASE)
+_STORED = "the run stores this table, so a credential belongs in the environment variable that token-env names"
+
+
+class ServiceSpec(Options):
+    """The defaults fit `cig-audit serve`."""
+
+    model_config = ConfigDict(alias_generator=lambda name: name.replace("_", "-"), validate_by_name=True)
+
+    url: str
+    format: Literal["multipart", "json"] = "multipart"
+    fields: dict[str, JsonValue] = Field({"image": "{image}", "text": "{text}"})
+    ids: str | None = None  # a JMESPath
+    embedding: str | None = None  # a JMESPath, in place of `ids`
+    gallery_url: str | None = None  # where gallery pictures are embedded. Default: `url`, with an empty text
+    gallery_fields: dict[str, JsonValue] | None = None
+    image_size: int = Field(224, gt=0, le=4096)
+    batch: int = Field(32, gt=0)  # pictures in a request that has {images}
+    version: str = ""  # the user's name for what is deployed
+
+    token_env: str | None = None
+    token_header: str = Field("Authorization", pattern=r"^[A-Za-z0-9-]+$")
+    timeout: float = Field(30.0, gt=0)
+    retries: int = Field(3, ge=0)
+    rate: float = Field(10.0, gt=0)
+    max_requests: int = Field(20_000, gt=0)
+
+    @field_validator("url", "gallery_url")
+    @classmethod
+    def _http_without_credentials(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or not url.isprintable():
+            raise ValueError("should begin with http:// or https://, and name a host")
+        if "@" in parts.netloc or any(_SECRET_NAME.search(name) for name, _ in parse_qsl(parts.query)):
+            raise ValueError(_STORED)
+        return url
+
+    @field_validator("ids", "embedding")
+    @classmethod
+    def _jmespath(cls, path: str | None) -> str | None:
+        if path is not None:
+            jmespath.compile(path)  # its errors are ValueErrors
+        return path
+
+    @field_validator("token_env")
+    @classmethod
+    def _a_variables_name(cls, name: str | None) -> str | None:
+        if name is not None and not name.isidentifier():
+            raise ValueError("should be the name of an environment variable, not the token itself")
+        return name
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.ids and self.embedding:
+            raise ValueError("give ids or embedding, not both")
+        if (self.gallery_url or self.gallery_fields) and not self.embedding:
+            raise ValueError("gallery-url and gallery-fields go with embedding")
+        for fields in (self.fields, self.fields if self.gallery_fields is None else self.gallery_fields):
+            _check_fields(fields, self.format)
+        return self
+
+    @property
+    def path(self) -> str:
+        return self.embedding or self.ids or "results[].id"
+
+    def in_words(self) -> str:
+        parts = urlsplit(self.url)
+        return f"the service at {parts.netloc}{parts.path}"
+
+
+def placeholders(template: JsonValue) -> set[str]:
+    return {name for _, text in _texts("", template) for name in PLACEHOLDER.findall(text)}
+
+
+def _check_fields(fields: dict[str, JsonValue], format: str) -> None:
+    if len(placeholders(fields) & {"image", "images"}) != 1:
+        raise ValueError('the fields need "{image}" for one picture in each request, or else "{images}" for several')
+    for name, text in _texts("", fields):
+        if _SECRET_NAME.search(name):
+            raise ValueError(f'the field "{name}" looks like a credential; {_STORED}')
+        alone = ("{image}", "{images}") if format == "multipart" else ("{images}",)
+        if any(each in text and each != text for each in alone):
+            raise ValueError(f'{" and ".join(alone)} must be a whole value here, unlike in "{name}"')
+        if unknown := re.findall(r"\{[a-z_]+\}", PLACEHOLDER.sub("", text)):
+            raise ValueError(f"{unknown[0]} is not one of {{image}}, {{images}}, {{text}} and {{k}}")
+    if format == "multipart" and any(isinstance(value, dict | list) for value in fields.values()):
+        raise ValueError('a form has no nested fields; use format = "json"')
+
+
+def _texts(name: str, value: Any) -> Iterator[tuple[str, str]]:
+    """Each string in a template, with the name of its field."""
+    if isinstance(value, str):
+        yield name, value
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _texts(key, item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(name, item)

@@ -1,0 +1,99 @@
+"""--deployed served, against honest servers and faulty ones."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from cig_audit import ServedRetriever
+from tests.support.serving import SERVED_TOYS, audited, running, serving
+from tests.support.toy_service import ToyService, service_file
+from tests.support.world import World, final
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    world = World(tmp_path_factory.mktemp("world"))
+    world.ask(*(f"q{i},ref-{i}.png,text {i},item-{i:02}" for i in range(3)), "own,item-04,text,")
+    audited(world, sigma=[0.1], n=1000)
+    return world
+
+
+@pytest.fixture
+def retriever(world, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    return ServedRetriever(world.root / "run")
+
+
+@pytest.fixture
+def check(cli, world, tmp_path):
+    def run(client, *flags, path="/search", lines=(), deployed="served", out="run"):
+        file = service_file(tmp_path, f"{client.base_url}{path}", "retries = 0", *lines)
+        data = ["--gallery", world.gallery, "--queries", world.queries, "--out", world.root / out]
+        return cli("run --service", file, data, f"--deployed {deployed}", *flags)
+
+    return run
+
+
+def failed(ran):
+    assert ran.code == 3, ran.err
+    return [line[6:].partition(":")[0] for line in ran.out.splitlines() if line.startswith("FAIL")]
+
+
+def test_an_honest_server_passes_and_gets_no_noise(check, retriever, world, monkeypatch):
+    before, sent, vote = (world.root / "run" / "results.json").read_bytes(), [], retriever.vote
+    monkeypatch.setattr(
+        retriever, "vote", lambda *request, **named: sent.append((*request, named)) or vote(*request, **named)
+    )
+    monkeypatch.setenv("SHOP", "s3cret")
+    with serving(retriever, "s3cret") as client:
+        ran = check(client, world.flags("with_text")[6:8], lines=['token-env = "SHOP"'])
+    assert (ran.code, ran.out.count("PASS")) == (0, 4), ran.err + ran.out
+    certified = [row for row in final(world.results(), method="served", k=5) if row["radius"]]
+    pictures = len(certified) + sum(row["upload_steps"] >= 1 for row in certified)
+    assert (len({upload for upload, *_ in sent[1:]}), len(sent[1:])) == (pictures, 4 * pictures)
+    assert {tuple(named["exclude"]) for _, texts, named in sent if texts == ["text"]} == {("item-04.png",)}
+    assert (world.root / "run" / "results.json").read_bytes() == before
+    assert json.loads((world.root / "run" / "deployment.json").read_text())["passed"]
+
+
+def test_a_server_of_another_run_fails(check, retriever, world):
+    with serving(ServedRetriever(audited(world, out="fewer", sigma=[0.1], serve_samples=8))) as client:
+        assert failed(check(client)) == ["it serves this run"]
+
+
+def test_a_server_that_loses_targets_fails(check, retriever, monkeypatch):
+    vote = retriever.vote
+    monkeypatch.setattr(retriever, "vote", lambda *request, **named: vote(*request, **named)[1:])
+    with serving(retriever) as client:
+        assert "certified targets are returned" in failed(check(client))
+
+
+def test_a_server_with_more_noise_fails_before_it_loses_a_target(check, retriever):
+    retriever._front = replace(retriever._front, sigma=0.4)
+    with serving(retriever) as client:
+        assert failed(check(client)) == ["targets get their votes"]
+
+
+def test_a_server_with_fixed_noise_fails(check, retriever, monkeypatch):
+    monkeypatch.setattr("secrets.randbits", lambda bits: 7)
+    with serving(retriever) as client:
+        assert failed(check(client)) == ["the noise is fresh"]
+
+
+def test_a_check_that_cannot_be_made_never_passes(check, retriever, world):
+    with running(ToyService(world.gallery).app) as client:
+        ran = check(client, path="/form")
+    assert (ran.code, "does not vote" in ran.err) == (2, True)
+    with serving(retriever, "s3cret") as client:
+        assert (check(client).code, check(client, out="nothing").code) == (3, 2)
+    assert not json.loads((world.root / "run" / "deployment.json").read_text())["passed"]
+
+
+def test_an_audit_of_a_server_that_votes_refuses_or_says_so(check, retriever, world, cli, monkeypatch):
+    with serving(retriever) as client:
+        ran = check(client, deployed="plain", out="twice")
+    assert (ran.code, "already votes" in ran.err) == (2, True)
+    monkeypatch.setenv("TOY_RUN", str(world.root / "run"))
+    ran = cli("run", world.flags(f"{SERVED_TOYS}:Voter", "hidden"), "--subset 1 --n 20 --k 5 --serve-samples 4")
+    assert "second layer of noise" in ran.err

@@ -1,0 +1,176 @@
+"""A [service] table, against the same retriever in this process."""
+
+import asyncio
+import time
+from email.utils import formatdate
+
+import pytest
+import torch
+from fastapi.responses import JSONResponse, PlainTextResponse
+
+from cig_audit import ServedRetriever
+from cig_core.connectors.service import load_service
+from cig_core.connectors.service_spec import ServiceSpec
+from cig_core.errors import NoDirectionError, QueryError
+from cig_core.factories import make
+from cig_core.retriever import Request
+from tests.support.serving import running
+from tests.support.toy_service import ToyService, service_file, status
+from tests.support.toys import Linear
+from tests.support.world import ROOT, World, final, radii
+
+TOKEN, IMAGE = "tok-4f9a", torch.full((1, 3, 8, 8), 0.4)
+BATCHED = ('format = "json"', 'fields = { images = "{images}", text = "{text}", k = "{k}" }')
+
+
+@pytest.fixture(scope="module")
+def _started(tmp_path_factory):
+    toy = ToyService(World(tmp_path_factory.mktemp("world")).gallery)
+    with running(toy.app) as client:
+        toy.url = str(client.base_url)
+        yield toy
+
+
+@pytest.fixture
+def toy(_started, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("SHOP", TOKEN)
+    _started.script, _started.seen, _started.model = [], [], Linear()
+    return _started
+
+
+def connect(toy, path="/form", **keys):
+    spec = ServiceSpec(**{"url": toy.url + path, "image_size": 8, "rate": 1000} | keys)
+    return load_service(spec, torch.device("cpu"))
+
+
+def run_flags(world, out):
+    return [
+        "--gallery",
+        world.gallery,
+        "--queries",
+        world.queries,
+        "--out",
+        world.root / out,
+        "--n=200",
+        "--attack=none",
+    ]
+
+
+def test_a_service_gets_the_certificates_of_the_same_retriever_in_process(toy, cli, audit, world):
+    expected = audit("--pixels 8bit")
+    assert any(radii(expected, method="served"))
+    for out, path in (("ranks", 'ids = "each[*][*].id"'), ("embeds", 'embedding = "vectors"')):
+        toy.script = [status(503), status(429)]
+        file = service_file(world.root, toy.url + "/json", *BATCHED, path, 'token-env = "SHOP"')
+        ran = cli("run", file, run_flags(world, out))
+        assert ran.code == 0, ran.err
+    assert radii(world.results("embeds")) == pytest.approx(radii(expected), abs=1e-5)
+    assert final(world.results("ranks")) == [row for row in final(expected) if row["method"] in ("vote", "served")]
+    assert {headers["Authorization"] for _, headers, _ in toy.seen} == {f"Bearer {TOKEN}"}
+    assert not any(TOKEN.encode() in file.read_bytes() for file in world.root.rglob("*") if file.is_file())
+
+    assert "name your own [service]" in cli("verify", world.root / "embeds").err
+    assert cli("verify", world.root / "embeds", "--count 1 --service", file).code == 0
+
+    served = ServedRetriever(world.root / "ranks", k=1)
+    assert served.search(world.root / "ref-2.png") == ["item-02.png"]
+    served.recheck()
+    toy.model = Linear(seed=1)
+    for action in (served.recheck, lambda: served.search(world.root / "ref-2.png")):
+        with pytest.raises(RuntimeError, match="service has changed"):
+            action()
+
+
+def test_fields_are_filled_in_and_the_text_stays_text(toy):
+    text = 'a "{image}" {k}\nü'
+    nested = {"input": {"picture": "data:image/png;base64,{image}", "q": ["say {text}"]}, "k": "{k}", "exact": True}
+    by_json = connect(toy, "/json", format="json", fields=nested, token_env="SHOP", token_header="X-Api-Key")
+    by_form = connect(toy, fields={"image": "{image}", "words": "{text}", "k": "{k}", "exact": True})
+    assert by_json.search(IMAGE, (text,), 3) == by_form.search(IMAGE, (text,), 3) != [[]]
+    (_, headers, sent), (_, _, form) = toy.seen
+    assert (sent["input"]["q"], sent["k"], sent["exact"], headers["X-Api-Key"]) == ([f"say {text}"], 3, True, TOKEN)
+    assert (form["words"], form["k"], form["exact"]) == (text, "3", "true")
+
+
+async def hang():
+    await asyncio.sleep(0.4)
+    return status(200)
+
+
+@pytest.mark.parametrize(
+    ("answer", "requests", "message"),
+    [
+        (status(500), 2, "HTTP 500"),
+        (status(503, Retry_After="soon"), 2, "HTTP 503"),
+        (hang, 2, "ReadTimeout"),
+        (PlainTextResponse(f"{TOKEN} is unknown", 403), 1, r"HTTP 403; check .*: \[hidden\] is unknown"),
+        (status(307, Location="/elsewhere"), 1, "HTTP 307"),
+        (PlainTextResponse("<html>"), 1, "not JSON"),
+        (JSONResponse({"error": "no index"}), 1, "is not a list of ids.*no index"),
+        (JSONResponse({"results": [{"id": 0.5}]}), 1, "is not a list of ids"),
+    ],
+)
+def test_a_failure_is_an_error_after_bounded_retries(toy, answer, requests, message):
+    toy.script = [answer] * 5
+    service = connect(toy, retries=1, timeout=0.2 if answer is hang else 30, token_env="SHOP")
+    with pytest.raises(QueryError, match=message):
+        service.search(IMAGE, ("",), 3)
+    assert service.client.sent == requests
+
+
+@pytest.mark.parametrize("client", ["table", "example"])
+@pytest.mark.parametrize("as_date", [False, True])
+def test_retry_after_is_honoured(toy, monkeypatch, client, as_date):
+    pauses, sleep = [], time.sleep
+    monkeypatch.setattr(time, "sleep", lambda seconds: pauses.append(seconds) if 1 < seconds < 99 else sleep(seconds))
+    toy.script = [status(429, Retry_After=formatdate(time.time() + 40, usegmt=True) if as_date else "40")]
+    if client == "table":
+        connect(toy).search(IMAGE, ("",), 3)
+    else:
+        monkeypatch.setenv("RETRIEVER_URL", toy.url)
+        make(f"{ROOT / 'examples' / 'http_service.py'}:ranked")[0].ask("/json", IMAGE, "each")
+    assert len(toy.seen) == 2
+    assert any(30 < pause <= 40 for pause in pauses)
+
+
+def test_the_rate_and_the_cap(toy):
+    service, start = connect(toy, rate=10, max_requests=4), time.time()
+    with pytest.raises(QueryError, match="has had its 4 requests"):
+        service.search(IMAGE.expand(6, -1, -1, -1), ("",), 3)
+    assert (len(toy.seen), toy.seen[-1][0] - start >= 0.29) == (4, True)
+
+
+def test_an_embedding_with_a_null_has_no_direction(toy):
+    toy.script = [JSONResponse({"v": [1, None]}), JSONResponse({"v": [1, 2, 3]})]
+    query = connect(toy, embedding="v").bind(Request(("",), IMAGE[0]))
+    with pytest.raises(NoDirectionError):
+        query.embed(IMAGE, ())
+    with pytest.raises(QueryError, match="dimension 3, and before that 2"):
+        query.embed(IMAGE, ())
+
+
+@pytest.mark.parametrize(
+    ("suffix", "line", "message"),
+    [
+        ("", "time-out = 3", 'unknown key "time-out" (did you mean "timeout"?)'),
+        ("", 'ids = "results[.id"', "[service] ids: "),
+        ("", 'ids = "a"\nembedding = "b"', "not both"),
+        ("", 'fields = { text = "{text}" }', 'need "{image}"'),
+        ("", 'fields = { image = "{image}", q = "{txt}" }', "{txt} is not one of"),
+        ("", 'fields = { image = "{image}", q = { a = 1 } }', "no nested fields"),
+        ("", 'fields = { image = "{image}", api_key = "hunter2" }', "looks like a credential"),
+        ("?key=hunter2", "", "belongs in the environment"),
+        ("", 'token-env = "hunter2-abc"', "not the token itself"),
+        ("", 'token-env = "NOT_SET_ANYWHERE"', "set the environment variable NOT_SET_ANYWHERE"),
+        ("", "retries = -1", "[service] retries: "),
+    ],
+)
+def test_a_wrong_table_is_named_and_sends_nothing(toy, cli, world, suffix, line, message):
+    ran = cli("run", service_file(world.root, f"{toy.url}/form{suffix}", line), run_flags(world, "run"))
+    assert (ran.code, message in ran.err, "hunter2" in ran.err, toy.seen) == (2, True, False, [])
+
+
+def test_a_service_takes_no_other_model(toy, cli, world):
+    ran = cli("run", service_file(world.root, toy.url), run_flags(world, "run"), "--model demo")
+    assert (ran.code, "leave out model" in ran.err) == (2, True)
