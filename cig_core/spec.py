@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import PositiveFloat, field_validator, model_validator
 
-from cig_core.connectors.service_spec import ServiceSpec, placeholders
 from cig_core.options import Options, location, option
 from cig_core.registry import kinds
+from cig_core.service_spec import ServiceSpec, placeholders
 
 if TYPE_CHECKING:
     BaseComposer = Composer = str

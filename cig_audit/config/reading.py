@@ -11,11 +11,11 @@ from pydantic import BaseModel, ValidationError
 
 from cig_audit.config.grouped import Grouped, options_of
 from cig_audit.config.settings import Settings
-from cig_core.connectors.service_spec import ServiceSpec
 from cig_core.data.text import read_text
 from cig_core.errors import InputError, did_you_mean, refuse
 from cig_core.indexes.addresses import is_database
 from cig_core.options import role
+from cig_core.service_spec import ServiceSpec
 
 S = TypeVar("S", bound=BaseModel)
 

@@ -21,10 +21,10 @@ from cig_audit.serve.guarantee import Guarantee
 from cig_audit.serve.limits import Limits
 from cig_audit.serve.served import ServedRetriever
 from cig_audit.serve.workers import RETRY_SOON, Workers
-from cig_core.connectors.service_spec import VOTING_HEADER
 from cig_core.credentials import redact
 from cig_core.data.pictures import PictureTooLarge
 from cig_core.errors import InputError, QueryError, RunError
+from cig_core.service_spec import VOTING_HEADER
 
 _PAGE = Path(__file__).with_name("page")
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src blob: data:; frame-ancestors 'none'"}

@@ -16,6 +16,10 @@ def unchanged_retriever(run: Run, settings: Settings) -> AuditedRetriever:
     if not (same_weights and answers_as_before(retriever, settings, audited)):
         what = "the model or its student" if settings.retriever.hardened else "the retriever"
         raise InputError(f"{what} has changed since the audit, so the certificates are not about it")
+    if retriever.may_change and retriever.student is None and audited.fingerprint is not None:
+        # Only up to this size did the audit check that no copy's answer depends on the others in its batch.
+        batches = retriever.smoothed_batches
+        batches.size = min(batches.size, audited.fingerprint.batch_size)
     return retriever
 
 

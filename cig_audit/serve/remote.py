@@ -12,9 +12,9 @@ from cig_audit.serve.guarantee import Guarantee
 from cig_core.connectors.service import votes
 from cig_core.connectors.service_client import ServiceClient
 from cig_core.connectors.service_requests import ServiceRequest
-from cig_core.connectors.service_spec import VOTING_HEADER, ServiceSpec
 from cig_core.data.task import Query
 from cig_core.errors import InputError
+from cig_core.service_spec import VOTING_HEADER, ServiceSpec
 
 
 class RemoteServer:

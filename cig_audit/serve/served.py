@@ -130,15 +130,21 @@ class ServedRetriever:
     def recheck(self) -> None:
         """Reads a database's gallery again, and probes a [service]. Raises RuntimeError if one is down or has changed.
         After a change so does each search, until a later check finds all as it was audited."""
-        audited, changed = self._audited, ""
-        if self._index is not None and self._index.digest() != audited.hashes["index"]:
+        changed = ""
+        if self._index is not None and self._index.digest() != self._audited.hashes["index"]:
             changed = _GALLERY_CHANGED
-        elif self._settings.retriever.service is not None:
-            with _GLOBAL_GENERATORS:
-                changed = "" if answers_as_before(self._retriever, self._settings, audited) else _SERVICE_CHANGED
+        elif self._settings.retriever.service is not None and not self._service_is_unchanged():
+            changed = _SERVICE_CHANGED
         self._changed = changed
         if changed:
             raise RunError(changed)
+
+    def _service_is_unchanged(self) -> bool:
+        try:
+            with _GLOBAL_GENERATORS:
+                return answers_as_before(self._retriever, self._settings, self._audited)
+        except InputError:  # it gives what an audit would refuse, such as votes
+            return False
 
     def picture(self, name: str) -> Image.Image | None:
         """A gallery item's picture, or None where there is none."""

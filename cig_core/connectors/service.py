@@ -14,14 +14,13 @@ from torch import Tensor
 
 from cig_core.connectors.service_client import ServiceClient
 from cig_core.connectors.service_requests import ServiceRequest
-from cig_core.connectors.service_spec import VOTING_HEADER, ServiceSpec, placeholders
 from cig_core.data.preprocessing import Preprocessing, to_image
 from cig_core.digests import digest
 from cig_core.errors import InputError
-from cig_core.models.composers.base import phrasings
-from cig_core.retriever import BoundQuery, Embedder, Model, Ranker, Request
+from cig_core.retriever import BoundQuery, Embedder, Model, Ranker, Request, phrasings
+from cig_core.service_spec import VOTING_HEADER, ServiceSpec, placeholders
 
-_VOTES = jmespath.compile("results[].votes")
+_KEYS_OF_RESULTS = jmespath.compile("results[].sort(keys(@))")
 
 
 def load_service(spec: ServiceSpec, device: torch.device) -> Model:
@@ -29,11 +28,15 @@ def load_service(spec: ServiceSpec, device: torch.device) -> Model:
 
 
 def votes(response: httpx.Response) -> bool:
-    """Whether this is an answer of `cig-audit serve`. A proxy may have dropped its header."""
+    """Whether this is an answer of `cig-audit serve`. A proxy may have dropped its header, so its exact shape counts
+    too. A shop's results, which may have votes among their other keys, do not."""
+    if VOTING_HEADER in response.headers:
+        return True
     try:
-        return VOTING_HEADER in response.headers or bool(_VOTES.search(response.json()))
-    except ValueError:
+        keys = _KEYS_OF_RESULTS.search(response.json())
+    except ValueError:  # not JSON, or results that are not objects
         return False
+    return bool(keys) and all(each == ["id", "votes"] for each in keys)
 
 
 def as_png(picture: Image.Image) -> bytes:
@@ -58,8 +61,8 @@ class Service(Model):
 
     def weights_digest(self) -> str:
         """Not of its address, which may move. The run's fingerprint tells whether it still answers alike."""
-        spec = self.spec
-        return digest(spec.model_dump_json(include={"fields", "gallery_fields", "image_size", "version"}), spec.path)
+        fixed = {"fields", "gallery_fields", "image_size", "batch", "version"}
+        return digest(self.spec.model_dump_json(include=fixed), self.spec.path)
 
     def _ask(self, url: str, fields: dict[str, JsonValue], images: Tensor, text: str, k: int = 1) -> Iterator[Any]:
         """What the JMESPath finds for each picture."""

@@ -12,9 +12,9 @@ from pyrate_limiter import Limiter, Rate
 from urllib3.exceptions import InvalidHeader
 from urllib3.util import Retry
 
-from cig_core.connectors.service_spec import ServiceSpec
 from cig_core.credentials import redact
 from cig_core.errors import InputError, QueryError
+from cig_core.service_spec import ServiceSpec
 
 _WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
 _LONGEST_PAUSE = 60  # seconds

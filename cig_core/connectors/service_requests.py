@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import JsonValue
 
-from cig_core.connectors.service_spec import PLACEHOLDER
+from cig_core.service_spec import PLACEHOLDER
 
 
 @dataclass(frozen=True)

@@ -118,6 +118,15 @@ def test_a_plug_in_is_called_by_one_thread_at_a_time(scripted):
         assert all(threads.map(lambda _: scripted.search(GREY, "alone"), range(8)))
 
 
+def test_a_plug_in_gets_no_larger_batch_than_the_audit_checked(world, monkeypatch):
+    served, sizes = ServedRetriever(audited(world, batch_size=4), batch_size=64), []
+    own = served._retriever.plain.own
+    embed = own.embed_query
+    monkeypatch.setattr(own, "embed_query", lambda images, text: sizes.append(len(images)) or embed(images, text))
+    served.search(GREY)
+    assert sizes == [4] * 8
+
+
 def test_an_upload_is_put_on_the_runs_background(world, known_entropy):
     served = ServedRetriever(audited(world, background="black"))
     black, white = (served.vote(png(np.full((8, 8, 3), level))) for level in (0, 255))

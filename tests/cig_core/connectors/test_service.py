@@ -10,10 +10,10 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 
 from cig_audit import ServedRetriever
 from cig_core.connectors.service import load_service
-from cig_core.connectors.service_spec import ServiceSpec
 from cig_core.errors import NoDirectionError, QueryError
 from cig_core.factories import make
 from cig_core.retriever import Request
+from cig_core.service_spec import ServiceSpec
 from tests.support.serving import running
 from tests.support.toy_service import ToyService, service_file, status
 from tests.support.toys import Linear
@@ -76,6 +76,10 @@ def test_a_service_gets_the_certificates_of_the_same_retriever_in_process(toy, c
     served = ServedRetriever(world.root / "ranks", k=1)
     assert served.search(world.root / "ref-2.png") == ["item-02.png"]
     served.recheck()
+    toy.script = [JSONResponse({"results": [{"id": "a", "votes": 3}]})]
+    with pytest.raises(RuntimeError, match="service has changed"):
+        served.recheck()
+    served.recheck()
     toy.model = Linear(seed=1)
     for action in (served.recheck, lambda: served.search(world.root / "ref-2.png")):
         with pytest.raises(RuntimeError, match="service has changed"):
@@ -132,6 +136,13 @@ def test_retry_after_is_honoured(toy, monkeypatch, client, as_date):
         make(f"{ROOT / 'examples' / 'http_service.py'}:ranked")[0].ask("/json", IMAGE, "each")
     assert len(toy.seen) == 2
     assert any(30 < pause <= 40 for pause in pauses)
+
+
+def test_only_our_own_servers_answer_counts_as_votes(toy):
+    toy.script = [JSONResponse({"results": [{"id": "a", "votes": 3} | more]}) for more in ({"price": 2}, {})]
+    assert connect(toy).search(IMAGE, ("",), 3) == [["a"]]
+    with pytest.raises(ValueError, match="already votes"):
+        connect(toy).search(IMAGE, ("",), 3)
 
 
 def test_the_rate_and_the_cap(toy):
