@@ -1,9 +1,11 @@
 """From a picture to the model's input: (3, S, S) in [0, 1], before mean and std normalisation."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
 
@@ -17,14 +19,17 @@ class Preprocessing:
     pad_ratio: float | None = None  # SEARLE's "targetpad": first pad images longer than this ratio down to it
     # transformers starts an uneven crop a pixel earlier, and its torchvision backend rounds otherwise than Pillow.
     crop_rounds_down: bool = field(default=False, repr=False)
-    by_torchvision: bool = field(default=False, repr=False)
+    resampler: Literal["pillow", "torchvision", "torchvision unrounded"] = field(default="pillow", repr=False)
 
     def __call__(self, image: Image.Image) -> Tensor:
         image = ImageOps.expand(image, self._border(*image.size)) if self.pad_ratio is not None else image
         width, height = self._resized(*image.size)
-        image = self._resample(image, width, height)
         left, top = self._margin(width), self._margin(height)
-        return to_tensor(image.crop((left, top, left + self.size, top + self.size)))
+        if self.resampler == "pillow":
+            image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+            return to_tensor(image.crop((left, top, left + self.size, top + self.size)))
+        pixels = self._by_torchvision(image, width, height)
+        return F.pad(pixels, (-left, left + self.size - width, -top, top + self.size - height)).contiguous()  # or crop
 
     def view(self, width: int, height: int) -> tuple[float, float, float, float]:
         """The box of a picture that the input shows: left, top, right, bottom. Padding reaches outside the picture."""
@@ -57,15 +62,15 @@ class Preprocessing:
             steps.append(f"centre crop to {size}")
         return ", then ".join(steps)
 
-    def _resample(self, image: Image.Image, width: int, height: int) -> Image.Image:
-        if not self.by_torchvision:
-            return image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+    def _by_torchvision(self, image: Image.Image, width: int, height: int) -> Tensor:
         from torchvision.transforms.v2 import InterpolationMode, functional
 
         name = self.interpolation.upper()
         mode = InterpolationMode["NEAREST_EXACT" if name == "NEAREST" else name]
         levels = functional.pil_to_tensor(image.convert("RGB"))
-        return functional.to_pil_image(functional.resize(levels, [height, width], mode, antialias=True))
+        if self.resampler == "torchvision unrounded":
+            levels = levels.float()
+        return (functional.resize(levels, [height, width], mode, antialias=True) / 255).clamp(0, 1)
 
     def _border(self, width: int, height: int) -> tuple[int, int]:
         if self.pad_ratio is None:
@@ -102,4 +107,4 @@ def resized(images: Tensor, size: int) -> Tensor:
     """A differentiable resize of (B, 3, H, W), for handing pixels from one network to another."""
     if images.shape[-2:] == (size, size):
         return images
-    return torch.nn.functional.interpolate(images, (size, size), mode="bicubic", antialias=True)
+    return F.interpolate(images, (size, size), mode="bicubic", antialias=True)

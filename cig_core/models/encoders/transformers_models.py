@@ -1,6 +1,8 @@
 """Encoders from transformers, with one tower or two."""
 
 import inspect
+import posixpath
+import re
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,6 +13,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from cig_core.data.model_files import ModelFiles
 from cig_core.errors import InputError, in_brief, refusing
 from cig_core.models.checkpoints import require_exact_fit
 from cig_core.models.encoders import transformers_pooling as poolings
@@ -64,6 +67,8 @@ class TwoTowerEncoder(Encoder):
 def load_whole(kind: Any, name: str, dtype: torch.dtype, subfolder: str = "") -> Any:
     """A frozen model whose weights are exactly its checkpoint's, where transformers would only warn."""
     _quieten()
+    if ModelFiles(name).has(posixpath.join(subfolder, "adapter_config.json")):  # applied only where peft is installed
+        raise InputError(f"{name} holds a PEFT adapter; merge it into the model with merge_and_unload(), and save that")
     with refusing(f"could not load the transformers model {name}"):
         model, info = kind.from_pretrained(
             name, subfolder=subfolder, dtype=dtype, output_loading_info=True, trust_remote_code=False
@@ -168,7 +173,8 @@ def _one_tower(
     spec: EncoderSpec, model: Any, processor: ImageProcessor
 ) -> tuple[Encoder, Callable[[Tensor], Embeddings]]:
     preprocessing = processor.preprocessing()
-    network = model if type(model).__name__.endswith("WithProjection") else model.base_model
+    has_task_head = re.search("For[A-Z][a-z]", type(model).__name__)  # such as ViTForImageClassification
+    network = model.base_model if has_task_head else model
     blank = torch.zeros(1, 3, preprocessing.size, preprocessing.size, device=spec.device)
     available = poolings.available_poolings(network, _at_any_size(network.forward, model.config)(blank))
     if spec.pooling not in (None, *available):

@@ -5,7 +5,7 @@ There are a hundred processors, each with settings of its own, so we measure wha
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from PIL import Image
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.errors import InputError
+from cig_core.models.encoders.faithfulness import probe_picture
 
 _FOLLOWED = {"do_resize", "do_center_crop", "do_rescale", "do_normalize", "do_convert_rgb"}
 _CONVNEXT_SQUASHES_FROM = 384
@@ -59,8 +60,15 @@ class ImageProcessor:
             Image.Resampling(int(self.own.resample)).name,
             share,
             crop_rounds_down=True,
-            by_torchvision=self.own.backend == "torchvision",
+            resampler=self._resampler(),
         )
+
+    def _resampler(self) -> Literal["pillow", "torchvision", "torchvision unrounded"]:
+        if self.own.backend != "torchvision":
+            return "pillow"
+        mean, std = (torch.tensor(each).view(-1, 1, 1) for each in self.normalisation())
+        levels = 255 * (self.pixels(probe_picture(*_WIDE)) * std + mean)
+        return "torchvision" if torch.allclose(levels, levels.round(), atol=0.01) else "torchvision unrounded"
 
     def normalisation(self) -> tuple[list[float], list[float]]:
         """The mean and the standard deviation that do to [0, 1] pixels all that the processor does to their range."""

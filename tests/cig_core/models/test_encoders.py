@@ -50,7 +50,7 @@ def test_preprocessing_equals_open_clips(mode, size, rng):
 @pytest.mark.parametrize("size", [(40, 47), (51, 40), (41, 47), (40, 40), (36, 36)])
 @pytest.mark.parametrize("mode", ["shortest", "squash"])
 def test_the_view_is_what_transformers_crop_shows_where_nothing_is_resampled(mode, size, rng):
-    preprocessing = Preprocessing(32, mode, crop_share=0.8, crop_rounds_down=True, by_torchvision=True)
+    preprocessing = Preprocessing(32, mode, crop_share=0.8, crop_rounds_down=True, resampler="torchvision")
     image = Image.fromarray(rng.integers(256, size=(size[1], size[0], 3), dtype=np.uint8))
     unscaled = (min(size) if mode == "shortest" else max(size)) == min(size) == 40
     assert preprocessing.only_crops(*size) == unscaled

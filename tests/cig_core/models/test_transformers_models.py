@@ -167,6 +167,20 @@ def test_missing_or_unused_weights_are_refused(tmp_path, vit, change, named):
         load(tmp_path)
 
 
+def test_an_adapter_beside_the_weights_is_not_passed_over(tmp_path, vit):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(InputError, match="PEFT adapter"):
+        load(tmp_path)
+
+
+def test_dinov3_gives_its_pooled_output_and_leaves_its_registers_out_of_a_mean(tmp_path):
+    model = transformers.DINOv3ViTModel(transformers.DINOv3ViTConfig(**VISION, num_register_tokens=2))
+    tiny.saved(tmp_path, model, processor := transformers.DINOv3ViTImageProcessor(size=SQUARE))
+    output = model(pixels(processor))
+    torch.testing.assert_close(embedded(load(tmp_path)), output.pooler_output)
+    torch.testing.assert_close(embedded(load(tmp_path, pooling="mean")), output.last_hidden_state[:, 3:].mean(1))
+
+
 def test_a_vit_gives_its_class_token_unless_another_pooling_is_chosen(tmp_path, vit):
     output = vit(pixels(transformers.ViTImageProcessor(size=SQUARE)))
     tokens = output.last_hidden_state
@@ -217,6 +231,7 @@ def any_size():
         ("EfficientNetImageProcessor", {"do_center_crop": True, "resample": 0}),
         ("ViTImageProcessor", {"size": SQUARE, "do_rescale": False}),
         ("ViTImageProcessor", {"size": SQUARE, "do_normalize": False}),
+        ("BitImageProcessor", {"size": {"shortest_edge": 13}, "crop_size": SQUARE}),
         ("BitImageProcessor", {"size": {"shortest_edge": 19}, "crop_size": SQUARE}),
         ("LevitImageProcessor", {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}),
     ],
