@@ -5,16 +5,13 @@ from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
-import torch
 
-from certify.evidence import Evidence
 from certify.methods import METHODS
 from certify.methods.method import Claim
-from certify.observed import Observed
-from certify.rivals import Rivals, Vectors
 from cig_audit.audit.auditor import Auditor
 from cig_audit.execute.prepared import PreparedRun
 from cig_audit.prepare.certifying import voting_of
+from cig_audit.prepare.sample_size import best_rho
 from reports.numbers import floor
 
 _ROUGH_QUERIES, _ROUGH_SAMPLES = 30, 16
@@ -38,13 +35,8 @@ def outlook(run: PreparedRun) -> Iterator[str]:
     yield from (f"  smoothed, σ = {sigma:g}: {recall(sigma)}" for sigma in settings.certificates.sigma)
     own = settings.certificates
     yield f"The largest radius that n = {own.n:,} and α = {own.alpha:g} can give, unless the text alone decides:"
-    best, claim = Observed(_ideal_evidence(own.n, run.findings.dimension or 2)), Claim(1, own.alpha, voting_of(own))
+    claim, dimension = Claim(1, own.alpha, voting_of(own)), run.findings.dimension or 2
+    best = {name: best_rho(METHODS[name], claim, own.n, dimension) for name in run.context.methods}
     for sigma in own.sigma:
-        radii = (f"{name} {floor(sigma * METHODS[name](best, claim).rho)}" for name in run.context.methods)
+        radii = (f"{name} {floor(sigma * rho)}" for name, rho in best.items())
         yield f"  σ = {sigma:g}: {', '.join(radii)}"
-
-
-def _ideal_evidence(n: int, dimension: int) -> Evidence:
-    """Every sample is the target, and the one rival is its opposite."""
-    target = torch.eye(1, dimension)
-    return Evidence(target.expand(n, -1), Rivals(Vectors(torch.cat([target, -target])), 0, np.array([1])))

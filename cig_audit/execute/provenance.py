@@ -19,6 +19,7 @@ from cig_audit.execute.prepared import TEXT_IGNORED, PreparedRun
 from cig_audit.prepare.certifying import voting_of
 from cig_audit.prepare.fingerprint import Probe, take_fingerprint
 from cig_audit.prepare.retriever import AuditedRetriever
+from cig_audit.prepare.sample_size import too_few_samples
 from cig_audit.prepare.unchanged import answers_as_before
 from cig_core.models.kernels import arithmetic_details
 from cig_core.models.students import Student
@@ -120,6 +121,8 @@ def _notices(run: PreparedRun) -> Iterator[str]:
         yield "On the smoothed side, a linear resize of the central square replaces the retriever's own preprocess."
     if isinstance(model, Ranker) and run.findings.random:
         yield _MAY_VOTE
+    if certificates.certify:
+        yield from too_few_samples(certificates, METHODS[run.context.default_method], run.findings.dimension or 2)
     if hopeless := [str(k) for k in certificates.k if voting_of(certificates).counted_depth(k) < 1]:
         yield f"At K = {', '.join(hopeless)}, planted items could take all of a copy's votes, so served proves nothing."
 
