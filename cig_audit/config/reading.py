@@ -23,12 +23,25 @@ _TABLES = ("gate", "runs")  # of audit.toml, which other readers take
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        values = tomllib.loads(read_text(path))
+        values = tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        hint = "; write paths with / or in 'single quotes'" if re.search("Unescaped|hex", str(error)) else ""
-        raise InputError(f"{path}: not valid TOML ({error}){hint}") from error
+        raise InputError(f"{path}: not valid TOML ({error}){_toml_hint(text, error)}") from error
     return _with_underscores(values)
+
+
+def _toml_hint(text: str, error: Exception) -> str:
+    """The usual causes, which are hard to see in an editor."""
+    if re.search("Unescaped|hex", str(error)):
+        return "; write paths with / or in 'single quotes'"
+    causes = {
+        "\xa0": "it has no-break spaces; type plain ones",
+        "[“”‘’]": "it has curly quotes; type straight ones",
+        "\r(?!\n)": "its lines end in CR alone; save it with LF or CRLF",
+        "(?m)^```": "remove the lines of ```",
+    }
+    return next((f"; {cause}" for pattern, cause in causes.items() if re.search(pattern, text)), "")
 
 
 def _with_underscores(values: Mapping[str, Any]) -> dict[str, Any]:

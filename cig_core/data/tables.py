@@ -17,6 +17,7 @@ from cig_core.errors import InputError
 
 _HEADER_WITHIN = 30  # rows. The header is sought further down only if it is not among them
 _DELIMITERS = ",\t;|"
+_FENCE = re.compile(r"^```\w*(?=\r?$)", re.MULTILINE)  # the lines around what was copied out of Markdown
 
 HeaderScore = Callable[[Sequence[str]], int]  # how much a row looks like the header; 0 for not at all
 Grid = list[tuple[int, list[GridCell]]]  # rows, each with its number
@@ -54,7 +55,7 @@ def read_table(path: Path, header_score: HeaderScore, encoding: str | None = Non
         return table
     text = decode(path, data, encoding, table.notices)
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r"\s*(\[\s*)?\{", text):
-        _add_json(table, path, text)
+        _add_json(table, path, _FENCE.sub("", text))
     else:
         _add_grid(table, path, _delimited(path, text, header_score), header_score)
     return table
@@ -62,9 +63,25 @@ def read_table(path: Path, header_score: HeaderScore, encoding: str | None = Non
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(read_text(path), object_pairs_hook=lambda pairs: _without_repeats(path, pairs))
-    except (json.JSONDecodeError, RecursionError) as error:
+        return json.loads(
+            _FENCE.sub("", read_text(path)), object_pairs_hook=lambda pairs: _without_repeats(path, pairs)
+        )
+    except json.JSONDecodeError as error:
+        raise _not_json(path, error) from error
+    except RecursionError as error:
         raise InputError(f"{path}: not valid JSON ({error})") from error
+
+
+def _not_json(path: Path, error: json.JSONDecodeError) -> InputError:
+    rest = error.doc[error.pos : error.pos + 40].partition("\n")[0].strip()
+    cause = f"{error.msg}, at {rest!r}" if rest else error.msg
+    if not error.doc.strip():
+        cause = "the file is empty"
+    elif rest.startswith(("//", "/*", "#")):
+        cause = "JSON has no comments"
+    elif rest.startswith(("]", "}")) and error.doc[: error.pos].rstrip().endswith(","):
+        cause = f"remove the comma before {rest[0]}"
+    return InputError(f"{path}, line {error.lineno}: not valid JSON ({cause})")
 
 
 def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -122,8 +139,7 @@ def _headings(cells: Sequence[GridCell]) -> list[str]:
 
 
 def _is_fence(cells: Sequence[GridCell]) -> bool:
-    """The line that stands around a table that was copied out of Markdown."""
-    return len(cells) == 1 and re.fullmatch(r"```\w*", str(cells[0])) is not None
+    return len(cells) == 1 and _FENCE.fullmatch(str(cells[0])) is not None
 
 
 def _add_grid(table: TableContents, path: Path, grid: Grid, header_score: HeaderScore) -> None:
@@ -167,7 +183,7 @@ def _add_json(table: TableContents, path: Path, text: str) -> None:
             value, position = decoder.raw_decode(text, start.start())
             values.append(value)
     except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from error
+        raise _not_json(path, error) from error
     except RecursionError as error:
         raise InputError(f"{path}: nested too deeply; it should be a list of flat objects") from error
     if len(values) == 1 and isinstance(values[0], dict):  # perhaps {"queries": [...]}

@@ -88,12 +88,12 @@ def read_card(folder: Path) -> Card:
         raise InputError(f"{folder} holds no {CARD}; give the --out of a `cig-audit harden` that has finished")
     try:
         values = json.loads(_read(path))
-        version = values["format_version"]
+        version = int(values["format_version"])
         card = Card.model_validate(values) if version == FORMAT_VERSION else None
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{path} is damaged: {first['loc'][0]}: {first['msg']}") from error
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+    except (ValueError, OverflowError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged: it is not a JSON object with a format_version") from error
     if card is None:
         raise InputError(f"{path} has format {version}, and this cig-audit reads {FORMAT_VERSION}; upgrade cig-audit")

@@ -1,5 +1,6 @@
 """A benchmark's annotations in one common form, and the step from that form to a task."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from cig_core.data.cells import as_text, for_model
 from cig_core.data.decoding import WHITE
 from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import Picture
@@ -50,9 +52,41 @@ def published_form(path: Path, what: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
         cause = f"it lacks the field {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{path}: not {what} in the published form ({cause})") from error
+
+
+def as_name(value: Any) -> str:
+    """Of an image or a query. A number that a data frame has turned into 12.0 is still 12."""
+    if not (type(value) in (str, int) or (type(value) is float and value.is_integer())):
+        raise ValueError(f"{str(value)[:40]} stands where an id should")
+    return as_text(value)
+
+
+def as_names(values: Any) -> tuple[str, ...]:
+    return tuple(as_name(value) for value in _listed(values))
+
+
+def as_captions(values: Any) -> tuple[str, ...]:
+    for value in _listed(values):
+        if not isinstance(value, str):
+            raise ValueError(f"{str(value)[:40]} stands where a caption should")
+    return tuple(for_model(value) for value in values)
+
+
+def _listed(values: Any) -> list[Any]:
+    if not isinstance(values, list):  # a text would be taken letter by letter
+        raise ValueError(f"{str(values)[:40]} stands where a list should")
+    return values
+
+
+def distinct(entries: list[Entry]) -> list[Entry]:
+    """Rankings are kept by id, so a second query of the same id would be scored by the other's."""
+    for name, count in Counter(entry.id for entry in entries).items():
+        if count > 1:
+            raise ValueError(f"{count} queries have the id {name}")
+    return entries
 
 
 def first_existing(*paths: Path) -> Path:

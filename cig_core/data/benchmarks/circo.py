@@ -4,7 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cig_core.data.benchmarks.base import Benchmark, Entry, Rankings, published_form
+from cig_core.data.benchmarks.base import (
+    Benchmark,
+    Entry,
+    Rankings,
+    as_captions,
+    as_name,
+    as_names,
+    distinct,
+    published_form,
+)
 from cig_core.data.benchmarks.metrics import mean_average_precision, recalls
 from cig_core.data.pictures import Picture
 from cig_core.data.tables import read_json
@@ -14,18 +23,18 @@ _KS = (5, 10, 25, 50)
 
 def read_entries(path: Path) -> list[Entry]:
     with published_form(path, "CIRCO's annotations"):
-        return [
-            Entry(
-                str(row["id"]),
-                str(row["reference_img_id"]),
-                (row["relative_caption"],),
-                tuple(map(str, dict.fromkeys([row["target_img_id"], *row["gt_img_ids"]])))
-                if "gt_img_ids" in row
-                else (),
-                aspects=tuple(row.get("semantic_aspects", ())),
-            )
-            for row in read_json(path)
-        ]
+        return distinct([_entry(row) for row in read_json(path)])
+
+
+def _entry(row: dict[str, Any]) -> Entry:
+    targets = (as_name(row["target_img_id"]), *as_names(row["gt_img_ids"])) if "gt_img_ids" in row else ()
+    return Entry(
+        as_name(row["id"]),
+        as_name(row["reference_img_id"]),
+        as_captions([row["relative_caption"]]),
+        tuple(dict.fromkeys(targets)),
+        aspects=as_names(row.get("semantic_aspects", [])),
+    )
 
 
 def read_split(root: Path, split: str, _: Sequence[str]) -> tuple[list[Entry], dict[str, Picture]]:
@@ -34,7 +43,7 @@ def read_split(root: Path, split: str, _: Sequence[str]) -> tuple[list[Entry], d
     listing = coco / "annotations" / "image_info_unlabeled2017.json"
     with published_form(listing, "COCO's image list"):
         images = read_json(listing)["images"]
-        return entries, {str(image["id"]): Picture(coco / "unlabeled2017" / image["file_name"]) for image in images}
+        return entries, {as_name(image["id"]): Picture(coco / "unlabeled2017" / image["file_name"]) for image in images}
 
 
 def score(entries: Sequence[Entry], rankings: Rankings) -> dict[str, float]:
@@ -46,7 +55,7 @@ def score(entries: Sequence[Entry], rankings: Rankings) -> dict[str, float]:
 
 
 def read_submission(content: Any, _: Sequence[Entry]) -> Rankings:
-    return {"gallery": {key: [str(int(name)) for name in names] for key, names in content.items()}}
+    return {"gallery": {key: [str(int(name)) for name in as_names(names)] for key, names in content.items()}}
 
 
 def submissions(entries: Sequence[Entry], rankings: Rankings, split: str) -> dict[str, Any]:

@@ -4,7 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cig_core.data.benchmarks.base import Benchmark, Entry, Rankings, first_existing, published_form
+from cig_core.data.benchmarks.base import (
+    Benchmark,
+    Entry,
+    Rankings,
+    as_captions,
+    as_name,
+    as_names,
+    distinct,
+    first_existing,
+    published_form,
+)
 from cig_core.data.benchmarks.metrics import recalls
 from cig_core.data.pictures import Picture
 from cig_core.data.tables import read_json
@@ -14,16 +24,17 @@ _METRICS = {"gallery": ("recall", (1, 5, 10, 50)), "subset": ("recall_subset", (
 
 def read_entries(path: Path) -> list[Entry]:
     with published_form(path, "CIRR's captions"):
-        return [
-            Entry(
-                str(row["pairid"]),
-                row["reference"],
-                (row["caption"],),
-                (row["target_hard"],) if "target_hard" in row else (),
-                {"gallery": None, "subset": row["img_set"]["members"]},
-            )
-            for row in read_json(path)
-        ]
+        return distinct([_entry(row) for row in read_json(path)])
+
+
+def _entry(row: dict[str, Any]) -> Entry:
+    return Entry(
+        as_name(row["pairid"]),
+        as_name(row["reference"]),
+        as_captions([row["caption"]]),
+        (as_name(row["target_hard"]),) if "target_hard" in row else (),
+        {"gallery": None, "subset": as_names(row["img_set"]["members"])},
+    )
 
 
 def read_split(root: Path, split: str, _: Sequence[str]) -> tuple[list[Entry], dict[str, Picture]]:

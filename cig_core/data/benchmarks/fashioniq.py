@@ -5,7 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cig_core.data.benchmarks.base import Benchmark, Entry, Rankings, first_existing, published_form
+from cig_core.data.benchmarks.base import (
+    Benchmark,
+    Entry,
+    Rankings,
+    as_captions,
+    as_name,
+    as_names,
+    first_existing,
+    published_form,
+)
 from cig_core.data.benchmarks.metrics import by_category
 from cig_core.data.pictures import Picture
 from cig_core.data.tables import read_json
@@ -19,9 +28,9 @@ def read_entries(path: Path) -> list[Entry]:
         return [
             Entry(
                 f"{category}/{number}",
-                row["candidate"],
-                tuple(row["captions"]),
-                (row["target"],) if "target" in row else (),
+                as_name(row["candidate"]),
+                as_captions(row["captions"]),
+                (as_name(row["target"]),) if "target" in row else (),
                 group=category,
                 source=row,
             )
@@ -35,7 +44,7 @@ def read_split(root: Path, split: str, categories: Sequence[str]) -> tuple[list[
     for category in categories:
         listing = root / "image_splits" / f"split.{category}.{split}.json"
         with published_form(listing, "FashionIQ's image split"):
-            names = list(dict.fromkeys(read_json(listing)))
+            names = list(dict.fromkeys(as_names(read_json(listing))))
             for name in names:
                 pictures[name] = Picture(first_existing(*(root / "images" / (name + end) for end in (".jpg", ".png"))))
         captions = root / "captions" / f"cap.{category}.{split}.json"
@@ -48,7 +57,7 @@ def score(entries: Sequence[Entry], rankings: Rankings) -> dict[str, float]:
 
 
 def read_submission(content: Any, entries: Sequence[Entry]) -> Rankings:
-    if [row["candidate"] for row in content] != [entry.reference for entry in entries]:
+    if [as_name(row["candidate"]) for row in content] != [entry.reference for entry in entries]:
         raise ValueError("its rows are not those of the annotations, in their order")
     return {"gallery": {entry.id: row["ranking"] for entry, row in zip(entries, content, strict=True)}}
 

@@ -4,7 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cig_core.data.benchmarks.base import Benchmark, Entry, Rankings, first_existing, published_form
+from cig_core.data.benchmarks.base import (
+    Benchmark,
+    Entry,
+    Rankings,
+    as_captions,
+    as_name,
+    first_existing,
+    published_form,
+)
 from cig_core.data.benchmarks.metrics import by_category
 from cig_core.data.pictures import Picture
 from cig_core.data.tables import read_json
@@ -16,8 +24,8 @@ _DILATION = 0.7
 
 def _name(image: dict[str, Any]) -> str:
     if "val_image_id" in image:
-        return str(int(image["val_image_id"]))
-    return f"{image['image_id']}@{','.join(format(float(value), 'g') for value in image['instance_bbox'])}"
+        return str(int(as_name(image["val_image_id"])))
+    return f"{as_name(image['image_id'])}@{','.join(format(float(value), 'g') for value in image['instance_bbox'])}"
 
 
 def _named(row: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -37,7 +45,7 @@ def read_entries(path: Path) -> list[Entry]:
             Entry(
                 f"{path.stem}/{number}",
                 _name(row["reference"]),
-                (row["condition"],),
+                as_captions([row["condition"]]),
                 (_name(row["target"]),),
                 {"gallery": list(_named(row))},
                 path.stem,
@@ -58,7 +66,7 @@ def read_split(root: Path, split: str, tasks: Sequence[str]) -> tuple[list[Entry
             return Picture(coco / f"{int(image['val_image_id']):012}.jpg")
         x, y, w, h = map(float, image["instance_bbox"])  # as published, the box grows only to the left and upwards
         box = (max(0.0, x - _DILATION * w), max(0.0, y - _DILATION * h), (1 + _DILATION) * w, (1 + _DILATION) * h)
-        return Picture(first_existing(*(folder / f"{image['image_id']}.jpg" for folder in genome)), box)
+        return Picture(first_existing(*(folder / f"{as_name(image['image_id'])}.jpg" for folder in genome)), box)
 
     files = [first_existing(root / "genecis" / f"{task}.json", root / f"{task}.json") for task in tasks]
     entries = [entry for file in files for entry in read_entries(file)]

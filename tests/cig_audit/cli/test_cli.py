@@ -41,6 +41,8 @@ def test_a_file_gives_the_settings_and_flags_win(cli, world, monkeypatch):
         ("sigmas = 1", 'unknown key "sigmas" (did you mean "sigma"?)'),
         ("n = 'many'", "n = 'many'"),
         ("n = ", "not valid TOML"),
+        ("n\xa0= 100", "no-break spaces"),
+        ("model = “demo”", "curly quotes"),
         ('index = "C:\\photos"', "write paths with /"),
         ('index = ""', "index is empty"),
         ("sigma = []", "sigma = []"),

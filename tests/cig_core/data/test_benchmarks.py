@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cig_core.data.benchmarks import BENCHMARKS, load_benchmark
+from cig_core.data.benchmarks import BENCHMARKS, load_benchmark, score_submission
+from cig_core.errors import InputError
 from tests.support.world import TOYS, final, results, save, select
 
 LINEAR = ["--retriever", f"{TOYS}:linear"]
@@ -240,3 +241,36 @@ def test_real_annotations_load_and_run(cli, samples, tmp_path, rng, name, flags,
         ours = json.loads((tmp_path / "out" / "cirr-val-recall.json").read_text())
         assert [(key, ours[key]) for key in list(ours)[:2]] == [(key, theirs[key]) for key in ("version", "metric")]
         assert {len(ours[entry.id]) for entry in entries} == {50}
+
+
+CIRCO_ROW = {"id": 0, "reference_img_id": 1, "relative_caption": "is red", "target_img_id": 2, "gt_img_ids": [2, 3]}
+
+
+def test_ids_that_a_data_frame_made_floats_score_as_before(tmp_path):
+    write(tmp_path / "val.json", [CIRCO_ROW | {"id": 0.0, "target_img_id": 2.0, "gt_img_ids": [2.0, 3.0]}])
+    write(tmp_path / "submission.json", {"0": [2.0, 3]})
+    assert score_submission("circo", tmp_path / "val.json", tmp_path / "submission.json")["mAP@5"] == 1
+
+
+@pytest.mark.parametrize("wrong", [2.5, float("inf"), None])
+def test_a_submitted_id_is_never_rounded(tmp_path, wrong):
+    write(tmp_path / "val.json", [CIRCO_ROW])
+    write(tmp_path / "submission.json", {"0": [wrong, 3]})
+    with pytest.raises(InputError, match=f"{wrong} stands where an id should"):
+        score_submission("circo", tmp_path / "val.json", tmp_path / "submission.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "message"),
+    [
+        ("circo", [CIRCO_ROW | {"relative_caption": None}], "None stands where a caption should"),
+        ("circo", [CIRCO_ROW | {"gt_img_ids": "23"}], "23 stands where a list should"),
+        ("circo", [CIRCO_ROW, CIRCO_ROW], "2 queries have the id 0"),
+        ("fashioniq", [{"candidate": "a", "captions": "is red"}], "is red stands where a list should"),
+        ("fashioniq", [{"candidate": "a", "captions": ["is red"], "target": None}], "None stands where an id should"),
+    ],
+)
+def test_annotations_of_another_form_are_refused(tmp_path, name, rows, message):
+    write(tmp_path / "val.json", rows)
+    with pytest.raises(InputError, match=message):
+        BENCHMARKS[name].read_entries(tmp_path / "val.json")

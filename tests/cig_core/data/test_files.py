@@ -58,6 +58,7 @@ FORMS = {
     "list.json": json.dumps(
         [RECORDS[0] | {"id": 1, "reference": 7}, RECORDS[1] | {"target": ["007", "c"], "notes": {"a": [{}]}}]
     ),
+    "fenced.json": f"```json\r\n{json.dumps(RECORDS)}\r\n```\r\n",
     "wrapped.json": json.dumps({"version": 1, "queries": RECORDS}, indent=2),
     "lines.jsonl": "\n\n".join(map(json.dumps, RECORDS)),
 }
@@ -100,7 +101,8 @@ def test_a_workbook(read, tmp_path):
         ('[{"reference": "007", "text": [["deep"]]}]', "nested too deeply"),
         ('{"a":' * 100_000, "nested too deeply"),
         ('[{"reference": "007", "reference": "c"}]', "repeats a key"),
-        ('[{"reference": "007"},\n]', "line 2: not valid JSON"),
+        ('[{"reference": "007"},\n]', "line 2: not valid JSON .remove the comma"),
+        ('[{"reference": "007"}\n// more\n]', "line 2: .*no comments"),
         (b"PK\x03\x04 broken", "not a readable xlsx"),
     ],
     ids=lambda value: str(value)[:24],
