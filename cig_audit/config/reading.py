@@ -15,6 +15,7 @@ from cig_core.data.text import read_text
 from cig_core.errors import InputError, did_you_mean, refuse
 from cig_core.indexes.addresses import is_database
 from cig_core.options import role
+from cig_core.registry import kinds
 from cig_core.service_spec import ServiceSpec
 
 S = TypeVar("S", bound=BaseModel)
@@ -107,7 +108,7 @@ def _service_table(path: Path) -> dict[str, Any]:
 def _anchor_inside(value: str, folder: Path) -> str:
     """Makes the path absolute in "folder", "diffusers:folder", "file.py:factory" or "NAME@file". Names stay."""
     scheme, colon, rest = value.partition(":")
-    if colon and scheme in ("diffusers", "local-dir", "timm", "transformers"):
+    if colon and scheme in ("local-dir", *kinds("encoder"), *kinds("denoiser")):
         return f"{scheme}:{_anchor_inside(rest, folder)}"
     file, colon, factory = value.rpartition(":")
     if colon and file.endswith(".py"):

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from cig_audit.config.reading import anchored
 from cig_core import registry
 from cig_core.errors import InputError
 from cig_core.loading import load_model
@@ -31,6 +32,7 @@ def test_a_new_loader_is_one_file_and_one_line(tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "LOADERS", [*registry.LOADERS, registry.Loader("encoder", "raw", "raw_pixels:load")])
     model = load_model(ModelSpec(model="raw:4"))
     assert torch.equal(model.embed_gallery(torch.ones(1, 3, 4, 4)), torch.full((1, 48), 0.25))
+    assert anchored(ModelSpec, {"model": "raw:raw_pixels.py"}, tmp_path) == {"model": f"raw:{tmp_path}/raw_pixels.py"}
 
 
 @pytest.mark.parametrize(
