@@ -8,7 +8,7 @@ from scipy.stats import norm
 from torch.nn.functional import normalize
 
 from benchmarks.measuring import cost
-from benchmarks.test_sampling_speed import sampler
+from benchmarks.sampling import B32, load, sampler
 from cig_audit import certify_samples
 from cig_audit.audit.auditor import Auditor
 
@@ -43,7 +43,7 @@ def toolbox(classifier, x, n, batch):
 
 def test_vote_agrees_within_sampling_error(benchmark, note, demo_session):
     n, session = 4000, demo_session(k=[1], n=4000, subset=20, attack="none")
-    model, auditor = session.subject.model, Auditor(session.subject, session.context)
+    model, auditor = session.retriever.plain, Auditor(session.retriever, session.context)
     jobs = [session.job(position) for position in session.inputs.order]
     results = benchmark.pedantic(lambda: [auditor.audit(job).result for job in jobs], rounds=1)
     pairs = []
@@ -66,7 +66,7 @@ def test_vote_agrees_within_sampling_error(benchmark, note, demo_session):
 
 def test_time_and_memory_on_vit_b_32(benchmark, note):
     n, gallery = 400, normalize(torch.randn(1000, 512))
-    draw, stock = sampler(n, composer="image"), open_clip.create_model("ViT-B-32-quickgelu").eval()
+    draw, stock = sampler(load(**B32, composer="image"), n), open_clip.create_model(B32["model"]).eval()
     ours = benchmark.pedantic(cost, [lambda: certify_samples(draw(), gallery, 0, sigma=SIGMA, method="vote")], rounds=1)
     theirs = cost(lambda: toolbox(GalleryAsClasses(stock.encode_image, gallery), torch.rand(3, 224, 224), n, 16))
     note(

@@ -1,4 +1,4 @@
-"""ViT-B/32 with random weights: how near sampling comes to the machine's limit, and to stock open_clip's loop."""
+"""How near sampling comes to the machine's limit, and to the libraries' own code: SigLIP, and a random ViT-B/32."""
 
 import open_clip
 import pytest
@@ -6,69 +6,77 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.measuring import fastest
-from certify.sampling.front import NoisyFront
-from certify.sampling.noise import Stream
-from cig_audit.config.settings import SearchSettings
-from cig_audit.prepare.retriever import AuditedRetriever
+from benchmarks.sampling import B32, CAPTION, PRODUCTS_GFLOP, load, products, sampler
 from cig_core.models.inversion.network import InversionNetwork
 from cig_core.models.kernels import cpu_has_bf16
-from cig_core.retriever import Request
+from tests.support.siglip import SIGLIP, stock_siglip
 
-GFLOP_AN_IMAGE = 8.8
-CAPTION = "has two dogs on a sofa instead of one"
-HAS_BF16 = cpu_has_bf16()
-
-
-def sampler(count, **options):
-    subject = AuditedRetriever.load(
-        SearchSettings(model="ViT-B-32-quickgelu", pretrained="random", device="cpu", **options)
-    )
-    x = torch.rand(3, 224, 224)
-    query = subject.behind_front(subject.model.bind(Request((CAPTION,), x)), 0.25)
-    return lambda: NoisyFront(0.25, 0, subject.batches).sample(query, x, Stream.of("bench"), range(count))
+SIGLIP_GFLOP, B32_GFLOP = 35, 8.8  # for one image
+DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
 
 
-def products(dtype, rows):
-    x, weight = torch.randn(rows, 768, dtype=dtype), torch.randn(3072, 768, dtype=dtype)
-    ways = {"torch": lambda: x @ weight.T}
-    if dtype == torch.float32:
-        ways["NumPy"] = lambda: x.numpy() @ weight.numpy().T
-    if dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        packed = torch.ops.mkldnn._reorder_linear_weight(weight)
-        ways["oneDNN"] = lambda: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], "")
-    # Each result is dropped at once: keeping them would time the page faults too, and flatter us.
-    repeated = {name: lambda way=way: [way().shape for _ in range(30)] for name, way in ways.items()}
-    return repeated, 30 * 2 * rows * 768 * 3072 / 1e9
+@pytest.fixture(params=DTYPES)
+def precision(request):
+    if request.param == "bf16" and not cpu_has_bf16():
+        pytest.skip("this processor has no bf16")
+    return request.param
 
 
-@pytest.mark.parametrize(("precision", "dtype"), [("float32", torch.float32), ("bf16", torch.bfloat16)])
-def test_share_of_the_matrix_product_rate(benchmark, note, precision, dtype):
-    emulated = dtype == torch.bfloat16 and not HAS_BF16
-    count, (ways, gflop) = 32 if emulated else 96, products(dtype, 400 if emulated else 1600)
-    times = benchmark.pedantic(
-        fastest, [2 if emulated else 4], {"ours": sampler(count, precision=precision), **ways}, rounds=1
-    )
-    rates, ours = {name: round(gflop / times[name]) for name in ways}, count / times["ours"]
-    share = ours * GFLOP_AN_IMAGE / max(gflop / times[name] for name in ways)
-    note(f"{ours:.1f} images/s is {share:.0%} of the best of {rates} GFLOP/s" + " (bf16 is emulated here)" * emulated)
+def autocast(precision):
+    return torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16")
+
+
+def against_products(gflop_a_second, times, ways):
+    rates = {name: PRODUCTS_GFLOP / times[name] for name in ways}
+    listed = ", ".join(f"{name} {rate:.0f}" for name, rate in rates.items())
+    return f"{gflop_a_second / max(rates.values()):.0%} of the best matrix product ({listed} GFLOP/s)"
+
+
+def test_siglip(benchmark, note, precision):
+    stock, ours = stock_siglip(), load(model=SIGLIP, precision=precision)
+    ways, count = products(DTYPES[precision]), 8 * torch.get_num_threads()
+    images, image = torch.rand(4, 3, 224, 224), torch.rand(1, 3, 224, 224, requires_grad=True)
+
+    def stock_embedding(pixels):
+        with autocast(precision):
+            return stock.get_image_features(2 * pixels - 1).pooler_output
+
+    works = {
+        "ours": sampler(ours, count),
+        "stock": lambda: stock_embedding(images),
+        "our gradient": lambda: torch.autograd.grad(ours.plain.encoder.encode_image(image).sum(), image),
+        "stock gradient": lambda: torch.autograd.grad(stock_embedding(image).sum(), image),
+    }
+    times = benchmark.pedantic(fastest, [3], works | ways, rounds=1)
+    rate, stock_rate = count / times["ours"], len(images) / times["stock"]
+    note(f"{rate:.1f} images/s is {against_products(rate * SIGLIP_GFLOP, times, ways)}")
+    note(f"that is {rate / stock_rate:.1f} times stock transformers' {stock_rate:.1f}")
+    gain = times["stock gradient"] / times["our gradient"]
+    note(f"{1 / times['our gradient']:.1f} gradients/s is {gain:.1f} times stock")
+
+
+def test_vit_b_32(benchmark, note, precision):
+    ways, count = products(DTYPES[precision]), 32 * torch.get_num_threads()
+    works = {"ours": sampler(load(**B32, precision=precision), count)}
+    times = benchmark.pedantic(fastest, [3], works | ways, rounds=1)
+    rate = count / times["ours"]
+    note(f"{rate:.1f} images/s is {against_products(rate * B32_GFLOP, times, ways)}")
 
 
 @torch.no_grad()
-def test_inversion_against_the_plain_loop(benchmark, note, tmp_path):
-    network, precision = InversionNetwork(512, 2048, 512).eval(), "bf16" if HAS_BF16 else "float32"
+def test_inversion_against_the_plain_loop(benchmark, note, tmp_path, precision):
+    network, count, plain_count = InversionNetwork(512, 2048, 512).eval(), 32 * torch.get_num_threads(), 16
     save_file(network.state_dict(), weights := tmp_path / "phi.safetensors")
-    model, tokens = (
-        open_clip.create_model("ViT-B-32-quickgelu").eval(),
-        open_clip.tokenize(f"a photo of $ that {CAPTION}"),
-    )
+    model, tokens = open_clip.create_model(B32["model"]).eval(), open_clip.tokenize(f"a photo of $ that {CAPTION}")
 
     def plain(batch):
-        for _ in range(32 // batch):
-            network(model.encode_image(torch.rand(3, 224, 224) + 0.25 * torch.randn(batch, 3, 224, 224)))
-            model.encode_text(tokens.expand(batch, -1))
+        with autocast(precision):
+            for _ in range(plain_count // batch):
+                network(model.encode_image(torch.rand(3, 224, 224) + 0.25 * torch.randn(batch, 3, 224, 224)))
+                model.encode_text(tokens.expand(batch, -1))
 
-    works = {f"batch {batch}": lambda batch=batch: plain(batch) for batch in (8, 16, 32)}
-    ours = sampler(64, composer="inversion", inversion_weights=weights, precision=precision)
-    times = benchmark.pedantic(fastest, [2], {"ours": ours, **works}, rounds=1)
-    rate, stock = 64 / times["ours"], 32 / min(times[name] for name in works)
-    note(f"{rate:.1f} samples/s in {precision} is {rate / stock:.1f} times the plain loop's {stock:.1f}")
+    loops = {f"batch {batch}": lambda batch=batch: plain(batch) for batch in (8, 16)}
+    ours = sampler(load(**B32, composer="inversion", inversion_weights=weights, precision=precision), count)
+    times = benchmark.pedantic(fastest, [2], {"ours": ours} | loops, rounds=1)
+    rate, stock_rate = count / times["ours"], plain_count / min(times[name] for name in loops)
+    note(f"{rate:.1f} samples/s is {rate / stock_rate:.1f} times stock open_clip's {stock_rate:.1f}")

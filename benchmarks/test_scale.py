@@ -55,7 +55,7 @@ def test_ten_times_the_work(benchmark, note, demo_session, tmp_path):
             context = replace(
                 context, vectors=np.concatenate([context.vectors, more]), ids=[*map(str, range(items))], images=None
             )
-        return lambda: Auditor(session.subject, context).audit(session.job(0))
+        return lambda: Auditor(session.retriever, context).audit(session.job(0))
 
     def compare():
         queries(2)()
@@ -76,7 +76,7 @@ def test_ten_times_the_work(benchmark, note, demo_session, tmp_path):
 def test_stopping_early(benchmark, note, demo_session):
     def audit(**flags):
         session = demo_session(k=[5], attack="none", **flags)
-        auditor = Auditor(session.subject, session.context)
+        auditor = Auditor(session.retriever, session.context)
         results = [auditor.audit(session.job(position)).result for position in session.inputs.order]
         last = {row.query: row.radius for result in results for row in result.certificates if row.method == "quantile"}
         return sum(result.query.samples for result in results), {
