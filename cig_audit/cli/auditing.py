@@ -73,7 +73,7 @@ def _check_server(plan: Plan) -> None:
     checked = check_deployment(plan.runs[0])
     for line in [*checked.lines()][:-1]:
         typer.echo(line)
-    typer.echo(f"The server {'keeps' if checked.passed else 'does NOT keep'} the promise of {checked.run}.")
+    typer.echo(f"The server {'passed' if checked.passed else 'FAILED'} the check against {checked.run}.")
     raise typer.Exit(0 if checked.passed else BROKEN)
 
 

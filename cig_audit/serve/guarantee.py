@@ -49,9 +49,10 @@ class Guarantee(_Record):
 
 def guarantee_of(run: Run, settings: Settings, choice: Choice) -> Guarantee:
     voting, audit, alpha = voting_of(settings.certificates), _summary(run, choice), settings.certificates.alpha
+    place = "first" if choice.k == 1 else f"in the top {choice.k}"
     statement = (
         f"Of {audit.queries:,} audited queries, {audit.certified:,} are certified. For each of those, if its picture "
-        f"is changed by less than its radius, a request returns its target among {choice.k} result(s), but for a "
+        f"is changed by less than its radius, a request returns its target {place}, but for a "
         f"chance of at most {voting.beta:g}. Each radius is itself wrong with a chance of at most {alpha:g}."
     )
     if audit.certified_at_one_step is not None:
@@ -100,10 +101,10 @@ def _conditions(run: Run, choice: Choice) -> list[str]:
     if excluding := sum(bool(query.excluded) for query in queries):
         conditions.append(
             f"The audit left gallery items, such as the reference, out of {excluding:,} of its queries. Their "
-            "certificates hold for requests that name the same items in `exclude`."
+            "certificates hold for requests that exclude the same items."
         )
     if choice.offset == "text":
-        conditions.append("Where the picture is a gallery item's, the request names that item in `gallery_id`.")
+        conditions.append("Where the picture is a gallery item's, the request names that item as gallery_id.")
     if unlabelled := sum(not query.targets for query in queries):
         conditions.append(f"{unlabelled:,} queries name no target. Theirs is the top result, right or wrong.")
     if seen := sum(query.trained_on for query in queries):
@@ -115,7 +116,7 @@ def _not_covered(run: Run, audit: AuditSummary) -> list[str]:
     planted = f"more than {run.options.planted} planted" if run.options.planted else "added"
     limits = [
         "Pictures and texts that were not audited. They are served alike, and the audited share only estimates theirs.",
-        "A changed text, or a picture that is cropped, shifted or of another size.",
+        "A changed text, a change beyond the radius, or a picture that is cropped, shifted or of another size.",
         f"A gallery with {planted} items, or with changed ones.",
         f"Many tries: of N requests, one loses the target with a chance of up to N × {run.options.beta:g}.",
     ]

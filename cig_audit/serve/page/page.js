@@ -73,11 +73,12 @@ async function search() {
     const body = new FormData();
     body.append("image", file);
     body.append("text", byId("text").value);
+    body.append("exclude", byId("exclude").value.trim());
     const start = performance.now();
     const { results } = await (await ask("search", { method: "POST", body })).json();
     if (thisSearch !== latestSearch) return;
     byId("results").replaceChildren(...results.map(card));
-    setStatus(`${results.length} result(s) in ${Math.round(performance.now() - start)} ms. Each search draws fresh noise.`);
+    setStatus(`Answered in ${Math.round(performance.now() - start)} ms. Each search draws fresh noise.`);
   } catch (error) {
     if (thisSearch === latestSearch) setStatus(error.message, true);
   }

@@ -48,6 +48,11 @@ def test_a_user_gives_the_token_drops_a_photo_and_sees_the_results(world, monkey
         assert page.evaluate("[window.ran, document.documentElement.scrollWidth]") == [None, pytest.approx(360)]
         assert Axe().run(page).violations_count == 0
 
+        page.get_by_label("exclude").fill(HOSTILE)
+        search.click()
+        expect(results.locator("img:visible")).to_have_count(5)
+        expect(results.filter(has_text=HOSTILE)).to_have_count(0)
+
         page.get_by_label("Photo").set_input_files(world.queries)
         search.click()
         expect(status).to_contain_text("not a readable image")
