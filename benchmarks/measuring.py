@@ -20,12 +20,13 @@ def fastest(rounds, **works):
     return {name: min(each[name] for each in times) for name in works}
 
 
+def megabytes(field):
+    """Of this process: VmRSS now, or VmHWM at its peak. Linux only."""
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
 def cost(work):
     """Seconds, and the most megabytes held beyond what was held before. Linux only."""
-
-    def megabytes(field):
-        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
     gc.collect()
     ctypes.CDLL("libc.so.6").malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
