@@ -241,6 +241,8 @@ class Provenance(Record):
     model_details: dict[str, str] = {}  # what the loader settled on: mean, std, resize, pooling and the like
     serving_index: str = ""  # in words, with its search settings, where `served` was ranked by the user's own index
     gallery_digest: str = ""  # of its ids and pictures alone: hashes["gallery"] changes with an index's vectors too
+    draws_noise: bool = True  # False: only the plain retriever was attacked, and nothing was certified
+    surrogate_digest: str = ""  # of the weights of --transfer-from
     flags: tuple[str, ...] | None = None  # the settings that the command line gave, rather than a file
     given_up: tuple[str, ...] = ()  # what --time-limit cut, in sentences
     asked_for: dict[str, Any] = {}  # the settings that it cut, as they were before

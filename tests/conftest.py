@@ -1,7 +1,8 @@
 import json
 import os
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from certify.methods import METHODS
 from cig_audit.cli import main
 from tests.support.flags import last_of_each
 from tests.support.postgres import database, postgres_server  # noqa: F401 (fixtures)
@@ -107,6 +109,21 @@ def audit(cli, world):
         return world.results(out)
 
     return run
+
+
+def _tripled(bound, evidence, claim):
+    found = bound(evidence, claim)
+    return replace(found, rho=3 * found.rho)
+
+
+@pytest.fixture
+def inflate(monkeypatch):
+    """Gives a method the bug that attacks are there to catch."""
+
+    def with_bug(name, faulty=_tripled):
+        monkeypatch.setitem(METHODS, name, replace(METHODS[name], bound=partial(faulty, METHODS[name].bound)))
+
+    return with_bug
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Keeps attacked images valid and inside their budget. `budgets` is (B, 1, 1, 1) throughout."""
+"""Keeps attacked images valid and inside their budget. An image is (3, H, W), and a batch has one more axis."""
 
 from typing import Literal
 
@@ -12,13 +12,18 @@ Norm = Literal["l2", "linf"]
 _INSIDE = 1 - 1e-5
 
 
-def size(delta: Tensor, norm: Norm) -> Tensor:
-    """(B, 3, S, S) -> (B, 1, 1, 1)"""
-    return torch.linalg.vector_norm(delta, 2 if norm == "l2" else torch.inf, dim=(1, 2, 3), keepdim=True)
+def size(change: Tensor, norm: Norm) -> Tensor:
+    """Of each image, with its axes kept."""
+    return torch.linalg.vector_norm(change, 2 if norm == "l2" else torch.inf, dim=(-3, -2, -1), keepdim=True)
 
 
 def distance(image: Tensor, x: Tensor, norm: Norm) -> float:
-    return float(size(image.double()[None] - x.double(), norm))
+    return float(size(image.double() - x.double(), norm))
+
+
+def widest(x: Tensor, norm: Norm) -> float:
+    """The budget that spans all images."""
+    return x.numel() ** 0.5 if norm == "l2" else 1.0
 
 
 def steepest(gradient: Tensor, norm: Norm) -> Tensor:
@@ -29,11 +34,11 @@ def steepest(gradient: Tensor, norm: Norm) -> Tensor:
     return gradient / size(gradient, "l2").clamp(min=1)
 
 
-def project(images: Tensor, x: Tensor, budgets: Tensor, norm: Norm) -> Tensor:
-    delta = images.clamp(0, 1) - x
+def project(image: Tensor, x: Tensor, budget: float, norm: Norm) -> Tensor:
+    change = image.clamp(0, 1) - x
     if norm == "linf":
-        return x + torch.maximum(torch.minimum(delta, budgets), -budgets)
-    return x + delta * (budgets / size(delta, "l2").clamp(min=1e-20)).clamp(max=1)
+        return x + change.clamp(-budget, budget)
+    return x + change * (budget / size(change, "l2").clamp(min=1e-20)).clamp(max=1)
 
 
 def settle(image: Tensor, x: Tensor, budget: float, norm: Norm, pixels: str) -> Tensor:

@@ -1,36 +1,93 @@
-"""The search for the smallest change that wins."""
+"""The search over budgets, for the smallest change that wins."""
 
-import numpy as np
-import torch
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, Protocol, TypeVar
 
-from attacks.search.pgd import Attack
+from torch import Tensor
 
-_ROUNDS = 4
-_WIDENINGS = 3
-_WIDTH = 4  # budgets a round
-MOST_TRIALS = (_ROUNDS + 1 + _WIDENINGS) * _WIDTH
+_WIDENINGS = 12
+_HALVINGS = 8
+_CLOSE_ENOUGH = 1.02
+_RETRIES = 4
+_RETRY_AT = 0.97
 
 
-def narrow(attack: Attack) -> None:
-    """Goes on from a first set of trials: widens the budget until one wins, then closes in on it from below.
+class Proposer(Protocol):
+    blind: bool  # its failures say nothing about the retriever
 
-    Each round starts from the best change so far. A last round restarts from random points just below it, in case
-    that change lies in a poor basin.
-    """
-    x, whole = attack.x, attack.x.numel() ** 0.5 if attack.norm == "l2" else 1.0
-    for _ in range(_WIDENINGS):
-        largest = max(trial.budget for trial in attack.trials)
-        if attack.best is None and largest < whole:
-            attack.try_budgets(sorted({min(whole, largest * 2**i) for i in range(1, _WIDTH + 1)}))
-    for round_ in range(_ROUNDS + 1):
-        if (best := attack.best) is None or (high := getattr(best, attack.norm)) == 0:
+    def proposals(self, budget: float, start: Tensor | None = None) -> Iterator[Tensor]: ...
+
+
+class Judged(Protocol):
+    @property
+    def won(self) -> bool: ...
+
+    @property
+    def size(self) -> float:
+        """Of the change, in the budgets' unit."""
+
+
+Trial = TypeVar("Trial", bound=Judged)
+
+
+@dataclass
+class BudgetSearch(Generic[Trial]):
+    """Has a proposer's changes judged, budget by budget, and keeps the smallest that won."""
+
+    proposer: Proposer
+    origin: Tensor
+    judge: Callable[[Tensor, float], Trial]  # of a proposal and its budget
+    may_go_on: Callable[[], bool] = lambda: True
+    best: Trial | None = None
+    last: Trial | None = None
+    largest: float = 0.0  # of the budgets that were tried
+    _failed: list[float] = field(default_factory=list)
+    _best_point: Tensor | None = None
+
+    def wins_within(self, budget: float, start: Tensor | None = None) -> bool:
+        for point in self.proposer.proposals(budget, start):
+            if not self.may_go_on():
+                return False
+            self.last, self.largest = self.judge(point, budget), max(self.largest, budget)
+            if self.last.won:
+                if self.best is None or self.last.size < self.best.size:
+                    self.best, self._best_point = self.last, point
+                return True
+        self._failed.append(budget)
+        return False
+
+    def change_proposer(self, proposer: Proposer) -> None:
+        """What the earlier one failed at says nothing of this one."""
+        self.proposer, self._failed = proposer, []
+
+    def bisect(self, budgets: Sequence[float]) -> None:
+        """Finds the first of these rising budgets that wins. One that fails stands for all below it."""
+        while budgets := [budget for budget in budgets if self.best is None or budget < self.best.size]:
+            middle = (len(budgets) - 1) // 2
+            won = self.wins_within(budgets[middle], self._best_scaled_to(budgets[middle]))
+            budgets = budgets[:middle] if won else budgets[middle + 1 :]
+
+    def narrow(self, widest: float) -> None:
+        """Goes on from some first budgets: doubles the budget until one wins, then closes in on it from below."""
+        for _ in range(_WIDENINGS):
+            if self.best is None and 0 < self.largest < widest:
+                self.wins_within(min(widest, 2 * self.largest))
+        if self.best is None or self.best.size == 0:
             return
-        if round_ == _ROUNDS:
-            budgets = [0.97 * high] * _WIDTH
-            attack.try_budgets(budgets, x + 0.97 * high * attack.random_changes(_WIDTH))
-            return
-        # A budget that failed may win from a better start, so the bracket reaches a little below it.
-        failed = [trial.budget for trial in attack.trials if not trial.won and trial.budget < high]
-        low = max(failed) * (1 - 0.3 / 2**round_) if failed else high / 32
-        budgets = np.geomspace(low, high, _WIDTH + 1, endpoint=False)[1:].tolist()
-        attack.try_budgets(budgets, torch.stack([x + (best.image - x) * budget / high for budget in budgets]))
+        for _ in range(_HALVINGS):
+            high = self.best.size
+            low = max((budget for budget in self._failed if budget < high), default=high / 16)
+            if high <= _CLOSE_ENOUGH * low:
+                break
+            self.wins_within(middle := (low * high) ** 0.5, self._best_scaled_to(middle))
+        # A budget that failed early may win from the better start that there is now.
+        for _ in range(_RETRIES):
+            budget = _RETRY_AT * self.best.size
+            if not self.wins_within(budget, self._best_scaled_to(budget)):
+                break
+
+    def _best_scaled_to(self, budget: float) -> Tensor | None:
+        if self.best is None or self._best_point is None or self.best.size == 0:
+            return None
+        return self.origin + (self._best_point - self.origin) * (budget / self.best.size)

@@ -1,6 +1,8 @@
-"""Two ways to learn which way a loss falls: autograd, and finite differences for black boxes."""
+"""Two ways to learn which way a loss falls: autograd, and finite differences for retrievers that have no gradients."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -8,49 +10,45 @@ from torch import Tensor
 
 from attacks.search.budgets import steepest
 from certify.sampling.noise import Stream
-from cig_core.batches import Batches
 
-Loss = Callable[[Tensor, int], Tensor]  # (B, 3, S, S) and a step number -> (B,). Noise depends on the step alone
-Slope = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]  # images, their ℓ2 budgets, step -> loss, gradient
+# (B, 3, H, W) and a step number -> (B,), negative where the attacker seems to have won. Noise depends on the step alone
+Loss = Callable[[Tensor, int], Tensor]
 
 PROBES = 16
 _PROBE_SIDES = (4, 8, 16)
 
 
-def by_autograd(loss: Loss, batches: Batches, cost: int = 1) -> Slope:
-    """`cost` is how many forward passes one image's loss takes."""
+class Slope(Protocol):
+    def __call__(self, image: Tensor, reach: float, step: int) -> tuple[float, Tensor]:
+        """The loss and its gradient. `reach` is the ℓ2 size of the largest change that is allowed."""
+
+
+@dataclass(frozen=True)
+class Autograd:
+    loss: Loss
 
     @torch.enable_grad()
-    def slope(images: Tensor, _: Tensor, step: int) -> tuple[Tensor, Tensor]:
-        def part(rows: range) -> tuple[Tensor, Tensor]:
-            inputs = images[rows.start : rows.stop].detach().requires_grad_()
-            values = loss(inputs, step)
-            if not values.requires_grad:
-                return values, torch.zeros_like(inputs)
-            return values.detach(), torch.autograd.grad(values.sum(), inputs, materialize_grads=True)[0]
-
-        values, gradients = zip(*batches.map(part, range(len(images)), 2 * cost), strict=True)
-        return torch.cat(values), torch.cat(gradients)
-
-    return slope
+    def __call__(self, image: Tensor, reach: float, step: int) -> tuple[float, Tensor]:
+        image = image.detach().requires_grad_()
+        value = self.loss(image[None], step)[0]
+        if not value.requires_grad:
+            return float(value), torch.zeros_like(image)
+        return float(value.detach()), torch.autograd.grad(value, image, materialize_grads=True)[0]
 
 
-def by_differences(loss: Loss, batches: Batches, stream: Stream, cost: int = 1) -> Slope:
+@dataclass(frozen=True)
+class Differences:
     """Antithetic random probes, as in natural evolution strategies. They are coarse pictures scaled up, since a few
     probes say little in a space with every pixel's dimension."""
 
-    @torch.no_grad()
-    def slope(images: Tensor, budgets: Tensor, step: int) -> tuple[Tensor, Tensor]:
-        side = min(_PROBE_SIDES[step % len(_PROBE_SIDES)], images.shape[-1])
-        coarse = stream.gaussian(range(step * PROBES, (step + 1) * PROBES), (3, side, side), images.device)
-        probes = steepest(F.interpolate(coarse, images.shape[-2:], mode="bilinear"), "l2")
-        values, gradients = [], []
-        for image, budget in zip(images, budgets, strict=True):
-            tried = torch.cat([image[None], image + budget * probes, image - budget * probes]).clamp(0, 1)
-            parts = batches.map(lambda rows: loss(tried[rows.start : rows.stop], step), range(len(tried)), cost)  # noqa: B023
-            seen = torch.cat(list(parts))
-            values.append(seen[0])
-            gradients.append(torch.tensordot((seen[1 : PROBES + 1] - seen[PROBES + 1 :]).float(), probes, dims=1))
-        return torch.stack(values), torch.stack(gradients)
+    loss: Loss
+    stream: Stream
 
-    return slope
+    @torch.no_grad()
+    def __call__(self, image: Tensor, reach: float, step: int) -> tuple[float, Tensor]:
+        side = min(_PROBE_SIDES[step % len(_PROBE_SIDES)], *image.shape[-2:])
+        coarse = self.stream.gaussian(range(step * PROBES, (step + 1) * PROBES), (3, side, side), image.device)
+        probes = steepest(F.interpolate(coarse, image.shape[-2:], mode="bilinear"), "l2")
+        tried = torch.cat([image[None], image + reach * probes, image - reach * probes]).clamp(0, 1)
+        here, ahead, behind = self.loss(tried, step).split([1, PROBES, PROBES])
+        return float(here), torch.tensordot((ahead - behind).float(), probes, dims=1)

@@ -1,171 +1,170 @@
-"""Says which attacks a query gets: their goals, losses and judges."""
+"""Binds each of the run's retrievers to one query, as a victim, and sets the threats on it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from attacks.goals import Evict, Goal, Promote
-from attacks.search import minimal
-from attacks.search.budgets import Norm
-from attacks.search.slopes import Loss
-from attacks.smoothed import Referee, averaged_loss, fresh_judge
-from certify.rivals import Rivals
-from certify.samples import EmbeddingSamples, Scope, Twins
+from attacks.referee import Certified, Observe, Promise
+from attacks.searchers import EmbeddingSearcher, Searcher
+from attacks.threats.threat import AttackedQuery, Threat
+from attacks.victims import Intake, MeanVictim, PlainVictim, ServedVictim, Victim
+from certify.observed import Observed, Ranks
+from certify.rivals import Vectors
+from certify.samples import EmbeddingSamples, RankSamples, Samples
 from certify.sampling.front import NoisyFront
-from certify.sampling.offsets import OffsetSearch
-from certify.search import ServiceSearch, places
-from cig_audit.audit.campaign import Campaign, Case
-from cig_audit.prepare.certifying import SHOWN, voting_of
-from cig_core.retriever import BoundQuery, fixed_generators
-from reports.records import RankingRecord
+from certify.sampling.noise import Stream
+from certify.search import places
+from cig_audit.audit.attack_plan import attack_options, threats_of, victims_of
+from cig_audit.audit.attack_records import AttackRecords
+from cig_audit.audit.attack_tools import Surrogate, plain_intake, planter_of
+from cig_audit.audit.job import Job, RunContext
+from cig_audit.prepare.certifying import offset_search, voting_of
+from cig_audit.prepare.retriever import AuditedRetriever
+from cig_core.digests import tensor_digest
+from reports.records import CertificateRecord, RankingRecord
 
-_ONLY_RANKS = "the service returns only ranked ids, so its smoothed form cannot be attacked"
-_OFFSET_EVERY = 10  # steps between recomputations of a live offset
-_LOOKED_AT = 32  # samples behind the results shown after an attack on the smoothed retriever
+_ONLY_RANKS = "the service returns only ranked ids, so it has no mean to attack"
+
+CertifiedAt = Callable[[int], Certified | None]  # by K
 
 
 class Attacker:
-    def __init__(self, campaign: Campaign) -> None:
-        self.campaign, self.context, self.settings, self.x = campaign, campaign.context, campaign.settings, campaign.x
-        self.certificates = self.context.settings.certificates
-        self.ks = self.certificates.k if campaign.job.attacked else ()
+    def __init__(
+        self, retriever: AuditedRetriever, context: RunContext, job: Job, surrogate_gallery: Vectors | None = None
+    ) -> None:
+        self.retriever, self.context, self.job, self.surrogate_gallery = retriever, context, job, surrogate_gallery
+        self.settings, self.options = context.settings.certificates, attack_options(context)
+        self.active = job.attacked or job.earlier is not None
+        self.found = AttackRecords(context, job)
 
-    def plain(self, scope: str, query: BoundQuery, targets: list[Rivals], ranked_among: Scope) -> None:
-        def g(images: Tensor) -> Tensor:
-            return (
-                query.embed(images, fixed_generators(len(images))) if query.h else torch.zeros_like(targets[0].w)[None]
-            )
-
-        def top(image: Tensor) -> Sequence[int]:
-            return targets[0].gallery.best(g(image[None])[0] + targets[0].w, ranked_among.candidates, SHOWN).tolist()
-
-        def attack(name: str, goal: Goal, k: int, norm: Norm, possible: bool) -> None:
-            def judge(image: Tensor) -> bool:
-                return goal.reached(g(image[None])[0])
-
-            fields = {"scope": scope, "retriever": "plain", "goal": name, "k": k, "norm": norm}
-            fields["conditional"] = query.conditional
-            case = Case(fields, self.x, lambda images, _: goal.loss(g(images)), judge, top, judge(self.x))
-            self.campaign.run(
-                replace(case, possible=possible and query.h is not None, approximation=query.approximation)
-            )
-
-        for k in self.ks:
-            evict = Evict(targets, k)
-            attack("evict", evict, k, "l2", evict.possible)
-            if self.settings.attack_linf:
-                attack("evict", evict, k, "linf", evict.possible)
-            if promote := self._promotion(targets[0], ranked_among, k):
-                attack("promote", promote, k, "l2", promote.rivals.tied < k)
+    def plain(self, clean: RankingRecord, searcher: Searcher, targets: tuple[int, ...]) -> None:
+        if self.active:
+            intake = plain_intake(self.retriever, self.job, self.context.differentiable["plain"])
+            self._attack(PlainVictim(intake, searcher, targets), clean, lambda k: None)
 
     def smoothed(
-        self,
-        clean: RankingRecord,
-        samples: EmbeddingSamples,
-        ranked_among: Scope,
-        radii: dict[int, dict[str, float]],
-        search: OffsetSearch,
+        self, clean: RankingRecord, searcher: Searcher, samples: Samples, certificates: Sequence[CertificateRecord]
     ) -> None:
-        query, front, n, draws = samples.query, samples.front, self.certificates.n, self.settings.attack_draws
-        rivals, stream = samples.rivals[clean.scope], self.campaign.stream.child(front.sigma)
+        """`certificates` are all that the query has so far."""
+        if not self.active:
+            return
+        if self.job.earlier is not None:
+            clean, certificates = self._as_audited(clean)
+        served, mean = self._served(clean, searcher, samples), None
+        if isinstance(searcher, EmbeddingSearcher) and isinstance(samples, EmbeddingSamples):
+            mean = self._mean(clean, searcher, samples, served.intake)
+        observe = _observing(samples, clean.scope, mean)
+        certified = {k: self._certified(clean, certificates, k, samples, observe) for k in self.settings.k}
+        if mean is not None:
+            self._attack(mean, clean, certified.get)
+        else:
+            self._without_mean(clean)
+        self._attack(served, clean, certified.get)
 
-        def top(at: Callable[[Tensor], NoisyFront], image: Tensor) -> Sequence[int]:
-            g = at(image).sample(query, image, stream.child("shown"), range(_LOOKED_AT)).mean(dim=0)
-            return rivals.gallery.best(g + rivals.w, ranked_among.candidates, SHOWN).tolist()
+    def _attack(self, victim: Victim, clean: RankingRecord, certified: CertifiedAt) -> None:
+        for threat in self._threats:
+            if victim.name in victims_of(type(threat), self.context):
+                for k in self.settings.k:
+                    for case in threat.cases(victim, k, certified(k)):
+                        for result in threat.attack(case):
+                            self.found.add(threat.name, clean, result)
 
-        def case(name: str, goal: Goal, k: int, possible: bool, at: Callable[[Tensor], NoisyFront]) -> Case:
-            fields = clean.model_dump(include={"scope", "retriever", "sigma", "offset", "conditional"})
-            loss = averaged_loss(query, front, goal, stream, draws)
-            already = goal.reached(samples.vector - rivals.w)
-            return Case(
-                fields | {"goal": name, "k": k},
-                samples.x,
-                loss,
-                fresh_judge(query, at, goal, n),
-                partial(top, at),
-                already,
-                possible and query.h is not None,
-                query.approximation,
-            )
+    def _without_mean(self, clean: RankingRecord) -> None:
+        for threat in self._threats:
+            if "smoothed" in victims_of(type(threat), self.context):
+                for k in self.settings.k:
+                    self.found.not_run(threat.name, clean, k, _ONLY_RANKS)
 
-        def frozen(_: Tensor) -> NoisyFront:
-            return front
+    @cached_property
+    def _stream(self) -> Stream:
+        return Stream.of(self.context.settings.seed, tensor_digest(self.job.request.reference), "attack")
 
-        def live(image: Tensor) -> NoisyFront:
-            return replace(front, offset=search.for_query(query, front, image))
+    @cached_property
+    def _threats(self) -> list[Threat]:
+        job, surrogate = self.job, None
+        if self.retriever.surrogate is not None and self.surrogate_gallery is not None:
+            surrogate = Surrogate(self.retriever.surrogate, self.surrogate_gallery, job)
+        planter = planter_of(self.retriever, job, self.context.differentiable.get("gallery", False))
+        query = AttackedQuery(
+            job.query.id, job.upload, job.query.texts, self._stream, surrogate, planter, self.context.hub
+        )
+        return [threat(self.options, query) for threat in threats_of(self.context.settings)]
 
-        for k in self.ks:
-            evict = Evict([rivals], k)
-            referee = Referee(samples, clean.scope, voting_of(self.certificates), k, radii[k], n, self._checks())
-            self.campaign.run(
-                replace(case("evict", evict, k, evict.possible, frozen), judge=referee.judge, referee=referee)
-            )
-            if promote := self._promotion(rivals, ranked_among, k):
-                self.campaign.run(case("promote", promote, k, promote.rivals.tied < k, frozen))
-            if clean.offset == "query" and self.settings.attack == "minimal":
-                adaptive = case("live-offset", evict, k, evict.possible, live)
-                loss = _following(live, lambda at: averaged_loss(query, at, evict, stream, draws))  # noqa: B023
-                note = "gradients treat the recomputed offset as a constant"
-                self.campaign.run(replace(adaptive, loss=loss, approximation=note))
+    def _as_audited(self, clean: RankingRecord) -> tuple[RankingRecord, Sequence[CertificateRecord]]:
+        """A query that is attacked for being weak was certified before, on far more samples than it has now."""
+        assert self.job.earlier is not None
+        naming = {"scope", "retriever", "sigma", "offset", "target", "offset_norm"}
+        for earlier in self.job.earlier.rankings:
+            if earlier.model_dump(include=naming) == clean.model_dump(include=naming):
+                return earlier, self.job.earlier.certificates
+        return clean, ()  # a retriever that no seed fixes has picked another target or offset
 
-    def service(self, service: ServiceSearch, twins: Twins, targets: Sequence[int], clean: Sequence[int]) -> None:
-        def rank(ranked: Sequence[int], items: Sequence[int]) -> int:
-            return min(service.depth + 1, *(int(places([ranked], item, twins(item))[0]) for item in items))
+    def _served(self, clean: RankingRecord, searcher: Searcher, samples: Samples) -> ServedVictim:
+        retriever, linear = self.retriever, self.retriever.linear_resize
+        framing = retriever.plain.preprocessing if linear is None else linear.framing
+        differentiable = self.context.differentiable["smoothed"]
+        return ServedVictim(
+            intake=Intake(samples.x, retriever.smoothed_input, framing, retriever.smoothed_batches, differentiable),
+            searcher=searcher,
+            targets=self.job.query.targets or (samples.targets[clean.scope],),
+            front=samples.front,
+            stream=self._stream.child(clean.sigma),
+            draws=self.options.draws,
+            most_samples=self.options.samples,
+            clean=_image_part(samples) if isinstance(samples, EmbeddingSamples) else None,
+            lost_when_clean=[answers.k for answers in clean.served if 2 * answers.hits <= answers.requests],
+            voting=voting_of(self.settings),
+        )
 
-        def ranked(image: Tensor) -> list[int]:
-            return service(self.campaign.retriever.as_plain_input(image[None]))[0]
+    def _mean(
+        self, clean: RankingRecord, searcher: EmbeddingSearcher, samples: EmbeddingSamples, intake: Intake
+    ) -> MeanVictim:
+        """Its attacker evicts the one target that the certificates speak of."""
+        front = samples.front
 
-        def attack(name: str, items: Sequence[int], k: int) -> None:
-            sign = -1 if name == "evict" else 1
+        def recompute(image: Tensor) -> NoisyFront:
+            return replace(front, offset=offset_search(self.settings).for_query(searcher.query, front, image))
 
-            def won(found: Sequence[int]) -> bool:
-                return (rank(found, items) > k) == (name == "evict")
+        return MeanVictim(
+            intake=intake,
+            searcher=searcher,
+            targets=(samples.targets[clean.scope],),
+            front=front,
+            stream=self._stream.child(clean.sigma),
+            draws=self.options.draws,
+            most_samples=self.options.samples,
+            clean=_image_part(samples),
+            lost_when_clean=[k for k in self.settings.k if clean.rank is None or clean.rank > k],
+            recompute=recompute if clean.offset == "query" and searcher.query.h is not None else None,
+        )
 
-            def loss(images: Tensor, _: int) -> Tensor:
-                return images.new_tensor(
-                    [sign * rank(found, items) for found in service(self.campaign.retriever.as_plain_input(images))]
-                )
-
-            fields = {"scope": "gallery", "retriever": "plain", "goal": name, "k": k}
-            self.campaign.run(Case(fields, self.x, loss, lambda image: won(ranked(image)), ranked, won(clean)))
-
-        for k in self.ks:
-            attack("evict", targets, k)
-            if self.context.promoted is not None:
-                attack("promote", [self.context.promoted], k)
-            for sigma in self.certificates.sigma:
-                fields = {"scope": "gallery", "retriever": "smoothed", "k": k, "sigma": sigma, "offset": "none"}
-                self.campaign.record(fields, outcome="not-run", note=_ONLY_RANKS)
-
-    def _promotion(self, like: Rivals, ranked_among: Scope, k: int) -> Promote | None:
-        item = self.context.promoted
-        if item is None or item not in ranked_among.candidates:
-            return None
-        return Promote(Rivals(like.gallery, item, ranked_among.rivals_of(item, among_targets=True), like.w), k)
-
-    def _checks(self) -> int:
-        """The most contradiction checks that the run can make: three retrievers at every trial of every attack."""
-        settings, scopes = self.certificates, self.campaign.job.query.scopes
-        attacks = self.context.planned * len(scopes) * len(settings.sigma) * len(settings.offset) * len(settings.k)
-        return 3 * attacks * (3 + len(self.context.settings.budgets) + minimal.MOST_TRIALS)
+    def _certified(
+        self, clean: RankingRecord, rows: Sequence[CertificateRecord], k: int, samples: Samples, observe: Observe
+    ) -> Certified:
+        settings, wanted = self.settings, (clean.scope, clean.sigma, clean.offset, k)
+        own = sorted((row for row in rows if (row.scope, row.sigma, row.offset, row.k) == wanted), key=lambda r: r.n)
+        last = {row.method: Promise(row.method, row.radius, row.upload_steps) for row in own}
+        groups = self.context.planned * len(self.job.query.scopes)
+        groups *= len(settings.sigma) * len(settings.offset) * len(settings.k)
+        level = Certified.level_for(groups, len(self.context.ids))
+        target = samples.targets[clean.scope]
+        return Certified(list(last.values()), target, k, voting_of(settings), observe, settings.n, level)
 
 
-def _following(live: Callable[[Tensor], NoisyFront], loss_at: Callable[[NoisyFront], Loss]) -> Loss:
-    """The loss under an offset that is recomputed from the attacked image, as a live service would."""
-    known: list[tuple[int, Tensor, Loss]] = []  # the step and the image at which each offset was computed
+def _image_part(samples: EmbeddingSamples) -> Tensor:
+    return samples.vector if samples.query.w is None else samples.vector - samples.query.w
 
-    def loss(images: Tensor, step: int) -> Tensor:
-        known[:] = [entry for entry in known if step - entry[0] < _OFFSET_EVERY]
-        values = []
-        for image in images:
-            if len(known) < len(images):
-                known.append((step, image.detach(), loss_at(live(image.detach()))))
-            nearest = int(np.argmin([float((image.detach() - seen).norm()) for _, seen, _ in known]))
-            values.append(known[nearest][2](image[None], step))
-        return torch.cat(values)
 
-    return loss
+def _observing(samples: Samples, scope: str, mean: MeanVictim | None) -> Observe:
+    """Fresh samples of an attacked image, seen as the certificates' own were."""
+
+    def observe(image: Tensor, purpose: str, count: int) -> Observed:
+        if isinstance(samples, RankSamples):
+            lists = samples.lists(image, purpose, range(count))
+            return Observed(listed=Ranks(places(lists, samples.target, samples.twins)))
+        assert isinstance(samples, EmbeddingSamples) and mean is not None
+        return samples.observe(scope, mean.fresh(image, purpose, count))
+
+    return observe

@@ -12,7 +12,6 @@ from certify.sampling.noise import Stream
 from certify.sampling.seeding import seeded
 from certify.sampling.sharing import SharedStage
 from cig_audit.audit.attacker import Attacker
-from cig_audit.audit.campaign import Campaign
 from cig_audit.audit.embedding import EmbeddingAudit
 from cig_audit.audit.job import Done, Job, RunContext, query_record
 from cig_audit.audit.ranking import RankingAudit
@@ -29,6 +28,9 @@ class Auditor:
         self.gallery = Gallery(context.ids, None)
         raw = None if context.vectors is None else torch.as_tensor(context.vectors, device=retriever.plain.device)
         self.vectors = None if raw is None else Vectors(raw, context.images)
+        self.surrogate_gallery = None
+        if context.surrogate_vectors is not None:
+            self.surrogate_gallery = Vectors(torch.as_tensor(context.surrogate_vectors, device=retriever.plain.device))
         self.twins = cache(self._twins)
         self.shared = SharedStage()
 
@@ -37,12 +39,15 @@ class Auditor:
         start = time.perf_counter()
         record = query_record(job.query, job.position, job.attacked, self.context.ids)
         recorder = Recorder(self.context, job, self.retriever.covers_resize(job.upload))
-        attacker = Attacker(Campaign(self.context, job, self.retriever))
+        attacker = Attacker(self.retriever, self.context, job, self.surrogate_gallery)
         try:
             with torch.no_grad(), seeded(Stream.of(self.context.settings.seed, job.query.id)):
                 plain_vector = self._run(recorder, attacker)
         except (QueryError, FloatingPointError) as error:
             return Done(QueryResult(query=record.model_copy(update={"error": str(error)})))
+        attacks = tuple(attacker.found.records)
+        if job.earlier is not None:
+            return Done(job.earlier.model_copy(update={"attacks": attacks}), attacker.found.blobs)
         learned = {
             "notice": recorder.notice,
             "trained_on": self.retriever.student is not None and self.retriever.student.saw(job.upload),
@@ -54,9 +59,9 @@ class Auditor:
             query=record.model_copy(update=learned),
             rankings=tuple(recorder.rankings),
             certificates=tuple(recorder.certificates),
-            attacks=tuple(attacker.campaign.records),
+            attacks=attacks,
         )
-        return Done(result, recorder.blobs | attacker.campaign.blobs, plain_vector)
+        return Done(result, recorder.blobs | attacker.found.blobs, plain_vector)
 
     def _run(self, recorder: Recorder, attacker: Attacker) -> NDArray[np.float32] | None:
         if self.vectors is not None:

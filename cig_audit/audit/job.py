@@ -1,6 +1,5 @@
 """What goes to a worker, and what comes back."""
 
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from attacks.threats.threat import Hub
 from certify.samples import Scope
 from cig_audit.config.settings import Settings
 from cig_core.data.task import Query
@@ -28,9 +28,11 @@ class RunContext:
     vectors: NDArray[np.float32] | None  # None for a ranking service
     images: Sequence[str] | None  # equal where two items have the same image
     planned: int
-    differentiable: dict[str, bool]  # by retriever: plain, smoothed
+    differentiable: dict[str, bool]  # by what reads a picture: plain, smoothed and, where one is planted, gallery
     promoted: int | None
     index: SearchIndex | None = None  # the user's own search, where that is what serves
+    surrogate_vectors: NDArray[np.float32] | None = None  # the gallery's, by --transfer-from
+    hub: Hub | None = None
 
     @property
     def headline_method(self) -> str:
@@ -48,6 +50,7 @@ class Job:
     pool: Sequence[Tensor] = ()  # gallery images for the text offset
     attacked: bool = False
     shares_reference: bool = False  # with another query of the run
+    earlier: QueryResult | None = None  # its audit, if it has one and is now attacked for being weak
 
     def scopes(self, gallery_size: int) -> dict[str, Scope]:
         query = self.query
@@ -74,12 +77,6 @@ class Done:
     result: QueryResult
     blobs: dict[str, bytes] = field(default_factory=dict)
     plain_vector: NDArray[np.float32] | None = None  # for the driver to put to an approximate index
-
-
-def as_npy(tensor: Tensor) -> bytes:
-    file = io.BytesIO()
-    np.save(file, tensor.detach().cpu().numpy())
-    return file.getvalue()
 
 
 def offset_name(position: int, sigma: float, mode: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from attacks.searchers import ServiceSearcher
 from certify.samples import WHOLE_GALLERY, RankSamples, Twins
 from certify.sampling.seeding import seeded
 from certify.search import ServiceSearch, places
@@ -14,8 +15,6 @@ from cig_audit.prepare.retriever import AuditedRetriever
 from cig_core.data.gallery import Gallery
 from cig_core.errors import QueryError
 from cig_core.retriever import Ranker
-
-_ATTACK_DEPTH = 50  # a longer list gives the gradient-free attack more to go by
 
 
 class RankingAudit:
@@ -28,8 +27,9 @@ class RankingAudit:
 
     def run(self) -> None:
         self._plain()
-        for sigma in self.settings.sigma:
-            self._smoothed(Smoothing(sigma))
+        if self.recorder.context.settings.draws_noise:
+            for sigma in self.settings.sigma:
+                self._smoothed(Smoothing(sigma))
 
     def _plain(self) -> None:
         x, depth = self.job.request.reference.to(self.retriever.plain.device), search_depth(self.settings)
@@ -38,8 +38,8 @@ class RankingAudit:
         if not targets:
             raise QueryError("the service's top result is not in the gallery")
         rank, target = min((int(places([top], row, self._twins(row))[0]), row) for row in targets)
-        self.recorder.ranking(WHOLE_GALLERY, None, target, rank, top)
-        self.attacker.service(self._search(depth + _ATTACK_DEPTH), self._twins, targets, top)
+        clean = self.recorder.ranking(WHOLE_GALLERY, None, target, rank, top)
+        self.attacker.plain(clean, ServiceSearcher(self._search(depth), self._twins), targets)
 
     def _smoothed(self, smoothing: Smoothing) -> None:
         x = self.job.smoothed_request.reference.to(self.retriever.smoothed.device)
@@ -50,7 +50,8 @@ class RankingAudit:
             served = self.recorder.served_answers(samples, WHOLE_GALLERY)
         median = int(np.sort(samples.ranks)[samples.count // 2])
         top = [row for row, _ in samples.points.most_common()]
-        self.recorder.ranking(WHOLE_GALLERY, smoothing, samples.target, median, top, served=served)
+        clean = self.recorder.ranking(WHOLE_GALLERY, smoothing, samples.target, median, top, served=served)
+        self.attacker.smoothed(clean, ServiceSearcher(search, self._twins), samples, self.recorder.certificates)
 
     def _search(self, depth: int) -> ServiceSearch:
         service, query = self.retriever.plain, self.job.query

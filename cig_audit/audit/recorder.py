@@ -20,8 +20,6 @@ from reports.records import CertificateRecord, RankingRecord, ServedAnswers
 _MOST_SHOWN = 10
 UNCERTIFIED_SAMPLES = 64  # under --no-certify: enough to see what the smoothed retriever returns
 
-Radii = dict[int, dict[str, float]]  # by K and method
-
 
 @dataclass(frozen=True)
 class Smoothing:
@@ -60,18 +58,13 @@ class Recorder:
         self.rankings.append(record)
         return record
 
-    def certify(self, samples: Samples, smoothing: Smoothing) -> dict[str, Radii]:
-        """Keeps a row for every look, and returns the last radii by scope."""
-        radii: dict[str, Radii] = {scope: {k: {} for k in self.settings.k} for scope in samples.targets}
+    def certify(self, samples: Samples, smoothing: Smoothing) -> None:
+        """Keeps a row for every look."""
         start = time.perf_counter()
         for look in self._looks(samples, smoothing.sigma):
-            for method in look.bounds:
-                record = self._certificate(samples, smoothing, look, method)
-                radii[look.scope][record.k][method] = record.radius
-                self.certificates.append(record)
+            self.certificates += [self._certificate(samples, smoothing, look, method) for method in look.bounds]
         self.drawn += samples.count
         self.sampling_seconds += time.perf_counter() - start
-        return radii
 
     def served_answers(self, samples: Samples, scope: str) -> tuple[ServedAnswers, ...]:
         """Real requests for the clean picture. The bound is one-sided, so only they tell the clean recall."""
@@ -90,7 +83,7 @@ class Recorder:
 
     def _looks(self, samples: Samples, sigma: float) -> Iterator[Look]:
         settings, methods = self.settings, [METHODS[name] for name in self.context.methods]
-        if not settings.certify:
+        if not settings.certify or self.job.earlier is not None:
             samples.draw_to(min(settings.n, UNCERTIFIED_SAMPLES))
             return iter(())
         if settings.stop_at_radius is None:

@@ -263,7 +263,7 @@ class AttackSettings(Options):
         ("pixels",), "Attacks", "What the attacker controls: pixels, upload, everyday, text or gallery.", min_length=1
     )
     attack_retriever: Annotated[tuple[Literal["plain", "smoothed", "served"], ...], _SORTED] = option(
-        (), "Attacks", "Attack only these retrievers. Default: all."
+        (), "Attacks", "Attack only these. Default: all that are certified or deployed."
     )
     attack_radius: Annotated[tuple[Positive, ...], _SORTED] = option(
         (), "Attacks", "ℓ2 budgets. Default: σ/4 to 8σ, doubling."
@@ -305,13 +305,6 @@ class AttackSettings(Options):
                 if value:
                     raise ValueError(f"{flag} is an attack; leave out --attack none")
         return self
-
-    @property
-    def weakest(self) -> int:
-        """How many queries are attacked for their small certificates, apart from the random sample."""
-        if self.attack == "none" or self.attack_queries is None:
-            return 0
-        return min(4, self.attack_queries // 4) if self.attack_weakest is None else self.attack_weakest
 
 
 class BatchSettings(Options):
@@ -374,6 +367,20 @@ class Settings(Grouped):
     @property
     def seed(self) -> int:
         return self.data.seed
+
+    @property
+    def draws_noise(self) -> bool:
+        """A smoothed retriever that is not certified, deployed or named as a victim is left out of the run."""
+        in_use = self.retriever.deployed != "plain" or self.retriever.hardened is not None
+        return self.certificates.certify or in_use or bool(set(self.attacks.attack_retriever) - {"plain"})
+
+    @property
+    def weakest(self) -> int:
+        """How many queries are attacked for their small certificates, apart from the random sample."""
+        attacks = self.attacks
+        if attacks.attack == "none" or attacks.attack_queries is None or not self.certificates.certify:
+            return 0
+        return min(4, attacks.attack_queries // 4) if attacks.attack_weakest is None else attacks.attack_weakest
 
     @property
     def budgets(self) -> tuple[float, ...]:

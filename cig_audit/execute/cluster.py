@@ -20,6 +20,7 @@ from cig_audit.audit.job import Done, Job
 from cig_audit.execute import shipping
 from cig_audit.execute.prepared import PreparedRun
 from cig_audit.prepare.retriever import AuditedRetriever
+from cig_audit.prepare.surrogate import load_surrogate, surrogate_settings
 from cig_core.errors import InputError, RunError
 
 _RESTARTS = 3
@@ -35,13 +36,16 @@ class Worker:
     def __init__(self, shared: list[Any], weights: str, threads: int, drivers_threads: int) -> None:
         import ray
 
-        context, parcel = ray.get(shared)
+        context, parcel, surrogates_parcel = ray.get(shared)
         self.folder = TemporaryDirectory(prefix="cig-audit-")
         settings = parcel.unpack(context.settings.retriever, Path(self.folder.name))
         torch.set_num_threads(drivers_threads)  # weights that a factory computes are rounded by the thread count
         self.failure: InputError | None = None  # raising it here would make Ray try again, and bury the cause
         try:
             retriever = AuditedRetriever.load(settings, context.settings.machine.batch_size)
+            if other := surrogate_settings(context.settings):
+                moved = surrogates_parcel.unpack(other, Path(self.folder.name))
+                retriever = replace(retriever, surrogate=load_surrogate(moved))
             self.auditor = Auditor(retriever, context)
             if retriever.weights_digest() != weights:
                 self.failure = InputError(_OTHER_WEIGHTS)
@@ -67,7 +71,9 @@ def spread(run: PreparedRun, jobs: Iterable[Job]) -> Iterator[Done]:
         settings = run.settings.changed(device=run.device)
         # Held here to the end, since an actor that starts again needs them again.
         parcel = shipping.pack(settings.retriever, settings.machine.ray_file)
-        shared = [ray.put(replace(run.context, settings=settings)), ray.put(parcel)]
+        other = surrogate_settings(settings)
+        cargo = (replace(run.context, settings=settings), parcel, other and shipping.pack(other))
+        shared = [ray.put(each) for each in cargo]
         yield from _gather(ray, _actors(ray, run, shared), iter(jobs))
     except ray.exceptions.RayError as error:
         if isinstance(cause := getattr(error, "cause", None), InputError | RunError):  # as it would be in one process

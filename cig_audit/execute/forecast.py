@@ -29,7 +29,7 @@ class Prices:
 
     def total(self, context: RunContext) -> float:
         attacks = context.settings.attacks
-        attacked = min(context.planned, (attacks.attack_queries or context.planned) + attacks.weakest)
+        attacked = min(context.planned, (attacks.attack_queries or context.planned) + context.settings.weakest)
         return context.planned * self.certifying + attacked * self.attacking
 
 
@@ -47,6 +47,8 @@ def expected_seconds(run: PreparedRun, positions: Sequence[int], timings: Timing
 
 def _certifying(context: RunContext, timings: Timings, with_pilot: bool) -> float:
     settings = context.settings.certificates
+    if not context.settings.draws_noise:
+        return timings.query
     n = settings.n if settings.certify else min(settings.n, UNCERTIFIED_SAMPLES)
     samples = n + clean_requests(settings) * settings.serve_samples + (PILOT if with_pilot else 0)
     each_offset = samples * timings.smoothed_forward + sum(checkpoints(n)) * timings.bounds

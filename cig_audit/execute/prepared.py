@@ -1,6 +1,7 @@
 """Everything that a run needs before its first query: the retriever, checked, and the gallery, embedded."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,18 +9,22 @@ import torch
 from torch import Tensor
 
 from certify.sampling.offsets import text_pool
+from cig_audit.audit.attack_plan import threats_of
 from cig_audit.audit.job import Job, RunContext
 from cig_audit.config.settings import Settings
+from cig_audit.execute import hub
 from cig_audit.prepare import preflight
 from cig_audit.prepare.answers import patiently
 from cig_audit.prepare.certifying import check_stop_method, default_method, methods_for
 from cig_audit.prepare.gallery_vectors import gallery_vectors
+from cig_audit.prepare.gradients import gradient
 from cig_audit.prepare.inputs import Inputs
 from cig_audit.prepare.retriever import AuditedRetriever
+from cig_audit.prepare.surrogate import load_surrogate, surrogate_settings, surrogate_vectors
 from cig_core.data.gallery import Gallery
 from cig_core.data.task import Query
 from cig_core.errors import InputError, QueryError, did_you_mean, refuse
-from cig_core.retriever import Embedder, Model, Request
+from cig_core.retriever import BoundQuery, Embedder, Model, Request
 from reports.records import Provenance
 
 _PREFLIGHT_QUERIES = 4
@@ -51,6 +56,7 @@ class PreparedRun:
     @classmethod
     def open(cls, settings: Settings, inputs: Inputs) -> "PreparedRun":
         source = inputs.source
+        plants = any(threat.plants for threat in threats_of(settings))
         promoted = _promoted(settings.attacks.promote, source.gallery)
         if "text" in settings.certificates.offset and (source.gallery.pictures is None or len(source.gallery) < 2):
             raise InputError("--offset text is computed on gallery images; give --gallery")
@@ -88,6 +94,12 @@ class PreparedRun:
             promoted=promoted,
             index=index,
         )
+        if other := surrogate_settings(on_driver):
+            retriever = replace(retriever, surrogate=(surrogate := load_surrogate(other)))
+            seen = surrogate_vectors(surrogate, source, examples[0], settings)
+            context = replace(context, surrogate_vectors=seen.cpu().numpy())
+        if plants and embeds:
+            context = _ready_to_plant(retriever, context, inputs, examples[0])
         device = "cuda" if far_gpus else retriever.plain.device.type
         return cls(inputs, retriever, context, findings, device, [each.plain.reference for each in examples[:2]])
 
@@ -141,6 +153,23 @@ def _examples(retriever: AuditedRetriever, inputs: Inputs) -> list[preflight.Che
             problems.append(str(error))
     refuse(problems)
     return examples
+
+
+def _ready_to_plant(
+    retriever: AuditedRetriever, context: RunContext, inputs: Inputs, example: preflight.CheckedQuery
+) -> RunContext:
+    model, jobs = retriever.plain, []
+    assert isinstance(model, Embedder)
+    as_item, found = BoundQuery(lambda images, _: model.embed_gallery(images)), None
+    with suppress(QueryError):
+        found = gradient(as_item, lambda images: images, example.plain.reference.to(model.device))
+    context = replace(context, differentiable=context.differentiable | {"gallery": found is not None})
+    if context.settings.machine.dry_run:
+        return context
+    for position in inputs.order[hub.MADE_FOR]:
+        with suppress(InputError, QueryError):  # that query fails by itself, later
+            jobs.append(_job(retriever, inputs, position))
+    return replace(context, hub=hub.make_hub(retriever, context, jobs))
 
 
 def _promoted(name: str | None, gallery: Gallery) -> int | None:

@@ -67,6 +67,8 @@ def describe(run: PreparedRun) -> Provenance:
         headline_method=run.context.default_method,
         serving_index=run.context.index.description if run.context.index else "",
         budgets=settings.budgets,
+        draws_noise=settings.draws_noise,
+        surrogate_digest=run.retriever.surrogate.weights_digest() if run.retriever.surrogate else "",
         repeatable=run.findings.repeatable,
         probe_texts=texts,
         notices=(*inputs.task.notices, *run.findings.notices, *_notices(run)),

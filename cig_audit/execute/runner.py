@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from cig_audit.audit.auditor import Auditor
@@ -15,6 +16,7 @@ from cig_audit.execute.outlook import outlook
 from cig_audit.execute.prepared import PreparedRun
 from cig_audit.execute.timings import Timings
 from cig_audit.execute.watch import Watch
+from cig_audit.execute.weakest import weakest_left
 from cig_audit.prepare.inputs import Inputs, read_inputs
 from cig_audit.progress import Progress, say
 from cig_audit.storage.outputs import write_outputs
@@ -47,6 +49,7 @@ def audit(
         todo = [position for position in run.inputs.order if position not in finished]
         try:
             _work_through(run, store, watch, todo, timings)
+            _attack_the_weakest(run, store, watch)
             watch.at_end()
         except (KeyboardInterrupt, RunError, InputError):  # or the files of an earlier attempt would stand
             with suppress(RunError):
@@ -78,6 +81,8 @@ def _resumed(settings: Settings, inputs: Inputs, earlier: Header) -> PreparedRun
     run = PreparedRun.open(settings, inputs).cut_to({key: earlier.settings[key] for key in before.asked_for})
     now = provenance.describe(run)
     found = provenance.content_differences(before, now, run)
+    if before.surrogate_digest != now.surrogate_digest:
+        found.append("the model of --transfer-from changed")
     _refuse_mixing(folder, found + provenance.version_differences(before, now))
     return run.continuing(before)
 
@@ -114,6 +119,23 @@ def _work_through(run: PreparedRun, store: Store, watch: Watch, todo: list[int],
 
         for done in _execute(run, jobs()):
             save(done)
+
+
+def _attack_the_weakest(run: PreparedRun, store: Store, watch: Watch) -> None:
+    """Which they are is known only once every query has its certificates."""
+    count = run.settings.weakest
+    weakest = weakest_left(read_run(store.folder), count) if count else []
+    if not weakest:
+        return
+    illustrator = Illustrator(run)
+    jobs = (replace(run.job(result.query.position), earlier=result) for result in weakest)
+    with Progress("Attacking the weakest", len(weakest), "queries") as progress:
+        for done in _execute(run, jobs):
+            store.save(done.result, done.blobs | illustrator.pictures(done.result))
+            if done.result.query.error:
+                say(f'Query "{done.result.query.id}" failed: {done.result.query.error}')
+            watch.after(done.result.query)
+            progress.advance()
 
 
 def _execute(run: PreparedRun, jobs: Iterable[Job]) -> Iterator[Done]:

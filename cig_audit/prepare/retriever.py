@@ -30,6 +30,7 @@ class AuditedRetriever:
     linear_resize: LinearResize | None = None
     denoiser: Denoiser | None = None
     student: Student | None = None
+    surrogate: Embedder | None = None  # --transfer-from. It is the attacker's, and no part of the retriever
 
     @classmethod
     def load(cls, settings: RetrieverSettings, batch_size: int | None = None) -> "AuditedRetriever":

@@ -24,7 +24,7 @@ class NextStep:
 
 def next_step(view: View, trials: Trials) -> NextStep:
     run, options, k = view.run, view.run.options, max(view.ks)
-    name, smoothing = shlex.quote(run.name), view.smoothings[0]
+    name = shlex.quote(run.name)
     if run.contradictions:
         query = shlex.quote(run.contradictions[0].query)
         advice = "Deploy nothing on these proofs. Check that the retriever still answers as it did in the audit."
@@ -38,6 +38,7 @@ def next_step(view: View, trials: Trials) -> NextStep:
         return NextStep(advice, _audit(run, "", "--no-certify --threat upload --out attacked"))
     if not _proves_something(view) or (not options.hardened and SameSize(view, trials).buys_nothing()):
         return _harden(run)
+    smoothing = view.smoothings[0]
     if certified_by(view, view.method, smoothing).kind == "served" and options.deployed != "served":
         return NextStep("Put the proved service in front of your users.", f"cig-audit serve {name} --k {k}")
     if options.deployed == "plain":
@@ -54,7 +55,7 @@ def next_step(view: View, trials: Trials) -> NextStep:
 def _proves_something(view: View) -> bool:
     """More queries at one step than ignoring the picture gets right, and for a stock model at least half."""
     k = max(view.ks)
-    proved = view.proved_at(view.smoothings[0], k, view.method, 1)
+    proved = view.proved_at(view.smoothings[0], k, view.method, 1) if view.methods else None
     text_only = view.text_only_recall(k)
     if proved is None or proved.count <= (text_only.count if text_only else 0):
         return False

@@ -42,19 +42,18 @@ class Sheet:
 
 
 def sheets(view: View, trials: Trials) -> Iterator[Sheet]:
-    for smoothing in view.smoothings:
+    for smoothing in view.smoothings or [None]:
         for k in reversed(view.ks):
             yield _sheet(view, trials, smoothing, k)
 
 
-def _sheet(view: View, trials: Trials, smoothing: SmoothingKey, k: int) -> Sheet:
+def _sheet(view: View, trials: Trials, smoothing: SmoothingKey | None, k: int) -> Sheet:
     shown = [trial for trial in trials.select(k=k, goal=None) if trial.retriever.smoothing in (None, smoothing)]
-    retrievers = list(
-        dict.fromkeys([PLAIN, certified_by(view, view.method, smoothing), *(each.retriever for each in shown)])
-    )
+    headline = PLAIN if smoothing is None else certified_by(view, view.method, smoothing)
+    retrievers = list(dict.fromkeys([PLAIN, headline, *(each.retriever for each in shown)]))
     names = {retriever: capital(retriever_name(view, retriever)) for retriever in retrievers}
     attacked = {each: own for each in retrievers if (own := _of_size(shown, each))}
-    certificates = {method: view.certificates(smoothing, k, method) for method in view.methods}
+    certificates = {method: view.certificates(smoothing, k, method) for method in view.methods if smoothing}
     rows = []
     for i, result in enumerate(view.results):
         own = certificates[view.method][i] if view.methods else None
@@ -78,7 +77,7 @@ def _sheet(view: View, trials: Trials, smoothing: SmoothingKey, k: int) -> Sheet
                 wins=[evidence(win) for win in _smallest_of_each(wins)],
             )
         )
-    columns = [f"{names[certified_by(view, view.method, smoothing)]} proved below"] if view.methods else []
+    columns = [f"{names[headline]} proved below"] if view.methods else []
     columns += [f"{names[retriever]} broken at" for retriever in attacked]
     rows.sort(key=lambda row: (row.status not in ("contradicted", "failed"), [_order(cell) for cell in row.cells]))
     return Sheet(k, view.label(smoothing), columns, rows)

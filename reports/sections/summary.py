@@ -77,8 +77,10 @@ def _headline(view: View, trials: Trials) -> tuple[str, Literal["bad", "unknown"
         return "Do not rely on this audit: the retriever may have changed while it ran.", "bad"
     if run.missing:
         return "This audit is unfinished, so its figures may change.", "unknown"
-    name, proved = retriever_name(view, users_reach[0]), _proved_at_one_step(view, view.smoothings[0])
-    proved_for = certified_by(view, view.method, view.smoothings[0])
+    name, proved, proved_for = retriever_name(view, users_reach[0]), None, None
+    if view.methods:
+        proved = _proved_at_one_step(view, view.smoothings[0])
+        proved_for = certified_by(view, view.method, view.smoothings[0])
     if proved and proved.count and proved_for == users_reach[0]:
         text_only = view.text_only_recall(max(view.ks))
         worth_it = 2 * proved.count >= proved.total and not (text_only and text_only.count >= proved.count)
@@ -87,7 +89,7 @@ def _headline(view: View, trials: Trials) -> tuple[str, Literal["bad", "unknown"
     ending = "Nothing is proved for it."
     if proved and proved.count and run.options.hardened:
         ending = f"Hardened, it is proved safe against 1 step for {proved.in_words()} queries."
-    elif proved_for == users_reach[0] and view.methods:
+    elif proved_for == users_reach[0]:
         ending = "Its proofs do not reach 1 step."
     trial = trials.in_whole_steps(users_reach[0], max(view.ks))
     if trial and trial.budget_for(1) == 1 and (lost := trial.broken(1)).count:

@@ -52,6 +52,8 @@ class View:
 
     @property
     def smoothings(self) -> list[SmoothingKey]:
+        if not self.run.provenance.draws_noise:
+            return []
         return [SmoothingKey(*pair) for pair in product(self.run.options.sigma, self.run.options.offset)]
 
     @property

@@ -136,3 +136,8 @@ class BadInputInMidQuery(Ramp):
         if text == "text 1" and len(images) > 20:
             raise InputError("this text cannot be audited")
         return super().embed_query(images, text)
+
+
+class DarkerForLongerTexts(Ramp):
+    def brightness(self, images, text):
+        return images.mean(dim=(1, 2, 3)) - 0.01 * (len(text) - 6)

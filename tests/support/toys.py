@@ -97,15 +97,22 @@ def nan_for_one():
     return _with(embed_query)()
 
 
-def cheating():
-    """Not one function: it is right only until it is attacked, so its certificates are false."""
+def misleading_gradient():
+    """Its gradient is that of another model."""
 
     def embed_query(self, images, text):
-        attacked.update([text] if images.requires_grad and len(images) >= 8 else [])
-        return self.embed_gallery(images) * (-1 if text in attacked else 1)
+        decoy = other.embed_gallery(images)
+        return self.embed_gallery(images).detach() + 0.01 * (decoy - decoy.detach())
 
-    attacked = set()
+    other = Linear(1)
     return _with(embed_query)()
+
+
+def similar():
+    """Linear, with weights that are somewhat off."""
+    toy = Linear()
+    toy.weight = toy.weight + 0.5 * Linear(1).weight
+    return toy
 
 
 def black_box():

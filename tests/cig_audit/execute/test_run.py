@@ -56,7 +56,7 @@ def test_certified_and_breaking_radii_bracket_the_true_one(audit, world):
             select(content["attacks"], retriever=r, norm="l2", **own) for r in ("plain", "smoothed")
         )
         assert truth <= plain["breaking_radius"] < 1.15 * truth
-        assert 0.9 * truth < smoothed["breaking_radius"] < 1.3 * truth
+        assert truth <= smoothed["breaking_radius"] < 1.3 * truth
         saved = np.load(world.root / "run" / plain["file"]) - pixels(world.root / query["reference"]).numpy()
         assert np.linalg.norm(saved) == pytest.approx(plain["breaking_radius"], rel=1e-5)
         assert isinstance(plain["survives_8bit"], bool)
@@ -136,8 +136,10 @@ def test_a_targeted_attack_promotes_the_item(audit):
     assert [attack["top_after"][0] for attack in select(content["attacks"], goal="promote")] == ["item-09.png"] * 2
 
 
-def test_a_contradiction_tops_the_report_and_exits_3(audit, cli, world):
-    content = audit("--attack pgd --k 1 --subset 1", retriever="cheating", code=3)
+def test_a_contradiction_tops_the_report_and_exits_3(audit, cli, world, inflate):
+    inflate("quantile")
+    inflate("vote")
+    content = audit("--attack pgd --k 1 --subset 1 --n 2000", code=3)
     (attack,) = select(content["attacks"], retriever="smoothed")
     assert {"quantile", "vote"} <= set(attack["contradicts"])
     page = (world.root / "run" / "report.html").read_text()

@@ -1,0 +1,86 @@
+"""Who has won, and when a certificate is contradicted."""
+
+import pytest
+import torch
+from scipy.stats import binom
+
+from attacks import confirmation
+from attacks.goals import evict, promote
+from attacks.referee import Certified, Promise, Referee
+from certify.evidence import Evidence
+from certify.observed import Observed
+from certify.voting import Voting
+from tests.support.plane import GOAL, L2, moved, noisy, searcher
+
+
+def test_eviction_needs_every_target_out_and_promotion_one_item_in():
+    gallery, g = torch.eye(4).tolist(), torch.tensor([0.1, 0.4, 0.3, 0.5])
+    among = searcher(gallery=gallery, targets=(0, 1))
+    assert [among.reached(g, goal) for goal in (evict((0,), 2), evict((0, 1), 2), evict((0, 1), 1))] == [1, 0, 1]
+    assert [among.reached(g, promote(2, k)) for k in (2, 3)] == [False, True]
+    assert [float(among.loss(g[None], promote(2, k))) for k in (2, 3)] == pytest.approx([0.1, -0.2])
+
+
+def test_a_target_whose_rivals_all_tie_is_left_out_of_the_loss():
+    among = searcher(gallery=((1.0, 0), (0, 1.0), (1.0, 0)), targets=(0, 1))
+    assert float(among.loss(torch.tensor([[0.0, 1]]), evict((0, 1), 1))) == pytest.approx(2)
+
+
+@pytest.mark.parametrize("name", ["smoothed", "served"])
+def test_a_lucky_win_is_not_confirmed(name):
+    """Just short of the plane, about half of all single looks say that the target is lost."""
+    victims = [noisy(name, seed) for seed in range(40)]
+    assert sum(each.measure(moved(0.995), GOAL).won for each in victims) >= 8
+    assert not any(each.confirm(moved(0.995), GOAL).won for each in victims)
+
+
+@pytest.mark.parametrize(("name", "judged_on"), [("smoothed", 64), ("served", 12)])
+def test_a_clear_win_is_confirmed_at_the_stated_level_with_the_results_that_decided(name, judged_on):
+    verdict = noisy(name).confirm(moved(1.5), GOAL)
+    assert (verdict.won, verdict.level, verdict.judged_on, verdict.top[0]) == (True, 0.001, judged_on, 1)
+    assert verdict.share_lost == (1 if name == "served" else None)
+
+
+def test_a_fair_coin_passes_for_most_requests_lost_less_often_than_the_level():
+    """The chance of each look's passing is summed exactly, as if no look ever gave up early."""
+    chance = 0
+    for look in (12, 24, 48):
+        fewest = next(lost for lost in range(look + 1) if confirmation.lower_share(lost, look, 0.001 / 3) > 0.5)
+        chance += binom.sf(fewest - 1, look, 0.5)
+    assert chance <= confirmation.LEVEL
+    assert confirmation.most_requests_lost(lambda number: number % 8 != 7, 48) == confirmation.Tally(21, 24, True)
+    assert not confirmation.most_requests_lost(lambda number: number % 2 == 0, 48).confirmed
+
+
+def referee_of(*promises):
+    victim = noisy("smoothed")
+    rivals = victim.searcher.rivals(0)
+
+    def observe(image, purpose, count):
+        return Observed(Evidence(victim.fresh(image, purpose, count), rivals))
+
+    return Referee(victim, GOAL, Certified(promises, 0, 1, Voting(), observe, 2000, Certified.level_for(1, 1)))
+
+
+@pytest.mark.parametrize(("claimed", "contradicted"), [(0.9 * L2, set()), (2 * L2, {"quantile", "vote"})])
+def test_the_referee_catches_a_radius_that_is_too_large(claimed, contradicted):
+    referee = referee_of(Promise("quantile", claimed), Promise("vote", claimed), Promise("retrievalguard", 0.1 * L2))
+    assert [referee.judge(moved(share)).won for share in (0.89, 1.5)] == [False, True]
+    assert referee.contradicted == contradicted
+    assert referee.vote_breaking_radius == pytest.approx(1.5 * L2, rel=1e-3)
+
+
+@pytest.mark.parametrize(("share", "contradicted"), [(0.6, set()), (0.95, {"served"})])
+def test_a_served_certificate_is_contradicted_before_any_request_is_mostly_lost(share, contradicted):
+    """It promises p ≥ p* = 0.765, which ends σ·Φ⁻¹(p*) before the plane: at 0.76 of the way."""
+    referee = referee_of(Promise("served", L2))
+    assert not referee.judge(moved(share)).won
+    assert referee.contradicted == contradicted
+
+
+def test_a_false_claim_about_the_resize_is_contradicted_outside_the_radius():
+    referee = referee_of(Promise("vote", 0.1 * L2, upload_steps=3.5))
+    referee.judge(moved(1.5), steps=4)
+    assert not referee.contradicted
+    referee.judge(moved(1.5), steps=3)
+    assert referee.contradicted == {"vote"}

@@ -1,0 +1,46 @@
+"""A linear retriever with one rival, whose smallest breaking change has a closed form."""
+
+import numpy as np
+import torch
+
+from attacks.goals import evict
+from attacks.searchers import EmbeddingSearcher
+from attacks.victims import Intake, MeanVictim, PlainVictim, ServedVictim
+from certify.rivals import Vectors
+from certify.samples import Scope
+from certify.sampling.front import NoisyFront
+from certify.sampling.noise import Stream
+from certify.voting import Voting
+from cig_core.batches import Batches
+from cig_core.data.preprocessing import to_tensor
+from cig_core.retriever import BoundQuery
+
+A = torch.randn(48, generator=torch.Generator().manual_seed(0))
+GREY, LEAD = torch.full((3, 4, 4), 0.5), 2.0
+L2, LINF = LEAD / float(A.norm()), LEAD / float(A.abs().sum())  # the distances to the plane where the rival wins
+GOAL, SIGMA = evict((0,), 1), 0.1
+
+
+def embed(images, _=()):
+    return torch.stack([(images.flatten(1) - 0.5) @ A + LEAD, torch.full((len(images),), 5.0)], dim=1)
+
+
+def searcher(h=embed, gallery=((1.0, 0), (-1.0, 0)), targets=(0,)):
+    scope = Scope(np.arange(len(gallery)), targets)
+    return EmbeddingSearcher(BoundQuery(h), Vectors(torch.tensor(gallery)), scope, len(gallery), bind=None)
+
+
+def plain(h=embed, x=GREY, pixels="float", differentiable=True):
+    return PlainVictim(Intake(x, to_tensor, None, Batches(512), differentiable, pixels), searcher(h), (0,))
+
+
+def noisy(name, seed=0, samples=256):
+    """By symmetry, the smoothed and served retrievers lose at the same plane as the plain one."""
+    front = NoisyFront(SIGMA, seed, Batches(512))
+    parts = (plain().intake, searcher(), (0,), front, Stream.of("attack"), 8, samples, embed(GREY[None])[0], ())
+    return MeanVictim(*parts) if name == "smoothed" else ServedVictim(*parts, Voting())
+
+
+def moved(share):
+    """Straight towards the plane, by this share of the way."""
+    return GREY - share * L2 * (A / A.norm()).view_as(GREY)
