@@ -8,7 +8,12 @@ from cig_core.models.encoders.base import Encoder, EncoderSpec
 
 def load(spec: EncoderSpec) -> Encoder:
     """modules.json lists the model, and then the layers that its embeddings pass through."""
-    listed = ModelFiles(spec.name).json("modules.json")
+    files = ModelFiles(spec.name)
+    listed, config = files.json("modules.json"), files.config("config_sentence_transformers.json")
+    if changing := [key for key in ("default_prompt_name", "truncate_dim") if config.get(key)]:
+        raise InputError(
+            f"{spec.name} sets {' and '.join(changing)}, which cig-audit does not follow. Wrap it in a --retriever"
+        )
     try:
         subfolder = listed[0]["path"]
         later = [module["type"].rpartition(".")[2] for module in listed[1:]]

@@ -110,12 +110,14 @@ def test_any_models_large_products_and_their_gradient_can_run_on_onednn():
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_siglip_is_cigs_base_and_the_results_say_what_was_used(two_towers, cli, tmp_path, gpu, device):
     data = ["--gallery", FILES / "gallery", "--queries", FILES / "queries.csv", "--out", tmp_path]
-    flags = f"--composer cig --base sum --generator demo --n 10 --subset 1 --attack none --device {device}"
-    ran = cli("run --model", two_towers["siglip"][0], flags, data)
+    composer = "--composer cig --base sum --generator demo --generator-steps 1"
+    flags = f"--n 10 --batch-size 4 --serve-samples 2 --subset 1 --attack none --device {device}"
+    ran = cli("run --model", two_towers["siglip"][0], composer, flags, data)
     assert ran.code == 0, ran.err
     details = results(tmp_path)["provenance"]["model_details"]
     assert (details["resize"], details["mean"]) == ("squash to 16 × 16", "0.5, 0.5, 0.5")
     assert details["text"] == "lower case, padded to 12 tokens"
+    assert details["text"] in (tmp_path / "report.html").read_text()
 
 
 def test_two_towers_without_a_tokenizer_ignore_the_text_only_when_told_to(two_towers, tmp_path):
@@ -137,6 +139,9 @@ def test_a_sentence_transformers_folder(two_towers, tmp_path, subfolder):
     modules.append({"path": "1_Dense", "type": "sentence_transformers.models.Dense"})
     (tmp_path / "modules.json").write_text(json.dumps(modules))
     with pytest.raises(InputError, match="through Dense"):
+        load(tmp_path)
+    (tmp_path / "config_sentence_transformers.json").write_text('{"default_prompt_name": "query"}')
+    with pytest.raises(InputError, match="sets default_prompt_name"):
         load(tmp_path)
 
 
