@@ -1,7 +1,7 @@
 """What a run will cost."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from certify.samples import PILOT
 from certify.sampling.schedule import checkpoints
@@ -22,15 +22,24 @@ class Prices:
 
     certifying: float
     attacking: float
+    weakest: float  # to take a certified query up again, and attack it
 
     @classmethod
     def of(cls, context: RunContext, timings: Timings, with_pilot: bool = False) -> "Prices":
-        return cls(_certifying(context, timings, with_pilot), _attacking(context, timings))
+        again = replace(context, settings=context.settings.changed(certify=False, attack_retriever=("smoothed",)))
+        attacking = _attacking(context, timings)
+        return cls(
+            _certifying(context, timings, with_pilot), attacking, _certifying(again, timings, with_pilot) + attacking
+        )
 
     def total(self, context: RunContext) -> float:
-        attacks = context.settings.attacks
-        attacked = min(context.planned, (attacks.attack_queries or context.planned) + context.settings.weakest)
-        return context.planned * self.certifying + attacked * self.attacking
+        attacked = min(context.planned, context.settings.attacks.attack_queries or context.planned)
+        return context.planned * self.certifying + attacked * self.attacking + _weakest(context) * self.weakest
+
+
+def _weakest(context: RunContext) -> int:
+    sampled = context.settings.attacks.attack_queries or context.planned
+    return max(0, min(context.settings.weakest, context.planned - sampled))
 
 
 def needs_pilot(run: PreparedRun) -> bool:
@@ -38,11 +47,14 @@ def needs_pilot(run: PreparedRun) -> bool:
 
 
 def expected_seconds(run: PreparedRun, positions: Sequence[int], timings: Timings | None = None) -> dict[int, float]:
+    """Nobody knows yet which queries are the weakest, so the attacks on those are counted with the last."""
     try:
         prices = Prices.of(run.context, timings or measure(run, positions[0]), needs_pilot(run))
     except QueryError:
         return dict.fromkeys(positions, 0.0)
-    return {position: prices.certifying + (prices.attacking if run.attacked(position) else 0) for position in positions}
+    seconds = {each: prices.certifying + (prices.attacking if run.attacked(each) else 0) for each in positions}
+    seconds[positions[-1]] += _weakest(run.context) * prices.weakest
+    return seconds
 
 
 def _certifying(context: RunContext, timings: Timings, with_pilot: bool) -> float:
@@ -58,7 +70,7 @@ def _certifying(context: RunContext, timings: Timings, with_pilot: bool) -> floa
 
 
 def _attacking(context: RunContext, timings: Timings) -> float:
-    cost = attack_cost(context)
+    cost = attack_cost(context, timings.shares_right)
     return (
         cost.plain_forwards * timings.plain_forward
         + cost.plain_gradients * timings.plain_gradient

@@ -1,4 +1,4 @@
-"""Fits a run into --time-limit. The choice rests on timings alone, so it cannot favour any result."""
+"""Fits a run into --time-limit. The choice rests on the expected work, and on no sample that a certificate will use."""
 
 import time
 from collections.abc import Iterator

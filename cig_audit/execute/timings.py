@@ -1,10 +1,13 @@
-"""How long each kind of work takes for this retriever on this machine. No result of it is looked at."""
+"""How long each kind of work takes for this retriever on this machine, and how many queries will need an attack."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -15,14 +18,16 @@ from certify.observed import Observed
 from certify.rivals import Rivals, Vectors
 from certify.samples import WHOLE_GALLERY
 from certify.sampling.noise import Stream
+from cig_audit.audit.attack_cost import USUAL_SHARE_RIGHT, SharesRight
 from cig_audit.audit.auditor import Auditor
 from cig_audit.audit.job import Job
 from cig_audit.execute.prepared import PreparedRun
 from cig_audit.prepare.certifying import claims_of
+from cig_core.errors import InputError, QueryError
 from cig_core.retriever import Embedder, Generators, Model, Ranker, Request, fixed_generators
 
 _ENOUGH_SECONDS = 0.15  # work that takes this long is timed well enough for a forecast
-_BUDGETS_AT_ONCE = 2
+_GLIMPSED_QUERIES, _GLIMPSED_SAMPLES, _GLIMPSE_TIMES = 12, 4, 4
 _BOUND_SAMPLES = 1000
 _STREAM = Stream.of("timing")
 
@@ -38,6 +43,7 @@ class Timings:
     smoothed_gradient: float = 0.0
     plain_forward: float = 0.0
     plain_gradient: float = 0.0
+    shares_right: SharesRight = field(default_factory=dict)  # a query that is wrong with no attacker costs no attack
 
 
 def measure(run: PreparedRun, position: int, seconds: float = _ENOUGH_SECONDS) -> Timings:
@@ -49,17 +55,20 @@ def measure(run: PreparedRun, position: int, seconds: float = _ENOUGH_SECONDS) -
     def sample(count: int) -> None:
         list(front.map(smoothed.answer, smoothed.x, _STREAM, range(count)))
 
-    forward = _each(sample, min(4 * front.batches.size, settings.certificates.n), seconds)
-    timings = Timings(smoothed_forward=forward, text=plain.binding_seconds)
-    if differentiable["smoothed"] and smoothed.reads_image:
+    timings = Timings(text=plain.binding_seconds)
+    if settings.draws_noise:
+        forward = _each(sample, min(4 * front.batches.size, settings.certificates.n), seconds)
+        timings = replace(timings, smoothed_forward=forward)
+    if settings.draws_noise and differentiable["smoothed"] and smoothed.reads_image:
         work = partial(smoothed.differentiate, partial(front.one_copy_each, stream=_STREAM))
-        most = min(front.batches.size, _BUDGETS_AT_ONCE * settings.attacks.attack_draws)
+        most = min(front.batches.size, settings.attacks.attack_draws)
         timings = replace(timings, smoothed_gradient=_each(work, most, seconds))
     if settings.attacks.attack != "none":
         timings = replace(timings, plain_forward=_each(partial(plain.repeat, retriever.as_plain_input), 1, seconds))
         if differentiable["plain"] and plain.reads_image:
             work = partial(plain.differentiate, retriever.as_plain_input)
             timings = replace(timings, plain_gradient=_each(work, 1, seconds))
+        timings = replace(timings, shares_right=_shares_right(run, _GLIMPSE_TIMES * seconds))
     return replace(timings, query=_query_seconds(run, job), bounds=_bound_seconds(run, job))
 
 
@@ -111,10 +120,31 @@ def _seconds(work: Callable[[int], object], count: int) -> float:
     return time.perf_counter() - start
 
 
+def _bare_auditor(run: PreparedRun, n: int) -> Auditor:
+    """It only ranks, and on other noise than the certificates will have."""
+    sides = ("smoothed",) if run.settings.draws_noise else ()
+    bare = run.settings.changed(certify=False, n=n, serve_samples=1, serve_requests=1, offset=("none",), attack="none")
+    return Auditor(
+        run.retriever, replace(run.context, settings=bare.changed(seed=bare.seed + 1, attack_retriever=sides))
+    )
+
+
 def _query_seconds(run: PreparedRun, job: Job) -> float:
-    bare = run.settings.changed(certify=False, n=1, serve_samples=1, serve_requests=1, offset=("none",), attack="none")
-    auditor = Auditor(run.retriever, replace(run.context, settings=bare.changed(seed=bare.seed + 1)))
-    return auditor.audit(replace(job, attacked=False)).result.query.seconds
+    return _bare_auditor(run, 1).audit(replace(job, attacked=False)).result.query.seconds
+
+
+def _shares_right(run: PreparedRun, seconds: float) -> SharesRight:
+    """From the first of the attacked queries, as many as fit the time. One more counts at the usual share."""
+    auditor, until = _bare_auditor(run, _GLIMPSED_SAMPLES), time.perf_counter() + seconds
+    hits: dict[tuple[str, int], list[float]] = defaultdict(lambda: [USUAL_SHARE_RIGHT])
+    for position in run.inputs.order[: run.settings.attacks.attack_queries][:_GLIMPSED_QUERIES]:
+        with suppress(InputError, QueryError):
+            rankings = auditor.audit(replace(run.job(position), attacked=False)).result.rankings
+            for ranking, k in product(rankings, run.settings.certificates.k):
+                hits[ranking.retriever, k].append(ranking.rank is not None and ranking.rank <= k)
+        if time.perf_counter() > until:
+            break
+    return {key: fmean(values) for key, values in hits.items()}
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from cig_audit.config.settings import MachineSettings
 from cig_audit.execute import time_limit
 from cig_audit.execute.forecast import Prices, expected_seconds
 from cig_audit.execute.prepared import PreparedRun
-from cig_audit.execute.timings import Timings, measure
+from cig_audit.execute.timings import Timings, _shares_right, measure
 from cig_audit.prepare.inputs import read_inputs
 from tests.support.world import TOYS, World, final
 
@@ -36,6 +36,15 @@ def test_the_forecast_counts_attacks_on_the_attacked_queries_alone_and_promotion
     assert attacked - other >= 0.3 * attack_cost(run.context).plain_gradients > 0
     promoting = prepared(world, n=100, attack_queries=1, promote="item-09")
     assert Prices.of(promoting.context, SLOW).attacking > 1.2 * (attacked - other)
+
+
+def test_queries_that_are_wrong_with_no_attacker_are_expected_to_cost_no_attack(world):
+    world.ask(*(f"q{i},ref-{i}.png,text {i},item-{i + 1:02}" for i in range(4)))
+    run = prepared(world, n=100, k=[1, 12], keep_reference=True)
+    shares = _shares_right(run, seconds=60)  # four queries, and a fifth at the usual 0.8
+    assert shares == pytest.approx({(side, k): {1: 0.16, 12: 0.96}[k] for side, k in shares}) != {}
+    fewer = replace(SLOW, shares_right=dict.fromkeys(shares, 0.2))
+    assert Prices.of(run.context, fewer).attacking == pytest.approx(Prices.of(run.context, SLOW).attacking / 4)
 
 
 def test_timings_measure_the_retrievers_own_pace(world, monkeypatch):
