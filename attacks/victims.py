@@ -37,6 +37,7 @@ class Verdict:
     level: float | None = None  # the chance that a win is luck, where it was confirmed on fresh noise
     judged_on: int | None = None  # samples, or requests
     share_lost: float | None = None  # of requests
+    likely: bool = False  # the samples lean towards a win that they could not confirm
 
 
 @dataclass(frozen=True)
@@ -215,7 +216,8 @@ class MeanVictim(NoisyVictim):
             if verdict.won and confirmation.all_means_positive(block.double() @ directions.T - bars, level):
                 return replace(verdict, level=LEVEL)
             seen = torch.cat([seen, block])
-        return replace(self._verdict_of(seen, goal), won=False)
+        leaning = self._verdict_of(seen, goal)
+        return replace(leaning, won=False, likely=leaning.won)
 
     def fresh(self, image: Tensor, purpose: str, count: int) -> Tensor:
         """Samples that no attacker has seen."""
@@ -282,7 +284,8 @@ class ServedVictim(NoisyVictim):
 
         tally = confirmation.most_requests_lost(loses, self.most_samples // self.voting.samples)
         shown, level = answers.get(tally.confirmed) or answers[True], LEVEL if tally.confirmed else None
-        return Verdict(tally.confirmed, shown.top, level, tally.requests, tally.lost / tally.requests)
+        share = tally.lost / tally.requests
+        return Verdict(tally.confirmed, shown.top, level, tally.requests, share, not tally.confirmed and share >= 0.5)
 
     def _request(self, image: Tensor, goal: Goal, purpose: str, number: int) -> Verdict:
         stream = self.front.stream(image, purpose).child(number)

@@ -154,6 +154,7 @@ class AttackRecord(Record):
     held_out: bool | None = None  # hub: the picture was made without this query. Its reach is the share "broken"
     level: float | None = None  # smoothed and served: the chance that this win, confirmed on fresh noise, is luck
     share_lost: float | None = None  # served: the share of real requests that the win lost, or else the last try
+    likely_size: float | None = None  # in `norm`: the smallest change that seemed to win, but was not confirmed
     judged_on: int | None = None  # the fresh samples (smoothed) or real requests (served) behind that verdict
     requests: int | None = None  # black boxes: the requests that the attacker sent to the retriever
     masked_gradients: bool = False  # an attack without this retriever's gradients beat the one with them

@@ -77,6 +77,8 @@ class PlantedPictures(Threat):
                 referee.check_planted(count, _observing(case.victim, crowded, case.certified.target))
             verdict = referee.judge_altered(case.victim.searching(crowded))
             found = replace(found, verdict=verdict, witness=file if referee.contradicted else None)
+            if verdict.likely and found.likely_size is None:
+                found = replace(found, likely_size=count)
             if verdict.won:
                 change = Change(file=file, planted=count, planted_picture=planted.picture)
                 return replace(found, outcome="broken", change=change)

@@ -164,6 +164,7 @@ class _Attempt:
         self.holds_model = access == "white-box"
         self.exact = self.holds_model and self.victim.intake.differentiable
         self.witness: EvidenceFile | None = None
+        self.likely: list[float] = []  # the sizes of unconfirmed wins
         self.search = BudgetSearch(self._proposer(), self.surface.origin, self._judge, self._may_go_on)
 
     def run(self) -> AttackResult:
@@ -180,6 +181,7 @@ class _Attempt:
             "no-gradient" if blind else "held",
             self.surface.in_unit(self.search.largest),
             verdict=last.verdict if last else None,
+            likely_size=min(self.likely, default=None),
             note=_MASKED if masked else self._note(),
             bad_gradient=blind,
             masked_gradients=masked,
@@ -230,6 +232,8 @@ class _Attempt:
         trial = self.surface.trial(point, budget, self.referee)
         if len(self.referee.contradicted) > before and self.witness is None:
             self.witness = trial.change.file
+        if trial.verdict.likely:
+            self.likely.append(self.surface.in_unit(trial.size))
         return trial
 
     def _may_go_on(self) -> bool:

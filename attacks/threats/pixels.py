@@ -11,6 +11,7 @@ from attacks.referee import Certified, Referee
 from attacks.search.budgets import distance, settle, widest
 from attacks.search.minimal import BudgetSearch
 from attacks.search.slopes import Loss
+from attacks.searchers import CLEAR_LEAD
 from attacks.threats.image_attack import ImageAttack, Surface, Trial, image_attack_cost
 from attacks.threats.threat import AttackOptions, AttackResult, Case, Change, EvidenceFile, Threat, VictimProfile
 from attacks.victims import MeanVictim, Victim
@@ -63,6 +64,7 @@ class InputSurface(Surface):
         self.norm = "linf" if case.unit == "linf" else "l2"
         self.budgets = options.linf_budgets if self.norm == "linf" else options.l2_budgets
         self.rounds = case.victim.intake.pixels == "8bit"
+        self.lead = 0.0 if options.minimal else CLEAR_LEAD
         self.note = _LIVE_OFFSET if case.aim == "live-offset" else ""
 
     @property

@@ -57,6 +57,8 @@ class Text(Threat):
                     break
                 verdict = referee.judge_altered(case.victim.searching(case.victim.searcher.with_texts(candidate.texts)))
                 found = replace(found, verdict=verdict)
+                if verdict.likely and found.likely_size is None:
+                    found = replace(found, likely_size=edits)
                 if verdict.won:
                     words = ", then ".join(candidate.edits)
                     change = Change(text=" | ".join(candidate.texts), edits=edits, description=words)

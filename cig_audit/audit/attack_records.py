@@ -32,6 +32,7 @@ class AttackRecords:
             "strength": case.strength,
             "outcome": result.outcome,
             "largest_budget": result.largest_budget,
+            "likely_size": result.likely_size,
             "access": result.access,
             "note": result.note,
             "bad_gradient": result.bad_gradient,

@@ -22,7 +22,7 @@ from reports.sections import terminal
 _DEMO_FLAGS = (
     "composer out fusion fusion_weight sigma k n alpha seed subset stop_at_radius offset offset_rate "
     "offset_steps offset_cap attack attack_steps attack_draws attack_queries promote device ray export dry_run "
-    "serve_samples serve_votes beta planted resize certify time_limit"
+    "serve_samples serve_votes beta planted resize certify time_limit threat"
 ).split()
 
 

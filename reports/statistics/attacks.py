@@ -131,6 +131,8 @@ class Trial:
     def _withstood(self, attack: AttackRecord, size: float) -> bool:
         if attack.bad_gradient or attack.outcome not in ("held", "broken"):
             return False
+        if attack.likely_size is not None and attack.likely_size / self.unit <= size * _SLACK:
+            return False  # too doubtful to be called a win, and so too doubtful to be called safe
         won_at = self.size(attack)
         return attack.largest_budget / self.unit * _SLACK >= size if won_at is None else won_at > size * _SLACK
 

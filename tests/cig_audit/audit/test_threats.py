@@ -213,6 +213,15 @@ def test_no_certify_draws_no_noise_and_the_report_and_gate_say_that_nothing_was_
     assert cli("gate", run, "--threat gallery --min-attacked-recall 0").code == 2
 
 
+def test_a_likely_win_that_is_not_confirmed_is_neither_broken_nor_withstood(audit, cli, world):
+    """One step leaves it half a step below the middle. Under this much noise, about two requests in three lose."""
+    ramps.ramp_world(world, levels=[128])
+    flags = "--threat upload --attack-upload-steps 1 --deployed served --sigma 0.25 --serve-requests 21"
+    attack = select(audit(ALONE, flags, retriever=RAMP)["attacks"], retriever="served", variant="png")[0]
+    assert (attack["outcome"], attack["likely_size"], attack["share_lost"] >= 0.5) == ("held", 1, True)
+    assert cli("gate", world.root / "run", "--threat upload --steps 1 --min-attacked-recall 1").code == 1
+
+
 def test_the_least_certified_query_is_attacked_apart_from_the_sample_and_only_once(audit, world):
     truth = ramps.ramp_world(world, levels=[170, 140, 160, 100, 150])  # the darkest is wrong with no attacker
     flags = f"{QUICK} --attack-queries 1 --attack-weakest 1"
