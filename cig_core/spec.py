@@ -10,7 +10,8 @@ from cig_core.registry import kinds
 from cig_core.service_spec import ServiceSpec, placeholders
 
 if TYPE_CHECKING:
-    BaseComposer = Composer = str
+    BaseComposer = str
+    Composer = str
 else:
     BaseComposer = Literal[*kinds("composer")]
     Composer = Literal[*kinds("composer"), *kinds("wrapper")]

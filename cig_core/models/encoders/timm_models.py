@@ -77,7 +77,8 @@ def _from_file(name: str, path: Path, size: int | None) -> tuple[Any, dict[str, 
     usual = timm.create_model(name, **options)
     classifier = timm.layers.to_2tuple(usual.pretrained_cfg["classifier"])[0]
     classes = len(weights.get(f"{classifier}.weight", ()))
-    if size and "pos_embed" in weights and weights["pos_embed"].shape != getattr(usual, "pos_embed", weights).shape:
+    saved, own = weights.get("pos_embed"), getattr(usual, "pos_embed", None)
+    if size and saved is not None and own is not None and saved.shape != own.shape:
         options["img_size"] = size
     empty = timm.create_model(name, num_classes=classes, **options)
     checkpoints.require_same_sizes(path, weights, empty)
