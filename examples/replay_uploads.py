@@ -29,7 +29,8 @@ class Replay:
 
 def breaking_uploads(attacked: Row, k: int) -> dict[str, str]:
     """For each query that one step broke, the file that did it."""
-    wanted = {"threat": "upload", "retriever": "plain", "goal": "evict", "outcome": "broken", "k": k, "steps": 1}
+    wanted: Row = {"threat": "upload", "variant": "png", "retriever": "plain", "goal": "evict", "outcome": "broken"}
+    wanted |= {"k": k, "steps": 1}
     return {row["query"]: row["file"] for row in attacked["attacks"] if wanted.items() <= row.items()}
 
 
@@ -65,6 +66,8 @@ def replay(server: httpx.Client, attacked_run: Path, served_run: Path, requests:
             queries[name][key] != attacked_queries[name][key] for key in ("reference", "text")
         ):
             sys.exit(f"The two runs do not have the same query {name}.")
+        if not queries[name]["targets"]:  # no answer is the right one
+            continue
         upload = (attacked_run / file).read_bytes()
         right = sum(is_answered_rightly(server, upload, queries[name]) for _ in range(requests))
         replays.append(Replay(name in certified, name in by_text, right))

@@ -27,6 +27,13 @@ class Brightness:
         return self.embed_gallery(images)
 
 
+class Brittle(Linear):
+    """A ripple lets one step move the plain retriever far. Under noise it is only a little more noise."""
+
+    def embed_query(self, images, text):
+        return self.embed_gallery(images + 0.2 * torch.sin(200 * images))
+
+
 class Scripted(Linear):
     inside = 0
 

@@ -1,14 +1,16 @@
 """--deployed served, against honest servers and faulty ones."""
 
 import json
+import runpy
 from dataclasses import replace
 
 import pytest
 
 from cig_audit import ServedRetriever
+from cig_core.data.pictures import read_picture
 from tests.support.serving import SERVED_TOYS, audited, running, serving
 from tests.support.toy_service import ToyService, service_file
-from tests.support.world import World, final
+from tests.support.world import ROOT, World, final, results, select
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +57,32 @@ def test_an_honest_server_passes_and_gets_no_noise(check, retriever, world, monk
     assert {tuple(named["exclude"]) for _, texts, named in sent if texts == ["text"]} == {("item-04.png",)}
     assert (world.root / "run" / "results.json").read_bytes() == before
     assert json.loads((world.root / "run" / "deployment.json").read_text())["passed"]
+
+
+def test_the_uploads_that_broke_the_plain_retriever_are_sent_and_answered_rightly(check, world, monkeypatch, capsys):
+    attack = {"attack": "pgd", "threat": ["upload"], "attack_retriever": ["plain"], "attack_upload_steps": 1}
+    run = audited(world, f"{SERVED_TOYS}:Brittle", "brittle", sigma=[0.1], k=[1], attack_steps=4, **attack)
+    covered = {row["query"] for row in final(results(run), method="served") if row["upload_steps"] >= 1} - {"own"}
+    broken = [
+        row for row in select(results(run)["attacks"], outcome="broken", variant="png") if row["query"] in covered
+    ]
+    assert broken
+    retriever, sent = ServedRetriever(run), []
+    vote = retriever.vote
+    monkeypatch.setattr(
+        retriever, "vote", lambda upload, *rest, **named: sent.append(upload) or vote(upload, *rest, **named)
+    )
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving(retriever) as client:
+        assert check(client, out="brittle").code == 0
+        pictures = {read_picture(upload).tobytes() for upload in sent}
+        assert all(read_picture(run / row["file"]).tobytes() in pictures for row in broken)
+
+        monkeypatch.setattr("sys.argv", ["", str(run), str(run), "--url", str(client.base_url), "--requests=3"])
+        runpy.run_path(str(ROOT / "examples" / "replay_uploads.py"), run_name="__main__")
+    requests = 3 * len(broken)
+    line = f"Certified: {len(broken)} upload(s) broke the plain retriever; {requests} of {requests} requests were right"
+    assert line in capsys.readouterr().out
 
 
 def test_a_server_of_another_run_fails(check, retriever, world):

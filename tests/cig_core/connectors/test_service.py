@@ -152,6 +152,20 @@ def test_the_rate_and_the_cap(toy):
     assert (len(toy.seen), toy.seen[-1][0] - start >= 0.29) == (4, True)
 
 
+def test_a_run_that_meets_its_cap_is_resumed_by_the_same_command(toy, cli, world):
+    (ids := world.root / "ids.txt").write_text("\n".join(file.stem for file in toy.files))
+    flags = ["--ids", ids, "--queries", world.queries, "--out", world.root / "run", "--n=64", "--attack=none"]
+    table = (world.root, toy.url + "/json", *BATCHED, 'ids = "each[*][*].id"')
+    assert cli("run", service_file(*table), flags, "--dry-run").code == 0
+    toy.seen.clear()
+    assert cli("run", service_file(*table), flags[:5], world.root / "whole", flags[6:]).code == 0
+    capped = service_file(*table, f"max-requests = {len(toy.seen) - 10}")
+    ran = cli("run", capped, flags)
+    assert (ran.code, "raise max-requests" in ran.err + ran.out) == (3, True)
+    assert any(cli("run", capped, flags).code == 0 for _ in range(3))  # each spends some requests on its checks
+    assert final(world.results()) == final(world.results("whole"))
+
+
 def test_an_embedding_with_a_null_has_no_direction(toy):
     toy.script = [JSONResponse({"v": [1, None]}), JSONResponse({"v": [1, 2, 3]})]
     query = connect(toy, embedding="v").bind(Request(("",), IMAGE[0]))
