@@ -50,21 +50,22 @@ class Upload(Threat):
                 yield Case(victim, promotion, "steps", aim="promote", variant=variant)
 
     def attack(self, case: Case) -> list[AttackResult]:
-        if case.variant == "jpeg" and all(each.outcome != "broken" for each in self._as_png):
-            # It would have to win as a PNG too.
-            return [replace(each, case=case, referee=None, witness=None) for each in self._as_png]
+        if case.variant == "png":
+            self._as_png = self._search(case, 1)
+            return self._as_png
+        # A file that survives JPEG wins as a PNG too, so it needs no fewer steps than were just found for that.
+        carried = [replace(each, case=case, referee=None, witness=None) for each in self._as_png]
+        open_questions = [each.change is not None and not _survives_jpeg(each) for each in carried]
+        if not any(open_questions):
+            return carried
+        searched = self._search(case, min(each.change.steps or 1 for each in carried if each.change))
+        return [new if is_open else old for old, new, is_open in zip(carried, searched, open_questions, strict=True)]
+
+    def _search(self, case: Case, fewest_steps: int) -> list[AttackResult]:
         if self._canvas is None or self._canvas.intake is not case.victim.intake:
             self._canvas = Canvas(self.query.upload, case.victim.intake)
-        surface = UploadSurface(case, self._canvas, self.options.upload_steps, self._fewest_worth_trying(case))
-        results = ImageAttack(surface, self.options, self.query).results()
-        self._as_png = results
-        return results
-
-    def _fewest_worth_trying(self, case: Case) -> int:
-        """A file that survives JPEG wins as a PNG too, so it needs no fewer steps than were just found for that."""
-        if case.variant == "png":
-            return 1
-        return min(each.change.steps or 1 for each in self._as_png if each.change)
+        surface = UploadSurface(case, self._canvas, self.options.upload_steps, fewest_steps)
+        return ImageAttack(surface, self.options, self.query).results()
 
     @classmethod
     def cost(cls, options: AttackOptions, victim: VictimProfile) -> Cost:
@@ -144,13 +145,17 @@ class UploadSurface(Surface):
     def exhibit(self, change: Change) -> Change:
         assert change.file is not None
         recoded = self.canvas.intake.input_of(after_jpeg(decoded_afresh(change.file.data)))
-        survives = self.as_jpeg or self.case.victim.measure(recoded, self.case.goal).won
+        survives = self.as_jpeg or self.case.victim.confirm(recoded, self.case.goal).won
         return replace(change, survives_8bit=True, survives_jpeg=survives)
 
     def _proved(self) -> int:
         own = SERVED if self.case.victim.name == "served" else MEAN
         promises = self.case.certified.promises if self.case.certified else ()
         return max((_covered(each.upload_steps) for each in promises if each.retriever is own), default=0)
+
+
+def _survives_jpeg(result: AttackResult) -> bool:
+    return result.change is not None and bool(result.change.survives_jpeg)
 
 
 def _covered(upload_steps: float | None) -> int:
