@@ -51,7 +51,7 @@ def _caption(win: Win) -> Iterator[str]:
     if attack.contradicts:
         yield "That is inside the size that was proved safe."
     if attack.text is not None:
-        yield f"The text became “{attack.text}”."
+        yield f"The text became “{attack.text}”{f', by {attack.description}' if attack.description else ''}."
     if attack.share_lost is not None and attack.judged_on:
         yield f"It won {attack.share_lost:.0%} of {attack.judged_on:,} real requests."
     if attack.requests:

@@ -100,7 +100,9 @@ def _outcome(view: View, trials: list[Trial]) -> Iterator[str]:
         yield f"Its smallest loss, from {top(smallest.attack.k)}, took {win_in_words(smallest)}."
     if hubs := [trial for trial in trials if trial.goal == "hub"]:
         hub = max(hubs, key=lambda trial: trial.k)
-        held_out = Share.of(attack.outcome == "broken" for attack in hub.records() if attack.held_out)
+        held_out = Share.of(
+            attack.outcome == "broken" for attack in hub.records() if attack.held_out and not attack.weakest
+        )
         yield (
             f"One planted picture came into {top(hub.k)} for {hub.broken().in_words()} queries, and for "
             f"{held_out.in_words()} that it was not made for."
@@ -114,6 +116,7 @@ def _test_of_proofs(view: View, trials: list[Trial]) -> Iterator[str]:
         if trial.retriever != PLAIN and trial.goal == "evict" and trial.in_steps
         for attack in trial.records()
         if attack.largest_budget and not attack.bad_gradient
+        if attack.threat != "upload" or (view.covers_uploads and attack.variant == "png")
     ]
     if not view.methods or not tests:
         return
@@ -193,13 +196,18 @@ def _sizes_beside_proof(trial: Trial) -> list[str]:
 
 
 def _shown_wins(view: View, trials: list[Trial], retriever: RetrieverKey) -> list[Win]:
-    """Any that beat a proof, then the smallest at any K, each of another query."""
+    """Any that beat a proof, then the smallest at any K, each of another query; and one for each other goal."""
 
     def order(win: Win) -> tuple[bool, bool, bool, float]:
         attack = win.attack
         return not attack.contradicts, not attack.picture, attack.goal != "evict", win.size or attack.change_radius or 0
 
-    first_of_each: dict[str, Win] = {}
+    of_query: dict[str, Win] = {}
+    of_goal: dict[str, Win] = {}
     for win in sorted((win for trial in trials if trial.retriever == retriever for win in trial.wins()), key=order):
-        first_of_each.setdefault(win.result.query.id, win)
-    return list(first_of_each.values())[: _SHOWN_OF_DEPLOYED if retriever in deployed(view) else 1]
+        of_query.setdefault(win.result.query.id, win)
+        of_goal.setdefault(win.attack.goal, win)
+    if retriever not in deployed(view):
+        return list(of_query.values())[:1]
+    shown = list(of_query.values())[:_SHOWN_OF_DEPLOYED]
+    return shown + [win for goal, win in of_goal.items() if all(each.attack.goal != goal for each in shown)]

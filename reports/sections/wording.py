@@ -88,7 +88,7 @@ def change_size(trial: Trial, size: float) -> str:
 
 def win_in_words(win: Win) -> str:
     if win.trial.norm == "none":
-        return win.attack.description
+        return f"an edit of the picture ({win.attack.description})"
     size = change_size(win.trial, win.size)
     return f"a change of {size}" if win.trial.in_steps else size
 
