@@ -7,7 +7,7 @@ import torch
 import cig_audit
 from cig_core.demo import FILES
 from tests.support.pretend_gpu import pretend_gpu
-from tests.support.world import TOYS, radii, results
+from tests.support.world import TOYS, radii, results, select
 
 DEMO = ["--model", "demo", "--gallery", FILES / "gallery", "--queries", FILES / "queries.csv"]
 LIGHT = "--subset 2 --n 200 --k 5 --attack-queries 1 --attack-steps 2 --attack-draws 2 --offset-steps 2"
@@ -39,10 +39,17 @@ def test_the_stand_in_refuses_what_cuda_refuses():
     ],
 )
 def test_audits_of_the_demo_model(cli, tmp_path, gpu, flags):
-    ran = cli("run --device cuda", DEMO, LIGHT, flags, "--out", tmp_path)
+    """The plain retriever ranks as on the CPU. The devices draw other noise, so radii agree within sampling error."""
+    ran = cli("run --device cuda", DEMO, LIGHT, flags, "--out", tmp_path / "cuda")
     assert ran.code == 0, ran.err
-    assert results(tmp_path)["provenance"]["device"] == "cuda"
-    assert "not-run" not in {attack["outcome"] for attack in results(tmp_path)["attacks"]}
+    unattacked = flags.replace("--promote bag-red-plain", "")
+    assert cli("run --device cpu", DEMO, LIGHT, unattacked, "--attack none --out", tmp_path / "cpu").code == 0
+    there, here = results(tmp_path / "cuda"), results(tmp_path / "cpu")
+    assert there["provenance"]["device"] == "cuda"
+    assert "not-run" not in {attack["outcome"] for attack in there["attacks"]}
+    plain = [[row["rank"] for row in select(each["rankings"], retriever="plain")] for each in (there, here)]
+    assert plain[0] == plain[1]
+    assert radii(there, offset="none") == pytest.approx(radii(here, offset="none"), abs=0.25 * 0.4)
 
 
 @pytest.mark.parametrize("retriever", ["movable", "with_text", "black_box", "ranker"])
