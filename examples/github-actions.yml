@@ -1,4 +1,5 @@
-# Copy to .github/workflows/. It expects audit.toml in the repository's root, and cig-audit in requirements.txt.
+# Copy to .github/workflows/. It expects audit.toml and the student's folder in the repository's root, and cig-audit in
+# requirements.txt. See docs/walkthrough-ci.md.
 name: Robustness
 on: [pull_request]
 permissions:
