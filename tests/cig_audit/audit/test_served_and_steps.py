@@ -65,10 +65,10 @@ def test_the_served_method_stops_early_with_its_share_of_alpha(audit, cli, world
 
 
 def test_planted_items_count_as_votes_lost(audit):
-    planted = radii(audit("--k 5 --sigma 0.4 --planted 2"), method="served")
-    first_only = radii(audit("--k 1 --sigma 0.4", out="first"), method="served")  # the same places, and the same p*
+    planted = radii(audit("--k 5 --sigma 0.2 --planted 2"), method="served")
+    first_only = radii(audit("--k 1 --sigma 0.2", out="first"), method="served")  # the same places, and the same p*
     assert planted == first_only
-    assert 0 < sum(planted) < sum(radii(audit("--k 5 --sigma 0.4", out="none"), method="served"))
+    assert 0 < sum(planted) < sum(radii(audit("--k 5 --sigma 0.2", out="none"), method="served"))
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_a_method_is_one_record_and_one_line(audit, cli, world, monkeypatch):
         return Bound(whole.rho / 2, whole.margin, whole.margin_lower, whole.retrieved)
 
     monkeypatch.setitem(METHODS, "timid", Method("timid", MAJORITY, "ranks", half_of_vote, "Claims half as much."))
-    content = audit("--k 1 --attack pgd --attack-steps 2")
+    content = audit("--k 1 --sigma 0.1 --attack pgd --attack-steps 2")
     assert radii(content, method="timid") == pytest.approx([radius / 2 for radius in radii(content, method="vote")])
     assert "Claims half as much." in (world.root / "run" / "report.html").read_text()
     monkeypatch.delitem(METHODS, "timid")  # the stored run alone says what it has
