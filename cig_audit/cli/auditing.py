@@ -9,6 +9,7 @@ import typer
 
 from cig_audit.cli.exits import BROKEN, resumable
 from cig_audit.cli.flags import with_flags
+from cig_audit.config.hardening import HardenSettings
 from cig_audit.config.plans import Plan, demo_plan, run_plan
 from cig_audit.config.reading import given
 from cig_audit.config.settings import Settings
@@ -30,7 +31,8 @@ _DEMO_FLAGS = (
 def demo(**flags: Any) -> None:
     """Audit the small model that ships with cig-audit, offline.
 
-    With no --composer, it audits CIG end to end beside the sum composer. The run goes to runs/demo.
+    With no --composer, it audits CIG end to end beside the sum composer. Then it trains a student, and audits CIG's
+    base, the inversion composer, with it. The run goes to runs/demo.
     """
     _carry_out(demo_plan(flags))
 
@@ -85,6 +87,8 @@ def _carry_out(plan: Plan, config: Path | None = None, flags: tuple[str, ...] | 
     folders = [each.machine.out for each in plan.runs if each.machine.out and not each.machine.dry_run]
     with resumable(), refusals_kept(config, folders):
         for settings in plan.runs:
+            if plan.hardening and settings is plan.runs[-1]:
+                _harden_before(settings, plan.hardening)
             if several and settings.machine.out:
                 say(f"Run {settings.machine.out.name}")
             if settings.machine.dry_run:
@@ -99,6 +103,17 @@ def _carry_out(plan: Plan, config: Path | None = None, flags: tuple[str, ...] | 
             if several:
                 write_report(runs, plan.folder / REPORT, plan.folder / EXPORTS if plan.runs[0].machine.export else None)
             _finish(runs, (plan.folder if several else plan.runs[0].machine.out or plan.folder) / REPORT)
+
+
+def _harden_before(audit: Settings, hardening: HardenSettings) -> None:
+    """The demo's references are gallery items, so those that `audit` asks about are kept from the student."""
+    from cig_audit.execute.harden import harden
+    from cig_audit.prepare.inputs import read_inputs
+
+    say("Train a student")
+    inputs = read_inputs(audit.data)
+    references = {inputs.task.queries[position].reference for position in inputs.order}
+    say(harden(hardening, time.monotonic(), references).summary)
 
 
 def _finish(runs: Sequence[Run], page: Path) -> None:

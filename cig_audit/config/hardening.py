@@ -33,6 +33,9 @@ class StudentSettings(Options):
     sigma: float | None = option(
         None, _PANEL, "The noise on the [0, 1] scale. Default: the side over 200, which suits one step.", gt=0, le=4
     )
+    augmentation: float = option(
+        1.0, _PANEL, "How much to vary framing, light and clutter. Lower it for uniform uploads.", ge=0, le=2
+    )
     minutes: float | None = option(
         None, _PANEL, f"The time for everything, the teacher's work included. Default: {DEFAULT_MINUTES:g}.", gt=0
     )

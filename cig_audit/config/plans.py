@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cig_audit.config.hardening import HardenSettings, harden_settings
 from cig_audit.config.reading import combine, given, read_toml
 from cig_audit.config.settings import Settings
 from cig_core.demo import FILES
@@ -14,6 +15,11 @@ from cig_core.errors import InputError
 _DEMO = {"model": "demo", "gallery": FILES / "gallery", "queries": FILES / "queries.csv", "subset": 40}
 _DEMO |= {"attack_queries": 16, "attack_steps": 10, "attack_draws": 4}  # lighter attacks than a real audit's
 _DEMO_CIG = {"subset": 12, "n": 1000, "k": 5, "attack_queries": 3}
+_DEMO_SIGMA = 0.4
+_DEMO_STUDENT = {"student": "tiny", "student_precision": "float32", "steps": 400, "sigma": _DEMO_SIGMA}
+_DEMO_STUDENT |= {"augmentation": 0.15}  # the demo's pictures are all framed and lit alike
+_DEMO_HARDENED = {"composer": "inversion", "sigma": (_DEMO_SIGMA,), "resize": "linear", "offset": ("none",)}
+_DEMO_HARDENED |= {"deployed": "served"}
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,7 @@ class Plan:
     runs: list[Settings]
     folder: Path | None  # of the report
     names: list[str] | None = None
+    hardening: HardenSettings | None = None  # makes the student that the last run needs
 
 
 def run_plan(config: Path | None, flags: Mapping[str, Any]) -> Plan:
@@ -51,7 +58,13 @@ def demo_plan(flags: Mapping[str, Any]) -> Plan:
     assert out is not None
     if "composer" in chosen:
         return Plan([first], out)
-    return Plan([first, first.changed(composer="sum", out=out / "sum")], out, ["cig", "sum"])
+    runs = [first, first.changed(composer="sum", out=out / "sum")]
+    if first.machine.dry_run:  # there is no student yet to make a forecast with
+        return Plan(runs, out, ["cig", "sum"])
+    teacher = {"model": "demo", "gallery": _DEMO["gallery"], "precision": "float32", "device": first.retriever.device}
+    hardening = harden_settings(None, teacher | _DEMO_STUDENT | {"out": out / "student"})
+    hardened = first.changed(**_DEMO_HARDENED, hardened=out / "student", out=out / "hardened")
+    return Plan([*runs, hardened], out, ["cig", "sum", "hardened"], hardening)
 
 
 def _run_settings(config: Path | None, flags: Mapping[str, Any], variant: Mapping[str, Any] | None = None) -> Settings:

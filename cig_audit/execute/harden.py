@@ -3,7 +3,7 @@
 import hashlib
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import inf
@@ -25,7 +25,7 @@ from cig_core.data.pictures import Picture
 from cig_core.digests import digest
 from cig_core.embeddings import Cache
 from cig_core.errors import InputError, QueryError
-from cig_core.loading import choose_device, load_model
+from cig_core.loading import Parts, load_model
 from cig_core.models.hardened import teacher_of
 from cig_core.models.kernels import cpu_has_bf16
 from cig_core.models.student_networks import ARCHITECTURES, StudentNetwork
@@ -58,6 +58,7 @@ class _Recipe:
     seconds: float | None  # one of these two is given
     steps: int | None
     seed: int
+    augmentation: float
 
     @classmethod
     def of(cls, wanted: StudentSettings, device: torch.device) -> "_Recipe":
@@ -65,17 +66,17 @@ class _Recipe:
         sigma = wanted.sigma or size / _PIXELS_PER_SIGMA
         precision = wanted.student_precision or _fastest_precision(device)
         seconds = None if wanted.steps else 60 * (wanted.minutes or DEFAULT_MINUTES)
-        return cls(wanted.student, size, sigma, precision, seconds, wanted.steps, wanted.seed)
+        return cls(wanted.student, size, sigma, precision, seconds, wanted.steps, wanted.seed, wanted.augmentation)
 
     def noise(self, purpose: str, images: Tensor, share: float, draw: int) -> Tensor:
         front = NoisyFront(share * self.sigma, self.seed, Batches(len(images)))
         return front.one_copy_each(images, Stream.of(self.seed, purpose, draw))
 
 
-def harden(settings: HardenSettings, started: float) -> Card:
-    """--minutes count from `started`, a reading of time.monotonic."""
+def harden(settings: HardenSettings, started: float, withheld: Collection[Picture] = ()) -> Card:
+    """--minutes count from `started`, a reading of time.monotonic. The student never sees the pictures `withheld`."""
     wanted = settings.hardening
-    device = choose_device(settings.retriever.device)
+    device = Parts(settings.retriever).device
     recipe, spec = _Recipe.of(wanted, device), _teacher_spec(settings.retriever, device)
     pictures = StudentPictures(read_gallery(settings.data), wanted.images, recipe.size, recipe.seed)
     with seeded(Stream.of("load")):  # as an audit loads it, so that random weights are the same ones
@@ -100,7 +101,7 @@ def harden(settings: HardenSettings, started: float) -> Card:
                 read, examples = _examples(maker, pictures.order, started + _TEACHERS_SHARE * (recipe.seconds or inf))
         except QueryError as error:
             raise InputError(f"the teacher could not embed the pictures: {error}") from error
-        split = pictures.split(examples)
+        split = pictures.split(examples, withheld)
         _warn(split, read, pictures.available)
         checkpoint = checkpoint or Checkpoint(folder.recipe, read, split.digest(), _training_seconds(recipe, started))
         if checkpoint.pictures_digest != split.digest():
@@ -113,6 +114,7 @@ def harden(settings: HardenSettings, started: float) -> Card:
             size=recipe.size,
             sigma=recipe.sigma,
             dimension=len(network.centre),
+            codes=0 if network.codes is None else len(network.codes),
             teacher=teacher.fingerprint,
             teacher_name=re.split(r"[/\\]", spec.retriever or spec.model)[-1],
             weights_sha256=hashlib.sha256(weights).hexdigest(),
@@ -182,7 +184,9 @@ def _train(
     with seeded(Stream.of(recipe.seed, "student")):
         network = StudentNetwork(recipe.architecture, split.gallery.shape[1], pretrained=start.trainer is None)
     noise, dtype = partial(recipe.noise, "training"), DTYPES[recipe.precision]
-    trainer = StudentTrainer(network.to(device), split.training, split.gallery.to(device), noise, dtype, recipe.seed)
+    trainer = StudentTrainer(
+        network.to(device), split.training, split.gallery.to(device), noise, dtype, recipe.seed, recipe.augmentation
+    )
     if start.trainer:
         trainer.restore(start.trainer)
         say(f"Resuming after step {trainer.steps:,}, with {start.share:.0%} of the training done.")

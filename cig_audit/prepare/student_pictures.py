@@ -1,6 +1,6 @@
 """Chooses the pictures that a student learns from, and those that it is judged on."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from cig_audit.prepare.inputs import GallerySource
 from cig_core.data.gallery import scan
+from cig_core.data.pictures import Picture
 from cig_core.digests import digest
 from cig_core.errors import InputError
 from cig_core.training.student_examples import Example
@@ -54,16 +55,18 @@ class StudentPictures:
     def names_digest(self) -> str:
         return digest([picture.path.name for picture in self.order])
 
-    def split(self, examples: Sequence[Example]) -> Split:
-        """Pictures are held out of those that are not the gallery's, if there are such. Copies count once."""
+    def split(self, examples: Sequence[Example], withheld: Collection[Picture]) -> Split:
+        """Holds out `withheld`, and a share of the pictures outside the gallery if there are any. Copies count once."""
         gallery = _distinct([each for each in examples if each.picture in self.in_gallery])
         distinct = _distinct([*gallery, *examples])
         if len(distinct) < _FEWEST:
             raise InputError(f"a student needs {_FEWEST} different pictures at the very least; give more with --images")
         others = distinct[len(gallery) :]
         candidates = others or gallery
-        held_out = candidates[-min(_MOST_HELD_OUT, max(1, round(_HELD_OUT_SHARE * len(candidates)))) :]
-        training = distinct[: -len(held_out)]
+        at_random = candidates[-min(_MOST_HELD_OUT, max(1, round(_HELD_OUT_SHARE * len(candidates)))) :]
+        unseen = {each.hash for each in at_random} | {each.hash for each in examples if each.picture in withheld}
+        held_out = [each for each in distinct if each.hash in unseen]
+        training = [each for each in distinct if each.hash not in unseen]
         if torch.stack([each.feature for each in training]).std(dim=0).max() == 0:
             raise InputError("the retriever gives every picture the same embedding, so there is nothing to learn")
         shuffled = [training[row] for row in np.random.default_rng(self.seed).permutation(len(training))]

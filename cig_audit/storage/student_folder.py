@@ -1,6 +1,5 @@
 """The folder that `harden` writes: a checkpoint while it works, and the student once it has finished."""
 
-import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -45,7 +44,7 @@ class StudentFolder:
             return None
         try:
             checkpoint = Checkpoint(**torch.load(file, "cpu", weights_only=True))
-        except (OSError, RuntimeError, EOFError, TypeError, pickle.UnpicklingError) as error:
+        except Exception as error:  # unpickling raises many types for a damaged file
             raise InputError(f"{file} is damaged, or not a student's; delete it, or choose another --out") from error
         if checkpoint.recipe != self.recipe:
             raise self.another_recipe()

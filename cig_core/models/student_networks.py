@@ -13,6 +13,9 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from cig_core.errors import InputError
 
 _GREY, _CONTRAST = 0.45, 0.25  # about the mean and the standard deviation of photographs
+_CODE_SHARPNESS = 6.0  # an inverse temperature. It is low, since noise would flip a sharp choice between two codes
+_CODE_WEIGHT = 0.5  # beside 1 for the network's own estimate
+_DEPARTURE = 0.85  # an answer's distance from the centre, over the teacher's usual one
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ def _tiny(_: bool) -> nn.Sequential:
 
 
 ARCHITECTURES = {
-    "resnet18": Architecture(_resnet18, width=768, size=64, adam_rate=1.5e-3, muon_rate=0.03),
+    "resnet18": Architecture(_resnet18, width=768, size=64, adam_rate=1e-3, muon_rate=0.018),
     "tiny": Architecture(_tiny, width=128, size=32, adam_rate=1e-2, muon_rate=0.1),
 }
 
@@ -63,8 +66,9 @@ class StudentNetwork(nn.Module):
     centre: Tensor  # (d,): the mean of the teacher's unit features
     spread: Tensor  # their mean distance from it
     length: Tensor  # the features' mean length
+    codes: Tensor | None  # (codes, d): typical departures from the centre, which steady the answer
 
-    def __init__(self, architecture: str, dimension: int, pretrained: bool = False) -> None:
+    def __init__(self, architecture: str, dimension: int, pretrained: bool = False, codes: int = 0) -> None:
         super().__init__()
         self.architecture, kind = architecture, ARCHITECTURES[architecture]
         self.body = kind.body(pretrained).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -72,6 +76,7 @@ class StudentNetwork(nn.Module):
         self.register_buffer("centre", torch.zeros(dimension))
         self.register_buffer("spread", torch.ones(()))
         self.register_buffer("length", torch.ones(()))
+        self.register_buffer("codes", torch.zeros(codes, dimension) if codes else None)
 
     def estimate(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The departure (B, d), in units of `spread`, and the logarithm (B,) of the length over the usual one."""
@@ -86,7 +91,17 @@ class StudentNetwork(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         departures, log_length = self.estimate(images)
-        return self.direction(departures) * self.length * log_length.exp()[:, None]
+        return self._steadied(self.direction(departures)) * self.length * log_length.exp()[:, None]
+
+    def _steadied(self, directions: Tensor) -> Tensor:
+        """Turns each departure towards the codes that it resembles, so that noisy copies agree more often. It also
+        gets a fixed length: an unsure estimate shrinks to the centre, where the text would outweigh the picture."""
+        if self.codes is None:
+            return directions
+        own = F.normalize(directions - self.centre, dim=1)
+        shares = (_CODE_SHARPNESS * own @ F.normalize(self.codes, dim=1).T).softmax(dim=1)
+        typical = F.normalize(shares @ self.codes, dim=1)
+        return self.direction(_DEPARTURE * F.normalize(own + _CODE_WEIGHT * typical, dim=1))
 
     def freeze(self, dtype: torch.dtype) -> "StudentNetwork":
         """Ends training. Each batch norm is folded into the convolution before it, and the body takes `dtype`."""

@@ -31,6 +31,7 @@ class Card(BaseModel):
     size: int = Field(gt=0, le=4096)
     sigma: float = Field(gt=0)
     dimension: int = Field(gt=0)
+    codes: int = Field(default=0, ge=0, le=65536)  # 0: the network's estimate is the answer as it stands
     teacher: str  # its fingerprint
     teacher_name: str
     weights_sha256: str
@@ -75,8 +76,8 @@ def load_student(folder: Path, device: torch.device) -> Student:
         raise InputError(f"{path} is damaged, or belongs to another {CARD}; copy the student's folder again")
     try:
         with torch.random.fork_rng(devices=[]):
-            network = StudentNetwork(card.architecture, card.dimension).freeze(DTYPES[card.precision])
-        network.load_state_dict(safetensors.torch.load(weights))
+            network = StudentNetwork(card.architecture, card.dimension, codes=card.codes)
+        network.freeze(DTYPES[card.precision]).load_state_dict(safetensors.torch.load(weights))
     except (RuntimeError, safetensors.SafetensorError) as error:
         raise InputError(f"{path} does not hold the network that {CARD} describes: {str(error)[:300]}") from error
     return Student(card, network.to(device))

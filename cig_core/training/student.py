@@ -20,6 +20,8 @@ _BATCH = 32  # pictures, each under two noises
 _WARM_UP = 0.05  # shares of the whole training
 _NOISE_RISES_UNTIL = 0.3
 _FIRST_NOISE = 0.3  # a share of σ
+_VIEWS_FADE_FROM = 0.7
+_LAST_VIEW_STRENGTH = 0.4
 _HEAD_RATE = 3e-3
 _WEIGHT_DECAY = 0.05
 
@@ -35,9 +37,10 @@ class StudentTrainer:
         noise: Noise,
         dtype: torch.dtype,
         seed: int,
+        augmentation: float,
     ) -> None:
         self.network, self.examples, self.noise, self.dtype, self.seed = network.train(), examples, noise, dtype, seed
-        self.device, self.steps = gallery.device, 0
+        self.device, self.steps, self.augmentation = gallery.device, 0, augmentation
         self.features = torch.stack([example.feature for example in examples]).to(self.device)
         self.loss = StudentLoss(network, self.features, gallery)
         self.optimizers = _optimizers(network, dtype)
@@ -49,7 +52,8 @@ class StudentTrainer:
         rows = self._next_rows()
         pixels = torch.stack([self.examples[row].pixels for row in rows]).to(self.device)
         noise_share = min(1.0, _FIRST_NOISE + (1 - _FIRST_NOISE) * share / _NOISE_RISES_UNTIL)
-        noisy = self.noise(views(pixels, pixels.shape[-1] // 2, rng).repeat(2, 1, 1, 1), noise_share, self.steps)
+        seen = views(pixels, pixels.shape[-1] // 2, self.augmentation * _view_strength(share), rng)
+        noisy = self.noise(seen.repeat(2, 1, 1, 1), noise_share, self.steps)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
             loss = self.loss(noisy, self.features[rows].repeat(2, 1), min(1.0, 2 * share))
         if not loss.isfinite():
@@ -81,6 +85,11 @@ class StudentTrainer:
         epochs = range(first_epoch, first_epoch + (start + _BATCH - 1) // count + 1)
         order = np.concatenate([np.random.default_rng([self.seed, epoch, 1]).permutation(count) for epoch in epochs])
         return order[start : start + _BATCH].tolist()
+
+
+def _view_strength(share: float) -> float:
+    """The views grow milder at the end, so that the student finishes on pictures like those that it will be given."""
+    return float(np.interp(share, (_VIEWS_FADE_FROM, 1), (1, _LAST_VIEW_STRENGTH)))
 
 
 def _optimizers(network: StudentNetwork, dtype: torch.dtype) -> list[torch.optim.Optimizer]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from cig_core.models.student_networks import StudentNetwork
 
 _CODES = 256
+_FEWEST_FOR_EACH_CODE = 4  # pictures, on average
 _CLUSTERING_ROUNDS = 15
 _CODE_SHARPNESS = 20.0  # inverse temperatures
 _GALLERY_SHARPNESS = 50.0
@@ -27,7 +28,10 @@ class StudentLoss:
         network.centre.copy_(units.mean(dim=0))
         network.spread.copy_((units - network.centre).norm(dim=1).mean())
         network.length.copy_(features.norm(dim=1).mean())
-        self.codes = F.normalize(cluster_means(units, _CODES) - network.centre, dim=1)
+        codes = cluster_means(units, _CODES) - network.centre
+        self.codes = F.normalize(codes, dim=1)
+        # A code that stands for one picture is not typical of anything, and would only pull answers astray.
+        network.codes = codes if len(units) >= _FEWEST_FOR_EACH_CODE * _CODES else None
 
     def __call__(self, noisy: Tensor, features: Tensor, consistency_share: float) -> Tensor:
         """The second half of `noisy` shows the same views as the first, under other noise."""

@@ -42,6 +42,10 @@ def with_text():
     return WithText()
 
 
+def text_inside():
+    return _with(lambda self, images, text: self.embed_gallery(images) + self.text_vector(text), WithText)()
+
+
 def hidden_weights():
     """Its weights are in a closure, where no hash can see them."""
     inner = Linear(int(os.environ["TOY_SEED"]))

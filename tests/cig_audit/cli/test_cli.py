@@ -115,5 +115,8 @@ def test_the_demo_runs_offline_from_a_built_wheel(tmp_path):
     assert cig["settings"]["gallery"].startswith(str(site))
     assert (cig["settings"]["composer"], beside["settings"]["composer"]) == ("cig", "sum")
     assert not any(row["conditional"] for row in cig["certificates"])
+    hardened = results(tmp_path / "runs" / "demo" / "hardened")
+    assert hardened["settings"]["hardened"].endswith("student")
+    assert [query["trained_on"] for query in hardened["queries"]] == [False, False]
     page = (tmp_path / "runs" / "demo" / "report.html").read_text(encoding="utf-8")
     assert ('"pseudo":"pseudo/' in page, "The runs side by side" in page) == (True, True)

@@ -16,6 +16,7 @@ from cig_audit.prepare.inputs import read_inputs
 from cig_core.demo import FILES
 from cig_core.factories import make
 from tests.support import ramps
+from tests.support.students import untrained_student_of
 from tests.support.world import TOYS, radii, results
 
 
@@ -55,12 +56,13 @@ def test_a_worker_with_other_weights_is_refused(cli, world):
     assert (ran.code, "other weights" in ran.err, "Traceback" in ran.err + ran.out) == (2, True, False)
 
 
-def test_a_cluster_given_by_address_gets_the_local_weights(cli, tmp_path):
+def test_a_cluster_given_by_address_gets_the_local_weights_and_the_student(cli, tmp_path):
     from ray.cluster_utils import Cluster
 
     shutil.copytree(FILES / "clip", tmp_path / "clip")
     flags = ["--model", tmp_path / "clip", "--gallery", FILES / "gallery", "--queries", FILES / "queries.csv"]
-    flags += "--subset 2 --n 100 --attack none".split()
+    student = untrained_student_of(tmp_path / "student", model=str(tmp_path / "clip"))
+    flags += ["--hardened", student, *"--subset 2 --n 100 --k 100 --attack none".split()]
     with kept_on_this_machine():
         # Not 127.0.0.1, which a connecting driver would replace by the address of the network card.
         cluster = Cluster(
@@ -73,6 +75,7 @@ def test_a_cluster_given_by_address_gets_the_local_weights(cli, tmp_path):
         cluster.shutdown()
     assert ran.code == 0, ran.err
     assert cli("run", flags, "--out", tmp_path / "alone").code == 0
+    assert max(radii(results(tmp_path / "alone"))) > 0
     assert radii(results(tmp_path / "spread")) == pytest.approx(radii(results(tmp_path / "alone")), abs=1e-5)
 
 

@@ -1,0 +1,58 @@
+"""`cig-audit run --hardened`."""
+
+import shutil
+
+import pytest
+from PIL import Image
+
+from cig_core.demo import FILES
+from tests.support.students import untrained_student_of
+from tests.support.world import TOYS, final, results, select
+
+
+@pytest.fixture(scope="module")
+def demo_student(tmp_path_factory):
+    return untrained_student_of(tmp_path_factory.mktemp("student"), model="demo")
+
+
+@pytest.mark.parametrize("composer", ["image", "sum", "inversion", "cig"])
+def test_each_composer_is_certified_in_steps_beside_its_plain_retriever(cli, tmp_path, demo_student, composer):
+    (gallery := tmp_path / "gallery").mkdir()
+    for name in ("boot-red-plain", "boot-blue-plain", "bag-red-plain", "tee-green-ribbed"):
+        shutil.copy(FILES / "gallery" / f"{name}.png", gallery)
+    (tmp_path / "queries.csv").write_text("id,reference,text,target\nq,boot-blue-plain,is red,boot-red-plain\n")
+    data = ["--model", "demo", "--composer", composer, "--gallery", gallery, "--queries", tmp_path / "queries.csv"]
+    small = "--n 10 --k 2 --serve-samples 2 --serve-votes 1 --beta 0.7 --attack none"
+    ran = cli("run", data, small, "--hardened", demo_student, "--out", tmp_path / "run")
+    assert ran.code == 0, ran.err
+    content = results(tmp_path / "run")
+    (served,) = final(content, method="served")
+    assert not served["conditional"]
+    assert served["upload_steps"] == pytest.approx(255 * served["radius"] / (3 * 16 * 16) ** 0.5, abs=1e-3)
+    assert len(select(content["rankings"], retriever="plain")) == 1
+
+
+def test_a_query_that_the_student_learnt_from_is_flagged_under_any_name(cli, world):
+    (photos := world.root / "photos").mkdir()
+    for i in (0, 5, 6, 7):
+        Image.open(world.root / f"ref-{i}.png").save(photos / f"{i}.bmp")
+    teacher = ["--retriever", f"{TOYS}:linear", "--gallery", world.gallery, "--images", photos]
+    ran = cli("harden", teacher, "--student tiny --student-size 8 --steps 1 --out", world.root / "student")
+    assert ran.code == 0, ran.err
+    world.ask(*(f"q{i},ref-{i}.png,text,item-{i:02}" for i in range(8)))
+    ran = cli("run", world.flags(), "--n 30 --hardened", world.root / "student")
+    assert ran.code == 0, ran.err
+    flagged = {query["id"] for query in world.results()["queries"] if query["trained_on"]}
+    assert len(flagged) == 3  # the fourth was held out
+    assert flagged < {"q0", "q5", "q6", "q7"}
+    assert "trained on the pictures of 3 queries" in (world.root / "run" / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("", "another teacher"), ("--sigma 0.5", "trained for σ = 0.1"), ("--resize stock", "leave out --resize")],
+)
+def test_a_student_is_not_put_to_another_use(cli, world, demo_student, flags, message):
+    ran = cli("run", world.flags(), "--hardened", demo_student, flags)
+    assert ran.code == 2
+    assert message in ran.err
