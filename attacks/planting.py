@@ -15,7 +15,7 @@ from attacks.victims import Intake
 from certify.sampling.noise import Stream
 from cig_core.retriever import unit
 
-_BUDGET = 16 / 255  # any content is allowed; this much is plenty, and leaves a picture that passes for a photo
+_BUDGETS = (2, 4, 8, 16)  # in steps. Any content is allowed, but this is plenty, and still passes for a photo
 _LEAD = 0.1  # in cosine, over the best item of the gallery: enough to stay ahead under noise
 _SHARPNESS = 50
 
@@ -51,7 +51,12 @@ class Planter:
             soft = torch.nn.functional.softplus(behind, _SHARPNESS).mean(dim=1)
             return torch.where((behind < 0).all(dim=1), -soft, soft)
 
-        descent = Descent(Autograd(loss), canvas.origin, "linf", steps, stream)
-        next(descent.proposals(_BUDGET, canvas.origin))
-        assert descent.lowest_point is not None
-        return replace(self.planted(as_png(canvas.painted(descent.lowest_point))), blind=descent.blind)
+        descent = Descent(Autograd(loss), canvas.origin, "linf", max(2, steps // len(_BUDGETS)), stream)
+        point = canvas.origin
+        for budget in _BUDGETS:
+            proposed = next(descent.proposals(budget / 255, point))
+            assert descent.lowest_point is not None
+            point = descent.lowest_point
+            if proposed is point:  # it stopped early, with every query reached
+                break
+        return replace(self.planted(as_png(canvas.painted(point))), blind=descent.blind)

@@ -69,11 +69,18 @@ class Descent:
     lead: float = 0.0  # an exact descent goes on until the loss is this far below zero, if it can
     blind: bool = False  # some gradient was zero or NaN, so a failure says nothing about the retriever
     moves_loss: bool = False  # some descent lowered the loss by a good share
-    lowest_point: Tensor | None = None  # of the last exact descent
+    lowest_point: Tensor | None = None  # of the last descent; of a noisy one, where it ended
+    _last_budget: float = inf
     _clock: int = 0  # numbers the steps of all descents, so that each has noise of its own
 
     def proposals(self, budget: float, start: Tensor | None = None) -> Iterator[Tensor]:
-        """Each point on the way that seems to win, and then the last. The caller stops at the first that does."""
+        """Each point on the way that seems to win, and then the last. The caller stops at the first that does.
+
+        A larger budget goes on from where the last got to. Steps as long as a large budget do little better than noise.
+        """
+        if start is None and budget > self._last_budget:
+            start = self.lowest_point
+        self._last_budget = budget
         first_step = _FIRST_STEP if start is None else _FIRST_STEP_FROM_A_START
         schedule = Schedule(first_step * budget, checkpoints(self.steps))
         point = self._inside(self.origin if start is None else start, budget)
@@ -110,6 +117,7 @@ class Descent:
                 yield point
             average = _NOISY_MEMORY * average + steepest(gradient, "l2")
             point = self._inside(point - schedule.length * steepest(average, self.norm), budget)
+            self.lowest_point = point
         self._note_progress(schedule.losses)
         yield point
 

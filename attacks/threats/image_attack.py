@@ -268,7 +268,8 @@ def image_attack_cost(options: AttackOptions, victim: VictimProfile, failures: f
     """Of a search in which so many budgets fail and so many win. A descent that wins ends early."""
     noisy = victim.name != "plain"
     copies, total = options.draws if noisy else 1, Cost()
-    steps = options.steps * (failures + wins * (0.8 if noisy else 0.3))
+    until_won = min(options.steps, 3 + options.steps * (0.5 if noisy else 0.1))
+    steps = failures * options.steps + wins * until_won
     for access in accesses_for(options, victim.has_scores, victim.differentiable):
         total += verdicts_cost(options, victim, failures, wins)
         if access == "ranks":

@@ -19,7 +19,7 @@ from cig_core.retriever import unit
 
 MADE_FOR = slice(0, 32, 2)  # of the run's order. The others are held out, in any sample of it
 
-_LONGER = 3  # than the attack on one query
+_LONGER = 8  # than the attack on one query
 
 
 @torch.no_grad()

@@ -125,3 +125,15 @@ def test_a_zero_or_nan_gradient_is_reported(broken):
     tried.wins_within(0.1)
     assert tried.proposer.blind
     assert tried.last.image.isfinite().all()
+
+
+def test_a_larger_budget_goes_on_from_where_the_last_got_to():
+    seen = []
+
+    def watched(images, step):
+        seen.append(distance(images[0].detach(), GREY, "l2"))
+        return LOSS(images, step)
+
+    tried = search(Descent(Autograd(watched), GREY, "l2", 3, STREAM))
+    assert [tried.wins_within(share * L2) for share in (0.25, 0.5, 0.1)] == [False] * 3
+    assert seen[::3] == pytest.approx([0, 0.25 * L2, 0], rel=1e-4)
