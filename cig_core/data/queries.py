@@ -54,7 +54,8 @@ def read_queries(path: Path, gallery: Gallery, keep_reference: bool = False, enc
         if hint := did_you_mean(_key(heading), _NAMES.keys() - fields):
             table.problems.append(f'{path.name}: unknown column "{heading}"{hint}')
     if unknown:
-        table.notices.append(f"{path.name}: ignored the columns {', '.join(unknown)}.")
+        columns = "column" if len(unknown) == 1 else "columns"
+        table.notices.append(f"{path.name}: ignored the {columns} {', '.join(unknown)}.")
     if "target" not in fields:
         table.notices.append(f'{path.name} has no "target" column, so the audit is of the top result\'s stability.')
 
