@@ -2,12 +2,13 @@ import json
 import os
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import typer
 from hypothesis import settings
 
 from certify.methods import METHODS
@@ -30,6 +31,13 @@ def _own_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _commands_built_once():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(typer.main, "get_command", cache(typer.main.get_command))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _empty_cache(tmp_path_factory, monkeypatch):
     """Embeddings that another test left, from batches of other sizes, would differ in their last bits."""
@@ -38,7 +46,7 @@ def _empty_cache(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _on_the_cpu_unless_asked(request, monkeypatch):
-    if HAS_GPU and "gpu" not in request.fixturenames:
+    if HAS_GPU and "with_gpu" not in request.fixturenames:
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # for the processes that it starts
 
@@ -61,8 +69,14 @@ def rng():
 
 
 @pytest.fixture
-def gpu():
-    with nullcontext() if HAS_GPU else pretend_gpu():
+def with_gpu():
+    """A context in which there is a GPU. The stand-in is slow, so what needs none stays outside."""
+    return nullcontext if HAS_GPU else pretend_gpu
+
+
+@pytest.fixture
+def gpu(with_gpu):
+    with with_gpu():
         yield
 
 

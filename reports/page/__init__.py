@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from reports import records
 from reports.page import files
@@ -26,7 +27,20 @@ class Chapter:
 
 
 def render(runs: Sequence[Run], folder: Path | None = None) -> str:
-    """`folder` is where the page will lie. WinEvidence that is not inside the page is linked from there."""
+    """`folder` is where the page will lie. Evidence that is not inside the page is linked from there."""
+    chapters = _chapters(runs, folder)
+    views = [chapter.part.view for chapter in chapters]
+    compared = len(runs) > 1 and bool(views)
+    return _template().render(
+        runs=runs,
+        chapters=chapters,
+        comparison_table=tables.comparison(views) if compared else None,
+        comparison_chart=figures.comparison(views) if compared else None,
+    )
+
+
+@cache
+def _template() -> Template:
     environment = Environment(
         loader=PackageLoader("reports.page"),
         autoescape=True,
@@ -39,15 +53,7 @@ def render(runs: Sequence[Run], folder: Path | None = None) -> str:
     modules = (cautions, files, findings, limits, provenance, records, summary, wording)
     environment.globals |= {module.__name__.rpartition(".")[2]: module for module in modules}
     environment.globals["QueryData"] = QueryData
-    chapters = _chapters(runs, folder)
-    views = [chapter.part.view for chapter in chapters]
-    compared = len(runs) > 1 and bool(views)
-    return environment.get_template("report.html").render(
-        runs=runs,
-        chapters=chapters,
-        comparison_table=tables.comparison(views) if compared else None,
-        comparison_chart=figures.comparison(views) if compared else None,
-    )
+    return environment.get_template("report.html")
 
 
 def _chapters(runs: Sequence[Run], folder: Path | None) -> list[Chapter]:

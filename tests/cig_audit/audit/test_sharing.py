@@ -29,7 +29,7 @@ def run(cli, tmp_path, monkeypatch):
         queries.write_text("\n".join(["id,reference,text,target", *(f"{name},{ASKED[name]}" for name in names)]))
         seen.clear()
         data = ["--gallery", FILES / "gallery", "--queries", queries, "--out", out]
-        ran = cli("run --model demo --attack none --n 300", data, *flags)
+        ran = cli("run --model demo --attack none --n 130", data, *flags)
         assert ran.code == 0, ran.err
         return results(out), sum(seen)
 
@@ -53,8 +53,8 @@ def test_results_are_those_of_each_query_alone(run, flags):
 
 
 def test_the_tower_runs_once_for_one_reference(run):
-    (_, shared), (_, apart) = (run([first, "either"], "--composer inversion --n 4000") for first in ("red", "other"))
-    assert 4000 < shared < 8000 < apart
+    (_, shared), (_, apart) = (run([first, "either"], "--composer inversion --n 2000") for first in ("red", "other"))
+    assert 2000 < shared < 4000 < apart
 
 
 def test_the_oldest_samples_go_when_the_store_is_full():

@@ -10,7 +10,9 @@ from tests.support.pretend_gpu import pretend_gpu
 from tests.support.world import TOYS, radii, results, select
 
 DEMO = ["--model", "demo", "--gallery", FILES / "gallery", "--queries", FILES / "queries.csv"]
-LIGHT = "--subset 2 --n 200 --k 5 --attack-queries 1 --attack-steps 2 --attack-draws 2 --offset-steps 2"
+LIGHT = (
+    "--subset 2 --n 200 --k 5 --attack-queries 1 --attack-steps 2 --attack-draws 2 --attack-samples 64 --offset-steps 2"
+)
 
 
 def test_the_stand_in_refuses_what_cuda_refuses():
@@ -38,9 +40,10 @@ def test_the_stand_in_refuses_what_cuda_refuses():
         "--composer cig-frozen --fusion image --base sum",
     ],
 )
-def test_audits_of_the_demo_model(cli, tmp_path, gpu, flags):
+def test_audits_of_the_demo_model(cli, tmp_path, with_gpu, flags):
     """The plain retriever ranks as on the CPU. The devices draw other noise, so radii agree within sampling error."""
-    ran = cli("run --device cuda", DEMO, LIGHT, flags, "--out", tmp_path / "cuda")
+    with with_gpu():
+        ran = cli("run --device cuda", DEMO, LIGHT, flags, "--out", tmp_path / "cuda")
     assert ran.code == 0, ran.err
     unattacked = flags.replace("--promote bag-red-plain", "")
     assert cli("run --device cpu", DEMO, LIGHT, unattacked, "--attack none --out", tmp_path / "cpu").code == 0
@@ -53,15 +56,15 @@ def test_audits_of_the_demo_model(cli, tmp_path, gpu, flags):
 
 
 @pytest.mark.parametrize("retriever", ["movable", "with_text", "black_box", "ranker"])
-def test_plugins_get_the_radii_of_the_cpu_within_sampling_error(audit, world, monkeypatch, gpu, retriever):
+def test_plugins_get_the_radii_of_the_cpu_within_sampling_error(audit, world, monkeypatch, with_gpu, retriever):
     """Only the first can take images that lie on a GPU."""
     monkeypatch.setenv("TOY_GALLERY", str(world.gallery))
     world.ask("a,ref-0.png,x,item-00", "b,ref-0.png,y,item-00|item-01", "c,ref-2.png,z,")
-    flags = "--n 2000 --k 1 --attack minimal --attack-queries 1 --attack-steps 1 --attack-draws 1 --denoiser"
-    there, here = (
-        radii(audit(flags, [f"{TOYS}:halving_denoiser"], "--device", device, retriever=retriever, out=device))
-        for device in ("cuda", "cpu")
-    )
+    flags = ("--n 2000 --k 1 --denoiser", [f"{TOYS}:halving_denoiser"])
+    attacks = "--attack minimal --attack-queries 1 --attack-steps 1 --attack-draws 1 --attack-requests 60"
+    here = radii(audit(*flags, "--device cpu", retriever=retriever, out="cpu"))
+    with with_gpu():
+        there = radii(audit(*flags, attacks, "--attack-samples 64 --device cuda", retriever=retriever, out="cuda"))
     assert there != here  # the devices draw different noise
     assert there == pytest.approx(here, abs=0.25 * 0.4)
 
@@ -73,8 +76,8 @@ def test_a_plugin_that_is_half_on_the_gpu_is_told_the_remedy(cli, world, gpu):
 
 def test_scores_and_samples_stay_on_the_device(cli, tmp_path):
     with pretend_gpu() as gpu:
-        assert cli("demo --composer sum --subset 1 --n 5000 --attack none --device cuda --out", tmp_path).code == 0
-    assert {shape for shape in gpu.downloads if 5000 in shape} == {(5000,)}  # the target's rank in each sample
+        assert cli("demo --composer sum --subset 1 --n 1500 --attack none --device cuda --out", tmp_path).code == 0
+    assert {shape for shape in gpu.downloads if 1500 in shape} == {(1500,)}  # the target's rank in each sample
 
 
 def test_verifying_serving_evaluating_and_searching(cli, tmp_path, gpu):
