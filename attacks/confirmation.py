@@ -43,13 +43,13 @@ def could_be_confirmed(values: Tensor, most: int, level: float) -> bool:
 
 
 @dataclass(frozen=True)
-class Tally:
+class LostRequests:
     lost: int
     requests: int
     confirmed: bool = False
 
 
-def most_requests_lost(loses: Callable[[int], bool], most: int) -> Tally:
+def most_requests_lost(loses: Callable[[int], bool], most: int) -> LostRequests:
     """Sends requests one by one, until more than half are confirmed lost or there is little hope of that."""
     looks = [count for count in (FIRST_REQUESTS, 2 * FIRST_REQUESTS, 4 * FIRST_REQUESTS) if count <= most]
     looks = looks or [FIRST_REQUESTS]
@@ -58,8 +58,8 @@ def most_requests_lost(loses: Callable[[int], bool], most: int) -> Tally:
         lost += loses(sent)
         sent += 1
         if sent in looks and lower_share(lost, sent, level) > 0.5:
-            return Tally(lost, sent, confirmed=True)
+            return LostRequests(lost, sent, confirmed=True)
         out_of_reach = lower_share(lost + looks[-1] - sent, looks[-1], level) <= 0.5
         if sent >= _REQUESTS_BEFORE_GIVING_UP and (out_of_reach or 3 * lost < 2 * sent):
             break
-    return Tally(lost, sent)
+    return LostRequests(lost, sent)

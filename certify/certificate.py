@@ -11,7 +11,7 @@ from torch import Tensor
 
 from certify.evidence import Evidence
 from certify.methods import METHODS, served
-from certify.methods.method import Bound, Claim
+from certify.methods.method import Claim, RadiusBound
 from certify.observed import Observed, Ranks
 from certify.rivals import Rivals, Vectors
 from certify.voting import Voting
@@ -32,7 +32,7 @@ class Certificate:
     margin_lower: float
 
     @classmethod
-    def of(cls, bound: Bound, sigma: float) -> "Certificate":
+    def of(cls, bound: RadiusBound, sigma: float) -> "Certificate":
         if np.isnan([bound.rho, bound.margin, bound.margin_lower]).any():
             raise FloatingPointError("a bound is NaN")
         radius = sigma * bound.rho if bound.retrieved else 0.0

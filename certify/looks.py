@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
-from certify.methods.method import Bound, Claim, Method
+from certify.methods.method import Claim, Method, RadiusBound
 from certify.samples import Samples
 from certify.sampling.schedule import EarlyStop, checkpoints
 
@@ -16,7 +16,7 @@ class Look:
     scope: str
     n: int
     claim: Claim
-    bounds: dict[str, Bound]  # by method
+    bounds: dict[str, RadiusBound]  # by method
 
 
 def to_budget(samples: Samples, methods: Sequence[Method], claims: Sequence[Claim], n: int) -> Iterator[Look]:

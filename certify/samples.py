@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from certify.evidence import Evidence
-from certify.methods.method import Bound, Claim, Method
+from certify.methods.method import Claim, Method, RadiusBound
 from certify.observed import Observed, Ranks
 from certify.rivals import Rivals, Vectors
 from certify.sampling.front import NoisyFront
@@ -58,11 +58,11 @@ class Samples(ABC):
     def search(self, scope: str, depth: int) -> CopySearch:
         """The search that serves."""
 
-    def bounds(self, scope: str, n: int, methods: Iterable[Method], claim: Claim) -> dict[str, Bound]:
+    def bounds(self, scope: str, n: int, methods: Iterable[Method], claim: Claim) -> dict[str, RadiusBound]:
         observed = self.observed(scope, n)
         return {method.name: method(observed, claim) for method in methods}
 
-    def forecast(self, scope: str, budget: int, method: Method, claim: Claim) -> Bound:
+    def forecast(self, scope: str, budget: int, method: Method, claim: Claim) -> RadiusBound:
         return method(self.repeated(scope, budget), claim)
 
 
@@ -143,21 +143,21 @@ class EmbeddingSamples(Samples):
         exact = EmbeddingSearch(self.query, ExactSearch(self.gallery, self.scopes[scope].candidates, depth))
         return self._index_of(scope) or exact
 
-    def bounds(self, scope: str, n: int, methods: Iterable[Method], claim: Claim) -> dict[str, Bound]:
+    def bounds(self, scope: str, n: int, methods: Iterable[Method], claim: Claim) -> dict[str, RadiusBound]:
         if self.query.h is not None:
             return super().bounds(scope, n, methods, claim)
         return {method.name: self._without_image(scope, method, claim) for method in methods}
 
-    def forecast(self, scope: str, budget: int, method: Method, claim: Claim) -> Bound:
+    def forecast(self, scope: str, budget: int, method: Method, claim: Claim) -> RadiusBound:
         if self.query.h is not None:
             return super().forecast(scope, budget, method, claim)
         return self._without_image(scope, method, claim)
 
-    def _without_image(self, scope: str, method: Method, claim: Claim) -> Bound:
+    def _without_image(self, scope: str, method: Method, claim: Claim) -> RadiusBound:
         bound = method.without_image((self.rivals if method.needs_embeddings else self.vote_rivals)[scope], claim)
         index = self._index_of(scope) if method.needs == "served_ranks" else None
         if index is not None and places(index(self.x[None], ()), self.targets[scope])[0] > claim.k:
-            return Bound(0.0, 0.0, 0.0, retrieved=False)
+            return RadiusBound(0.0, 0.0, 0.0, retrieved=False)
         return bound
 
     def _index_of(self, scope: str) -> EmbeddingSearch | None:

@@ -11,7 +11,7 @@ from reports.numbers import Share, listed
 
 
 @dataclass(frozen=True)
-class Change:
+class ShareChange:
     """One share in a baseline and in the run."""
 
     measure: str
@@ -36,20 +36,20 @@ class Check:
     threshold: float | None = None
     queries: tuple[str, ...] = ()  # those that got worse
     voids_run: bool = False  # the run itself cannot be judged
-    change: Change | None = None
+    change: ShareChange | None = None
 
     def summary(self) -> str:
         return f"{self.detail} Got worse: {listed(self.queries)}." if self.queries else self.detail
 
 
 @dataclass(frozen=True)
-class Verdict:
+class GateVerdict:
     run: str
     checks: list[Check]
     notes: list[str]
 
     @classmethod
-    def unjudged(cls, run: str, reason: str) -> "Verdict":
+    def unjudged(cls, run: str, reason: str) -> "GateVerdict":
         return cls(run, [Check("the run can be judged", False, reason, voids_run=True)], [])
 
     @property

@@ -28,19 +28,19 @@ class Judged(Protocol):
         """Of the change, in the budgets' unit."""
 
 
-Trial = TypeVar("Trial", bound=Judged)
+Result = TypeVar("Result", bound=Judged)
 
 
 @dataclass
-class BudgetSearch(Generic[Trial]):
+class BudgetSearch(Generic[Result]):
     """Has a proposer's changes judged, budget by budget, and keeps the smallest that won."""
 
     proposer: Proposer
     origin: Tensor
-    judge: Callable[[Tensor, float], Trial]  # of a proposal and its budget
+    judge: Callable[[Tensor, float], Result]  # of a proposal and its budget
     may_go_on: Callable[[], bool] = lambda: True
-    best: Trial | None = None
-    last: Trial | None = None
+    best: Result | None = None
+    last: Result | None = None
     largest: float = 0.0  # of the budgets that were tried
     _failed: list[float] = field(default_factory=list)
     _best_point: Tensor | None = None

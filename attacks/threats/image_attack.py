@@ -35,7 +35,7 @@ _REQUESTS_KEPT_FOR_VERDICTS = 24
 
 
 @dataclass(frozen=True)
-class Trial:
+class Attempt:
     verdict: Verdict
     size: float  # in the surface's norm
     change: Change
@@ -66,7 +66,7 @@ class Surface(ABC):
         """A loss of the victim's inputs, as one of points."""
 
     @abstractmethod
-    def trial(self, point: Tensor, budget: float, referee: Referee) -> Trial:
+    def trial(self, point: Tensor, budget: float, referee: Referee) -> Attempt:
         """Makes of a point what would really be sent, and has that judged."""
 
     @abstractmethod
@@ -74,7 +74,7 @@ class Surface(ABC):
         """The largest budgets that certificates cover."""
 
     @abstractmethod
-    def explore(self, search: BudgetSearch[Trial]) -> None:
+    def explore(self, search: BudgetSearch[Attempt]) -> None:
         """Tries the budgets beyond the edges."""
 
     def in_unit(self, budget: float) -> float:
@@ -226,7 +226,7 @@ class _Attempt:
             slope, origin, norm, self.options.steps, self.stream.child("start"), noisy, lead=self.surface.lead
         )
 
-    def _judge(self, point: Tensor, budget: float) -> Trial:
+    def _judge(self, point: Tensor, budget: float) -> Attempt:
         self.meter.spent += 1
         before = len(self.referee.contradicted)
         trial = self.surface.trial(point, budget, self.referee)

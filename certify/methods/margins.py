@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from certify.evidence import Evidence
-from certify.methods.method import Bound
+from certify.methods.method import RadiusBound
 from certify.rivals import Floats
 
 
@@ -20,8 +20,8 @@ def retrieved_by_mean(evidence: Evidence, k: int) -> bool:
     return evidence.rivals.kth_smallest(evidence.mean_margins, k) > 0
 
 
-def from_margins(evidence: Evidence, k: int, margins: Floats, error: float) -> Bound:
+def from_margins(evidence: Evidence, k: int, margins: Floats, error: float) -> RadiusBound:
     """For margins that are 1-Lipschitz in g, where ‖ĝ − g‖ ≤ `error`. shift() is monotone, so the K-th smallest
     margin gives the K-th smallest radius."""
     margin = evidence.rivals.kth_smallest(margins, k)
-    return Bound(shift(margin - error), margin, margin - error, retrieved_by_mean(evidence, k))
+    return RadiusBound(shift(margin - error), margin, margin - error, retrieved_by_mean(evidence, k))

@@ -21,7 +21,7 @@ class Claim:
 
 
 @dataclass(frozen=True)
-class Bound:
+class RadiusBound:
     rho: float  # the radius in units of σ
     margin: float  # the method's own margin against the K-th rival, estimated ...
     margin_lower: float  # ... and bounded from below
@@ -33,7 +33,7 @@ class Method:
     name: str
     retriever: RetrieverKind  # the one that it certifies
     needs: Literal["embeddings", "ranks", "served_ranks"]  # the member of Observed that `bound` is given
-    bound: Callable[[Any, Claim], Bound]  # a pure function
+    bound: Callable[[Any, Claim], RadiusBound]  # a pure function
     summary: str  # one sentence for the report
     allows_for_planted: bool = False
 
@@ -41,11 +41,11 @@ class Method:
     def needs_embeddings(self) -> bool:
         return self.needs == "embeddings"
 
-    def __call__(self, observed: Observed, claim: Claim) -> Bound:
+    def __call__(self, observed: Observed, claim: Claim) -> RadiusBound:
         return self.bound(getattr(observed, self.needs), claim)
 
-    def without_image(self, rivals: Rivals, claim: Claim) -> Bound:
+    def without_image(self, rivals: Rivals, claim: Claim) -> RadiusBound:
         """Where the image plays no part, every copy ranks alike, and a hit cannot be lost."""
         depth = claim.k - claim.voting.planted if self.allows_for_planted else claim.k
         margin = rivals.kth_smallest(-rivals.tau, depth) if depth > 0 else 0.0
-        return Bound(inf if margin > 0 else 0.0, margin, margin, retrieved=margin > 0)
+        return RadiusBound(inf if margin > 0 else 0.0, margin, margin, retrieved=margin > 0)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from certify.band import Band, band
 from certify.evidence import Evidence
 from certify.methods.margins import retrieved_by_mean
-from certify.methods.method import Bound, Claim, Method
+from certify.methods.method import Claim, Method, RadiusBound
 from certify.retrievers import MEAN
 from certify.rivals import Floats
 from cig_core.data.task import Rows
@@ -23,12 +23,12 @@ from cig_core.data.task import Rows
 _FIRST_BATCH_BEYOND_K = 7
 
 
-def bound(evidence: Evidence, claim: Claim) -> Bound:
+def bound(evidence: Evidence, claim: Claim) -> RadiusBound:
     k, b = claim.k, band(evidence.n, claim.alpha / claim.k)
     margin = evidence.rivals.kth_smallest(evidence.mean_margins, k)
     lower = _kth_smallest(_LowerMargin(b), evidence, b, k)
     rho = _kth_smallest(_Radius(b), evidence, b, k) if lower > 0 else 0.0
-    return Bound(rho, margin, lower, retrieved_by_mean(evidence, k))
+    return RadiusBound(rho, margin, lower, retrieved_by_mean(evidence, k))
 
 
 @dataclass(frozen=True)

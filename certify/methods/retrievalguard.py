@@ -4,11 +4,11 @@ from math import log, sqrt
 
 from certify.evidence import Evidence
 from certify.methods.margins import from_margins
-from certify.methods.method import Bound, Claim, Method
+from certify.methods.method import Claim, Method, RadiusBound
 from certify.retrievers import MEAN
 
 
-def bound(evidence: Evidence, claim: Claim) -> Bound:
+def bound(evidence: Evidence, claim: Claim) -> RadiusBound:
     margins = evidence.rivals.half_differences(evidence.mean + evidence.rivals.w)
     error = sqrt(8 * log(4 * (evidence.d + 1) / claim.alpha) / (3 * evidence.n))
     return from_margins(evidence, claim.k, margins, error)

@@ -6,18 +6,18 @@ above within r, and then a request returns the target with probability at least 
 
 from scipy.special import ndtri
 
-from certify.methods.method import Bound, Claim, Method
+from certify.methods.method import Claim, Method, RadiusBound
 from certify.observed import Ranks, lower_share
 from certify.retrievers import SERVED
 
 
-def bound(ranks: Ranks, claim: Claim) -> Bound:
+def bound(ranks: Ranks, claim: Claim) -> RadiusBound:
     k, voting = claim.k, claim.voting
     votes, n = ranks.within(voting.counted_depth(k)), len(ranks)
     p_0, p_star = lower_share(votes, n, claim.alpha), voting.needed_share(k)
     rho = float(ndtri(p_0) - ndtri(p_star)) if p_0 > p_star else 0.0
     likely = votes * (k + 1) > n * voting.votes_at(k)  # its share of the votes would put it among the K
-    return Bound(rho, votes / n - p_star, p_0 - p_star, retrieved=rho > 0 or likely)
+    return RadiusBound(rho, votes / n - p_star, p_0 - p_star, retrieved=rho > 0 or likely)
 
 
 METHOD = Method(

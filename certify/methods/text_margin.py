@@ -6,11 +6,11 @@ import numpy as np
 
 from certify.evidence import Evidence
 from certify.methods.margins import from_margins
-from certify.methods.method import Bound, Claim, Method
+from certify.methods.method import Claim, Method, RadiusBound
 from certify.retrievers import MEAN
 
 
-def bound(evidence: Evidence, claim: Claim) -> Bound:
+def bound(evidence: Evidence, claim: Claim) -> RadiusBound:
     rivals, n = evidence.rivals, evidence.n
     d_w = 2 * rivals.leads
     # The text's true share is d_w / 2(‖g − v_j‖ + ‖g − v_t‖), and that sum lies between ‖v_t − v_j‖ and 4.

@@ -94,7 +94,9 @@ class AttackRecords:
 
 
 def _described(case: Case, change: Change) -> dict[str, Any]:
-    searched_for = case.unit != "none" or change.image is None
+    radius = None
+    if case.unit == "none" and change.image is not None:  # a change that no search chose the size of
+        radius = distance(change.image, case.victim.intake.x, "l2")
     return {
         "steps": change.steps,
         "text": change.text,
@@ -103,5 +105,5 @@ def _described(case: Case, change: Change) -> dict[str, Any]:
         "description": change.description,
         "survives_8bit": change.survives_8bit,
         "survives_jpeg": change.survives_jpeg,
-        "change_radius": None if searched_for else distance(change.image, case.victim.intake.x, "l2"),
+        "change_radius": radius,
     }

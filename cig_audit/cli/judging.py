@@ -15,7 +15,7 @@ from cig_audit.gate.rules import Rule, read_rules
 from cig_audit.storage.store import read_run
 from cig_core.credentials import redact
 from cig_core.errors import InputError
-from reports.gate_files import Verdict
+from reports.gate_files import GateVerdict
 
 Folder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
 
@@ -26,7 +26,7 @@ class GateCommand(StrictCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if "--help" not in args:
             reason = "The gate ended before it reached a verdict. Its log says why."
-            VerdictFiles.named_in(args).write(Verdict.unjudged("no run was judged", reason))
+            VerdictFiles.named_in(args).write(GateVerdict.unjudged("no run was judged", reason))
         return super().parse_args(ctx, args)
 
 
@@ -47,7 +47,7 @@ def gate(
     try:
         verdict = judge(read_run(folder), read_rules(config, flags), config)
     except InputError as error:
-        files.write(Verdict.unjudged(folder.name, redact(str(error))))
+        files.write(GateVerdict.unjudged(folder.name, redact(str(error))))
         raise
     files.write(verdict)
     for line in verdict.lines():

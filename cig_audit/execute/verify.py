@@ -17,13 +17,13 @@ from cig_audit.progress import say
 from cig_audit.storage.outputs import RESULTS
 from cig_audit.storage.store import read_run
 from cig_core.errors import InputError, did_you_mean, refuse
-from reports.gate_files import Check, Verdict
+from reports.gate_files import Check, GateVerdict
 from reports.records import CertificateRecord, QueryResult, Run
 
 _TOLERANCE = {"float32": 2e-3, "bf16": 5e-2}  # in units of σ: rounding differs between machines and batch sizes
 
 
-def verify(folder: Path, names: Sequence[str], count: int, moved: Mapping[str, Any]) -> Verdict:
+def verify(folder: Path, names: Sequence[str], count: int, moved: Mapping[str, Any]) -> GateVerdict:
     """`moved` has the inputs that lie elsewhere on this machine."""
     run = read_run(folder)
     for key in ("retriever", "denoiser"):  # a run from someone else must not choose what code runs here
@@ -48,7 +48,7 @@ def verify(folder: Path, names: Sequence[str], count: int, moved: Mapping[str, A
         f"{len(chosen)} of {len(run.results)} queries were recomputed.",
         *provenance.version_differences(run.provenance, here),
     ]
-    return Verdict(run.name, checks, notes)
+    return GateVerdict(run.name, checks, notes)
 
 
 def _choose(run: Run, names: Sequence[str], count: int) -> list[QueryResult]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from cig_audit.gate.selection import Selection
 from cig_audit.storage.store import read_run
 from cig_core.errors import InputError
-from reports.gate_files import Change, Check
+from reports.gate_files import Check, ShareChange
 from reports.numbers import Share, listed
 from reports.records import QueryRecord, Run
 from reports.sections.cautions import why_void
@@ -28,7 +28,7 @@ def against_baseline(chosen: Selection, view: View, which: str, folder: Path) ->
     before, after = earlier.certified(earlier.view(view.word)), chosen.certified(view)
     test = Paired.of(before, after, chosen.rule.significance)
     passed, reason = _decide(test, len(before))
-    change = Change(
+    change = ShareChange(
         measure=f"Certified {view.word}@{chosen.k} at {chosen.size}",
         before=Share.of(before.values()),
         after=Share.of(after.values()),

@@ -7,20 +7,20 @@ from cig_audit.gate.checks import checks
 from cig_audit.gate.freshness import require_fresh
 from cig_audit.gate.rules import Rule
 from cig_audit.gate.selection import Selection
-from reports.gate_files import Check, Verdict
+from reports.gate_files import Check, GateVerdict
 from reports.numbers import listed
 from reports.records import Run
 from reports.sections.cautions import alarms, cautions, why_void
 
 
-def judge(run: Run, rules: Sequence[Rule], config: Path | None = None) -> Verdict:
+def judge(run: Run, rules: Sequence[Rule], config: Path | None = None) -> GateVerdict:
     """`config` is the file that the rules came from. The run must be the audit that it describes."""
     if problem := why_void(run):
-        return Verdict.unjudged(run.name, problem)
+        return GateVerdict.unjudged(run.name, problem)
     doubts = require_fresh(run, config)
     found = [check for rule in rules for check in checks(Selection(run, rule))]
     found += _left_out_of_recall(run, rules)
-    return Verdict(run.name, list(dict.fromkeys(found)), [*doubts, *_notes(run, rules)])
+    return GateVerdict(run.name, list(dict.fromkeys(found)), [*doubts, *_notes(run, rules)])
 
 
 def _left_out_of_recall(run: Run, rules: Sequence[Rule]) -> Iterator[Check]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cig_audit.storage.store import write_whole
 from cig_core.errors import RunError
-from reports.gate_files import Verdict
+from reports.gate_files import GateVerdict
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class VerdictFiles:
             parser.add_argument(flag, type=lambda text: Path(text) if text.strip() else None, nargs="?")
         return cls(**vars(parser.parse_known_args(arguments)[0]))
 
-    def write(self, verdict: Verdict) -> None:
+    def write(self, verdict: GateVerdict) -> None:
         """A file that cannot be written keeps no other from being replaced."""
         forms = ((self.junit, verdict.as_junit), (self.markdown, verdict.as_markdown), (self.json, verdict.as_json))
         errors = []

@@ -30,7 +30,7 @@ from cig_core.connectors.service import as_png
 from cig_core.data.pictures import read_picture
 from cig_core.data.task import Query
 from cig_core.errors import InputError, QueryError, RunError
-from reports.gate_files import Check, Verdict
+from reports.gate_files import Check, GateVerdict
 from reports.numbers import listed
 from reports.records import CertificateRecord, Run
 
@@ -40,7 +40,7 @@ _REQUESTS = 4  # for each picture, unless --serve-requests says otherwise
 
 
 @dataclass(frozen=True)
-class Trial:
+class SentPicture:
     """The requests for one picture that a certificate covers."""
 
     certificate: CertificateRecord
@@ -52,7 +52,7 @@ class Trial:
         return sum(self.certificate.target not in answer for answer in self.answers)
 
 
-def check_deployment(settings: Settings) -> Verdict:
+def check_deployment(settings: Settings) -> GateVerdict:
     """`settings` name the server, the run as --out, and where its queries lie. The verdict is saved in the run."""
     folder, service = settings.machine.out, settings.retriever.service
     assert service is not None
@@ -62,7 +62,7 @@ def check_deployment(settings: Settings) -> Verdict:
             "serves. To audit a service that does not vote, leave out --deployed served"
         )
     run = read_run(folder)
-    _save(Verdict.unjudged(run.name, "The check ended before it reached a verdict."), folder)
+    _save(GateVerdict.unjudged(run.name, "The check ended before it reached a verdict."), folder)
     try:
         verdict = _judge(run, settings, RemoteServer(service))
     except QueryError as error:
@@ -71,11 +71,11 @@ def check_deployment(settings: Settings) -> Verdict:
     return verdict
 
 
-def _save(verdict: Verdict, folder: Path) -> None:
+def _save(verdict: GateVerdict, folder: Path) -> None:
     write_whole(folder / DEPLOYMENT, verdict.as_json())
 
 
-def _judge(run: Run, given: Settings, server: RemoteServer) -> Verdict:
+def _judge(run: Run, given: Settings, server: RemoteServer) -> GateVerdict:
     stored = of_stored_run(run.settings, {key: getattr(given.data, key) or None for key in locations(DataSettings)})
     inputs = read_inputs(stored.data)
     if inputs.digest() != run.provenance.hashes["queries"]:
@@ -84,10 +84,10 @@ def _judge(run: Run, given: Settings, server: RemoteServer) -> Verdict:
     try:
         choice = Choice.of(run, claimed.k, claimed.sigma, claimed.offset)
     except InputError as error:
-        return Verdict(run.name, [Check("it serves this run", False, f"It cannot, since {error}.")], [])
+        return GateVerdict(run.name, [Check("it serves this run", False, f"It cannot, since {error}.")], [])
     if claimed.identity != guarantee_of(run, stored, choice).identity:
         detail = f"Its model, gallery or settings are others: those of {claimed.audit.run}, of {claimed.audit.started}."
-        return Verdict(run.name, [Check("it serves this run", False, detail)], [])
+        return GateVerdict(run.name, [Check("it serves this run", False, detail)], [])
 
     certified = [each for each in choice.certificates(run) if each.radius > 0]
     queries, ids = {query.id: query for query in inputs.task.queries}, inputs.source.gallery.ids
@@ -98,7 +98,7 @@ def _judge(run: Run, given: Settings, server: RemoteServer) -> Verdict:
             for number, picture in enumerate(_covered_pictures(run, query, certificate)):
                 upload = as_png(picture)
                 answers = [server.search(upload, query, ids, claimed.identity) for _ in range(repeats)]
-                trials.append(Trial(certificate, number == 0, answers))
+                trials.append(SentPicture(certificate, number == 0, answers))
             progress.advance()
 
     voting = voting_of(stored.certificates)
@@ -108,7 +108,7 @@ def _judge(run: Run, given: Settings, server: RemoteServer) -> Verdict:
     notes = ["No noise was added here, and no new certificate was made."]
     if fresh is None:
         notes.append("Too few votes were split to tell whether the noise is fresh; raise --serve-requests.")
-    return Verdict(run.name, checks if fresh is None else [*checks, fresh], notes)
+    return GateVerdict(run.name, checks if fresh is None else [*checks, fresh], notes)
 
 
 def _covered_pictures(run: Run, query: Query, certificate: CertificateRecord) -> Iterator[Image.Image]:
@@ -128,7 +128,7 @@ def _covered_pictures(run: Run, query: Query, certificate: CertificateRecord) ->
                 yield attacked
 
 
-def _targets_returned(trials: list[Trial], beta: float) -> Check:
+def _targets_returned(trials: list[SentPicture], beta: float) -> Check:
     """Losses beyond β, for one picture or over all of them."""
     name = "certified targets are returned"
     if not trials:
@@ -150,7 +150,7 @@ def _targets_returned(trials: list[Trial], beta: float) -> Check:
     return Check(name, not failed, detail, lost / requests, beta)
 
 
-def _enough_votes(trials: list[Trial], voting: Voting, choice: Choice, run: Run) -> Check:
+def _enough_votes(trials: list[SentPicture], voting: Voting, choice: Choice, run: Run) -> Check:
     """A radius r says that a copy of the clean picture votes for the target with probability Φ(Φ⁻¹(p*) + r/σ) or more,
     and a copy of any picture within r with probability p*. That shows another model or σ long before a loss does."""
     p_star, short = voting.needed_share(choice.k), []
@@ -168,7 +168,7 @@ def _enough_votes(trials: list[Trial], voting: Voting, choice: Choice, run: Run)
     return Check("targets get their votes", not short, detail)
 
 
-def _fresh_noise(trials: list[Trial], voting: Voting) -> Check | None:
+def _fresh_noise(trials: list[SentPicture], voting: Voting) -> Check | None:
     """With fresh noise, a count strictly between 0 and m comes again with probability at most one half."""
     name = "the noise is fresh"
     split = [trial for trial in trials if any(0 < votes < voting.samples for votes in trial.answers[0].values())]
@@ -182,5 +182,5 @@ def _fresh_noise(trials: list[Trial], voting: Voting) -> Check | None:
     )
 
 
-def _queries(trials: list[Trial]) -> str:
+def _queries(trials: list[SentPicture]) -> str:
     return listed(tuple(dict.fromkeys(trial.certificate.query for trial in trials)))

@@ -71,7 +71,7 @@ class StudentNetwork(nn.Module):
     def __init__(self, architecture: str, dimension: int, pretrained: bool = False, codes: int = 0) -> None:
         super().__init__()
         self.architecture, kind = architecture, ARCHITECTURES[architecture]
-        self.body = kind.body(pretrained).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.body = kind.body(pretrained).to(memory_format=torch.channels_last)
         self.head = nn.Sequential(nn.BatchNorm1d(kind.width), nn.Linear(kind.width, dimension + 1))
         self.register_buffer("centre", torch.zeros(dimension))
         self.register_buffer("spread", torch.ones(()))

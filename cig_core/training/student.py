@@ -97,6 +97,9 @@ def _optimizers(network: StudentNetwork, dtype: torch.dtype) -> list[torch.optim
     kind = ARCHITECTURES[network.architecture]
     first, *later = (layer.weight for layer in network.body.modules() if isinstance(layer, nn.Conv2d))
     norms = [parameter for parameter in network.body.parameters() if parameter.ndim == 1]
-    groups = [{"params": [first, *norms], "lr": kind.adam_rate}, {"params": network.head.parameters()}]
+    groups: list[dict[str, Any]] = [
+        {"params": [first, *norms], "lr": kind.adam_rate},
+        {"params": network.head.parameters()},
+    ]
     adam = torch.optim.AdamW(groups, _HEAD_RATE, betas=(0.9, 0.99), weight_decay=_WEIGHT_DECAY, fused=True)
     return [adam, Muon(later, kind.muon_rate, dtype)]

@@ -15,13 +15,15 @@ COPIES = 4
 
 
 @dataclass(frozen=True)
-class Match:
+class TeacherMatch:
     cosine: float  # to the teacher's feature, on average
     agreement: float  # the share of answers whose nearest gallery item is the teacher's
 
 
 @torch.no_grad()
-def measure(network: StudentNetwork, examples: Sequence[Example], gallery: Tensor, noise: Noise) -> tuple[Match, Match]:
+def measure(
+    network: StudentNetwork, examples: Sequence[Example], gallery: Tensor, noise: Noise
+) -> tuple[TeacherMatch, TeacherMatch]:
     """The student's match under the full noise, and that of an answer that ignores the picture."""
     features = torch.stack([example.feature for example in examples]).to(gallery.device)
     clean = F.avg_pool2d(torch.stack([example.pixels for example in examples]).to(gallery.device) / 255, 2)
@@ -30,6 +32,6 @@ def measure(network: StudentNetwork, examples: Sequence[Example], gallery: Tenso
     return _match(answers, features.repeat(COPIES, 1), gallery), _match(constant, features, gallery)
 
 
-def _match(answers: Tensor, features: Tensor, gallery: Tensor) -> Match:
+def _match(answers: Tensor, features: Tensor, gallery: Tensor) -> TeacherMatch:
     same = (answers @ gallery.T).argmax(dim=1) == (features @ gallery.T).argmax(dim=1)
-    return Match(F.cosine_similarity(answers, features).mean().item(), same.float().mean().item())
+    return TeacherMatch(F.cosine_similarity(answers, features).mean().item(), same.float().mean().item())

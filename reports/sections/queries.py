@@ -42,7 +42,8 @@ class Sheet:
 
 
 def sheets(view: View, trials: Trials) -> Iterator[Sheet]:
-    for smoothing in view.smoothings or [None]:
+    smoothings: list[SmoothingKey | None] = [*view.smoothings] or [None]
+    for smoothing in smoothings:
         for k in reversed(view.ks):
             yield _sheet(view, trials, smoothing, k)
 
@@ -52,7 +53,7 @@ def _sheet(view: View, trials: Trials, smoothing: SmoothingKey | None, k: int) -
     headline = PLAIN if smoothing is None else certified_by(view, view.method, smoothing)
     retrievers = list(dict.fromkeys([PLAIN, headline, *(each.retriever for each in shown)]))
     names = {retriever: capital(retriever_name(view, retriever)) for retriever in retrievers}
-    attacked = {each: own for each in retrievers if (own := _of_size(shown, each))}
+    attacked = {each: sized for each in retrievers if (sized := _of_size(shown, each))}
     certificates = {method: view.certificates(smoothing, k, method) for method in view.methods if smoothing}
     rows = []
     for i, result in enumerate(view.results):

@@ -48,7 +48,9 @@ def test_a_fair_coin_passes_for_most_requests_lost_less_often_than_the_level():
         fewest = next(lost for lost in range(look + 1) if confirmation.lower_share(lost, look, 0.001 / 3) > 0.5)
         chance += binom.sf(fewest - 1, look, 0.5)
     assert chance <= confirmation.LEVEL
-    assert confirmation.most_requests_lost(lambda number: number % 8 != 7, 48) == confirmation.Tally(21, 24, True)
+    assert confirmation.most_requests_lost(lambda number: number % 8 != 7, 48) == confirmation.LostRequests(
+        21, 24, True
+    )
     assert not confirmation.most_requests_lost(lambda number: number % 2 == 0, 48).confirmed
 
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 import cig_audit
 from reports.formats import as_csv, as_latex, as_markdown
-from reports.gate_files import Check, Verdict
+from reports.gate_files import Check, GateVerdict
 from reports.numbers import Share, ceiling, floor
 from tests.reports.conftest import HOSTILE
 from tests.support.world import final, radii, results, select
@@ -83,5 +83,5 @@ def test_text_stays_text_in_every_format():
     assert list(row.values()) == ["'=cmd()", "' +1", "'-x", "'@a", "'007", "plain", "-1.5"]
     assert as_markdown(["h"], [["a|<b>\n*c*"]]).splitlines()[2] == r"| a\|\<b\> \*c\* |"
     assert r"\textbackslash{}input\{x\} 5\% \&" in as_latex(["h"], [[r"\input{x} 5% &"]])
-    document = Verdict("<run>", [Check("a & b", False, "]]>\x07", queries=(HOSTILE[0],))], []).as_junit()
+    document = GateVerdict("<run>", [Check("a & b", False, "]]>\x07", queries=(HOSTILE[0],))], []).as_junit()
     assert HOSTILE[0] in ElementTree.fromstring(document).find(".//failure").get("message")

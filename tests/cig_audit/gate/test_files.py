@@ -6,7 +6,7 @@ from importlib.resources import files
 import pytest
 from lxml import etree
 
-from reports.gate_files import Check, Verdict
+from reports.gate_files import Check, GateVerdict
 from tests.support.handmade import result, run_of, stored
 
 GREEN = "--radius 0.1 --min-certified-recall 1"
@@ -62,7 +62,7 @@ def test_help_changes_no_file(cli, run, outputs, tmp_path):
 def test_junit_follows_the_published_schema():
     schema = etree.XMLSchema(file=str(files("pyEDAA.Reports.Resources") / "PyTest-JUnit.xsd"))
     checks = [Check("a", True, "fine"), Check("b", False, "\x07<low>"), Check("c", False, "void", voids_run=True)]
-    document = etree.fromstring(Verdict("run", checks, ["a note"]).as_junit())
+    document = etree.fromstring(GateVerdict("run", checks, ["a note"]).as_junit())
     schema.assertValid(document)
     case = document.find(".//failure").getparent()
     case[:] = reversed(case)
