@@ -45,7 +45,7 @@ def test_figure_data_counts_what_the_results_hold(run_folder):
     figure = cig_audit.figure(run_folder, "gap")
     assert isinstance(figure, Figure)
     assert sorted(figure.axes[0].lines[0].get_xdata()) == sorted(own)[1:]
-    with pytest.raises(ValueError, match="choose from certified"):
+    with pytest.raises(ValueError, match="choose from steps, certified"):
         cig_audit.figure(run_folder, "other")
 
 

@@ -1,18 +1,21 @@
-"""Runs open_clip's text tower on prompts in which one word is a vector."""
+"""Runs open_clip's text tower on prompts in which one word is a vector.
+
+Every audit imports this file, and importing open_clip takes seconds, so that waits until a tower is made."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
-import open_clip
 import torch
 from torch import Tensor, nn
 
 from cig_core.errors import InputError
 from cig_core.models.encoders.base import Encoder
 from cig_core.models.encoders.blocks import KeysAndValues, if_faithful
-from cig_core.models.encoders.clip import ClipEncoder
-from cig_core.models.encoders.shortcuts import TextShortcut
+
+if TYPE_CHECKING:
+    from cig_core.models.encoders.shortcuts import TextShortcut
 
 PREFIX = "a photo of"
 
@@ -36,13 +39,17 @@ class TextStates:
 
 class TextTower:
     def __init__(self, encoder: Encoder) -> None:
+        from open_clip import SimpleTokenizer
+
+        from cig_core.models.encoders.clip import ClipEncoder
+
         if not isinstance(encoder, ClipEncoder):
             raise InputError("textual inversion needs an open_clip model")
         self.encoder, self.tokenizer = encoder, encoder.tokenizer
         self.tower = getattr(encoder.model, "text", encoder.model)
         pooling = getattr(self.tower, "text_pool_type", None) or getattr(self.tower, "pool_type", None)
         causal = getattr(self.tower, "attn_mask", None) is not None and getattr(self.tower, "cls_emb", None) is None
-        if pooling != "argmax" or not causal or not isinstance(self.tokenizer, open_clip.SimpleTokenizer):
+        if pooling != "argmax" or not causal or not isinstance(self.tokenizer, SimpleTokenizer):
             raise InputError("textual inversion needs a CLIP text tower: causal, and pooled at the end token")
         self.width: int = self.tower.token_embedding.embedding_dim
         self._prefix: list[KeysAndValues] = []
@@ -72,14 +79,16 @@ class TextTower:
         return self._by_shortcut(self.shortcut, prompts, words)
 
     @cached_property
-    def shortcut(self) -> TextShortcut | None:
+    def shortcut(self) -> "TextShortcut | None":
+        from cig_core.models.encoders.shortcuts import TextShortcut
+
         prompts, dtype = self.prompts(["is red"]), self.encoder.dtype
         word = self.tower.token_embedding(prompts.tokens[:, prompts.slot])
         expected = self.encoder.model.encode_text(prompts.tokens)
         make = partial(TextShortcut, self.tower.transformer, dtype)
         return if_faithful(make, lambda shortcut: self._by_shortcut(shortcut, prompts, word), expected, dtype)
 
-    def _by_shortcut(self, shortcut: TextShortcut, prompts: Prompts, words: Tensor) -> Tensor:
+    def _by_shortcut(self, shortcut: "TextShortcut", prompts: Prompts, words: Tensor) -> Tensor:
         x = self._embedded(prompts, words, int(prompts.ends[0]) + 1)
         self._prefix = self._prefix or shortcut.prefix(x[:1, : prompts.slot].detach())  # every prompt begins alike
         return self._project(self.tower.ln_final(shortcut.last(x[:, prompts.slot :], self._prefix)))

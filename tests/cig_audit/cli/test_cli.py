@@ -10,6 +10,7 @@ import pytest
 
 from cig_audit.config.grouped import options_of
 from cig_audit.config.plans import run_plan
+from cig_audit.config.reading import read_toml
 from cig_audit.config.settings import Settings
 from tests.support.world import ROOT, TOYS, results
 
@@ -73,7 +74,8 @@ def test_several_runs_from_one_file(cli, world):
 
 @pytest.mark.parametrize("config", sorted((ROOT / "examples").glob("*.toml")), ids=lambda path: path.name)
 def test_the_example_files_are_valid(config):
-    assert all(settings.machine.out for settings in run_plan(config, {}).runs)
+    student = {"hardened": ROOT / "tests" / "stored_students" / "v1"} if "hardened" in read_toml(config) else {}
+    assert all(settings.machine.out for settings in run_plan(config, student).runs)
 
 
 def test_every_setting_is_a_flag_and_is_in_the_manual(cli, monkeypatch):
@@ -82,6 +84,17 @@ def test_every_setting_is_a_flag_and_is_in_the_manual(cli, monkeypatch):
     manual = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
     flags = [f"--{name.replace('_', '-')}" for name in options_of(Settings)]
     assert [flag for flag in flags if not all(re.search(rf"{flag}(?![\w-])", text) for text in (shown, manual))] == []
+
+
+def test_an_audit_of_a_plugin_imports_no_library_of_models(world):
+    script = (
+        "import sys\nfrom cig_audit.cli import main\n"
+        "try: main(sys.argv[1:])\n"
+        "except SystemExit as stop: assert stop.code == 0\n"
+        "assert not sys.modules.keys() & {'open_clip', 'timm', 'transformers', 'diffusers'}"
+    )
+    ran = python("-c", script, "run", *world.flags(), "--dry-run")
+    assert ran.returncode == 0, ran.stderr
 
 
 def test_help_report_and_gate_do_not_import_torch(audit, world):

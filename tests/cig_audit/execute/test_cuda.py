@@ -76,8 +76,8 @@ def test_a_plugin_that_is_half_on_the_gpu_is_told_the_remedy(cli, world, gpu):
 
 def test_scores_and_samples_stay_on_the_device(cli, tmp_path):
     with pretend_gpu() as gpu:
-        assert cli("demo --composer sum --subset 1 --n 1500 --attack none --device cuda --out", tmp_path).code == 0
-    assert {shape for shape in gpu.downloads if 1500 in shape} == {(1500,)}  # the target's rank in each sample
+        assert cli("demo --composer sum --subset 1 --n 5000 --attack none --device cuda --out", tmp_path).code == 0
+    assert {shape for shape in gpu.downloads if 5000 in shape} == {(5000,)}  # the target's rank in each sample
 
 
 def test_verifying_serving_evaluating_and_searching(cli, tmp_path, gpu):

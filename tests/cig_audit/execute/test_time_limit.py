@@ -77,7 +77,7 @@ def test_a_generous_limit_cuts_nothing_and_a_hopeless_one_is_refused(audit, cli,
 
 def test_the_choice_is_said_and_stored_so_that_resuming_gives_the_same(audit, cli, world, monkeypatch):
     monkeypatch.setattr(time_limit, "measure", lambda *_: SLOW)
-    flags = "--time-limit 45s --n 5000"
+    flags = "--time-limit 40s --n 5000"
     monkeypatch.setenv("TOY_INTERRUPT", "text 0")
     ran = cli("run", world.flags("interrupted"), flags)
     chosen = {key: world.results()["settings"][key] for key in ("n", "subset")}

@@ -16,6 +16,7 @@ import pytest
 import cig_audit
 from cig_audit.cli import main
 from cig_audit.storage.store import STORE, Store, read_run
+from tests.support.flags import last_of_each
 from tests.support.world import TOYS, World, save
 
 FIXTURES = Path(__file__).parents[2] / "stored_runs"
@@ -34,14 +35,15 @@ def test_twenty_kills_at_random_moments_resume_to_the_same_results(tmp_path, cli
     assert cli("run", world.flags("slow", "whole"), flags).code == 0
     monkeypatch.setenv("CIG_AUDIT_CACHE", str(tmp_path / "cache"))
     processes = multiprocessing.get_context("forkserver")  # so that torch is imported once, and not twenty times
-    processes.set_forkserver_preload(["cig_audit.cli", "cig_audit.execute.runner", "cig_core.connectors.plugins"])
+    processes.set_forkserver_preload(["cig_audit.cli", "cig_audit.execute.runner", "reports.page", "reports.exports"])
     pace = sum(query["seconds"] for query in world.results("whole")["queries"]) / 12
-    kills, progress, attempt = 0, set(), 0
+    kills, progress, attempt, longest = 0, set(), 0, 3 * pace
     while kills < 20:
         out = f"killed-{attempt}"
-        process = processes.Process(target=main, args=(["run", *world.flags("slow", out), *flags.split()],))
+        words = last_of_each(["run", *world.flags("slow", out), *flags.split()])
+        process = processes.Process(target=main, args=(words,))
         process.start()
-        process.join(rng.uniform(0, 0.3 + 3 * pace))
+        process.join(rng.uniform(0, longest))
         if process.is_alive():
             process.kill()
             process.join()
@@ -49,6 +51,9 @@ def test_twenty_kills_at_random_moments_resume_to_the_same_results(tmp_path, cli
         if (tmp_path / out / STORE).exists():
             with Store(tmp_path / out) as store:
                 progress.add(len(store.finished()) if store.header() else 0)
+        if len(progress) < 3:  # starting takes longer on a slow or busy machine
+            longest *= 1.3
+        assert process.exitcode in (0, -signal.SIGKILL)
         attempt += process.exitcode == 0
     assert len(progress) >= 3  # the kills fell at different stages
     for out in (f"killed-{number}" for number in range(attempt + 1)):
@@ -142,7 +147,9 @@ def test_every_released_format_opens_whole(cli, tmp_path, fixture):
         assert all(old.items() <= new.items() for old, new in zip(stored[name], opened[name], strict=True))
     assert cli("report", run).code == 0
     assert "data:image/webp" in (run / "report.html").read_text(encoding="utf-8")
-    assert cli("gate", run, "--k 5 --offset none --radius 0.05 --min-certified-recall 0.5").code == 0
+    rule = "--k 5 --offset none --radius 0.05 --min-certified-recall 0.5"
+    assert "whose target is empty: none" in cli("gate", run, rule).out  # one of its queries has no target
+    assert cli("gate", run, rule, "--allow-missing-targets").code == 0
 
 
 def test_a_newer_or_damaged_store_is_named(cli, audit, world):
