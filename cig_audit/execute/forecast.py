@@ -100,5 +100,5 @@ def _advice_on_precision(run: PreparedRun) -> str:
     if run.settings.retriever.precision == "bf16":
         return "" if cpu_has_bf16() else " This processor only emulates bf16, so float32 is several times faster."
     if cpu_has_bf16() and run.retriever.student is None and run.settings.retriever.model != "demo":
-        return " This processor has bf16: if you deploy in it, --precision bf16 is about twice as fast."
+        return " This processor has bf16: if you deploy in it, --precision bf16 is much faster."
     return ""
