@@ -205,6 +205,8 @@ def _proof(view: View, smoothing: SmoothingKey) -> str:
     proved = "conditionally proved" if view.conditional(smoothing) else "proved"
     claim = f"The {name} is {proved} to keep {wanted_result(view)} in {top(k)} under any change of"
     at_smaller = view.proved_at(smoothing, k, view.method, smaller)
+    if at_smaller and smaller < 1 and not at_smaller.count:
+        return f"The {name} is not proved against even {in_steps(floor(smaller))} for any query."
     if at_one and at_smaller and smaller < 1 and 2 * at_one.count < at_one.total:
         return (
             f"{claim} {in_steps(floor(smaller))} for {at_smaller.in_words()} queries, and of 1 step for "

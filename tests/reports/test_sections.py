@@ -167,3 +167,8 @@ def test_settings_are_those_that_applied_with_nothing_of_the_disk():
         r"C:\Users\me\photos": "photos",
     }.items():
         assert file_name(location) == shown
+
+
+def test_a_run_that_proves_nothing_says_so_without_a_claim():
+    run = run_of([result("q", 0, covered=True)], deployed="smoothed")
+    assert "is not proved against even" in answers(run)["What is proved?"]
