@@ -5,12 +5,14 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get
 
-.PHONY: demo test lint bench demo-model browser postgres
+.PHONY: demo setup test lint bench demo-model browser postgres
 
 demo: $(VENV)/.product
 	$(BIN)/cig-audit demo
 
-test: $(VENV)/.dev browser postgres
+setup: $(VENV)/.dev browser postgres
+
+test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: $(VENV)/.dev

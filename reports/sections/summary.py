@@ -219,7 +219,9 @@ def _proof(view: View, smoothing: SmoothingKey) -> str:
 
 def _not_covered(view: View, trials: Trials) -> Iterator[str]:
     run = view.run
-    if view.methods and not run.discredited:
+    if not view.methods or run.discredited:
+        yield "Any attack that is stronger than ours."
+    else:
         planted = run.options.planted if view.certifies(view.method) == "served" else 0
         gallery = f"more than {counted(planted, 'planted picture')}" if planted else "planted pictures"
         yield f"The proof says nothing of larger changes, crops, a changed text or {gallery}."

@@ -172,3 +172,7 @@ def test_settings_are_those_that_applied_with_nothing_of_the_disk():
 def test_a_run_that_proves_nothing_says_so_without_a_claim():
     run = run_of([result("q", 0, covered=True)], deployed="smoothed")
     assert "is not proved against even" in answers(run)["What is proved?"]
+
+
+def test_a_run_without_proofs_always_names_what_it_does_not_cover():
+    assert answers(stories.attack_only())["What is not covered?"].startswith("Any attack that is stronger than ours.")
