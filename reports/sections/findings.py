@@ -142,7 +142,8 @@ def _table_by_size(view: View, threat: str, trials: list[Trial]) -> Table:
     counts_requests = any(attack.requests for trial in trials for attack in trial.records())
     rows = []
     for example, trial in variants:
-        sizes = (max(trial.budgets), min((win.size for win in trial.wins()), default=None), trial.median_size())
+        won_at = [win.size for win in trial.wins()]  # a minimal search goes beyond the budgets until it wins
+        sizes = (max([*trial.budgets, *won_at]), min(won_at, default=None), trial.median_size())
         largest, smallest, middle = (DASH if size is None else change_size(trial, size) for size in sizes)
         rows.append([_row_name(trial, example), str(trial.k), largest, trial.broken().in_words(), smallest, middle])
         if counts_requests:

@@ -176,3 +176,10 @@ def test_a_run_that_proves_nothing_says_so_without_a_claim():
 
 def test_a_run_without_proofs_always_names_what_it_does_not_cover():
     assert answers(stories.attack_only())["What is not covered?"].startswith("Any attack that is stronger than ours.")
+
+
+def test_a_win_beyond_the_budgets_counts_as_tried():
+    run = run_of([result("q", attacks=[attack(broken_at=40 * STEP)])])
+    (finding,) = part_of(run).findings
+    row = dict(zip(finding.table.columns, finding.table.rows[0], strict=True))
+    assert row["Most tried"] == row["Smallest win"] == "40 steps on average"
