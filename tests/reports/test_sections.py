@@ -12,6 +12,7 @@ from reports.sections.part import parts
 from reports.sections.provenance import applied_settings, file_name, without_folders
 from reports.sections.summary import SMOOTHING, STEP
 from tests.reports import stories
+from tests.support import handmade
 from tests.support.handmade import METHODS, MethodRecord, attack, result, run_of, upload
 
 
@@ -179,7 +180,7 @@ def test_a_run_without_proofs_always_names_what_it_does_not_cover():
 
 
 def test_a_win_beyond_the_budgets_counts_as_tried():
-    run = run_of([result("q", attacks=[attack(broken_at=40 * STEP)])])
+    run = run_of([result("q", attacks=[attack(broken_at=40 * handmade.STEP)])])
     (finding,) = part_of(run).findings
     row = dict(zip(finding.table.columns, finding.table.rows[0], strict=True))
     assert row["Most tried"] == row["Smallest win"] == "40 steps on average"
