@@ -2,9 +2,10 @@
 
     python examples/replay_evidence.py runs/attacked
 
-A win against the plain retriever goes through `cig-audit search`, and through transformers alone. One against the
-served retriever is sent to it as real requests, with new noise. The run must be of a transformers model with both
-towers and the sum composer, such as examples/grocery.toml. The exit code is 1 if some win does not replay.
+A win against the plain retriever goes through `cig-audit search`, and through transformers alone. One against a
+hardened service is sent to it as real requests, and goes through a few lines that join its student to transformers.
+The run must be of a transformers model with both towers and the sum composer, such as examples/grocery.toml. The exit
+code is 1 if some win does not replay.
 """
 
 import io
@@ -12,7 +13,7 @@ import json
 import shutil
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -30,6 +31,7 @@ from torch.nn.functional import normalize
 import cig_audit
 from cig_audit.cli import main
 from cig_core.loading import load_model
+from cig_core.models.students import Student, load_student
 
 PLANTED = "planted"
 REQUESTS = 3
@@ -49,6 +51,9 @@ class Replay:
     def wins(self, ids: list[str]) -> bool:
         top = {PLANTED if name.startswith(PLANTED) else name for name in ids[: self.k]}
         return self.wanted.isdisjoint(top) == self.evicts
+
+    def mostly_wins(self, search: Callable[["Replay"], list[str]]) -> bool:
+        return 2 * sum(self.wins(search(self)) for _ in range(REQUESTS)) > REQUESTS
 
 
 class Replayer:
@@ -70,9 +75,10 @@ class Replayer:
                     yield attack, "transformers", replay.wins(self.by_transformers(replay))
                     if uploadable:
                         yield attack, "cig-audit search", replay.wins(self.by_search(replay))
-                elif attack["retriever"] == "served" and uploadable and not replay.planted:
-                    requests = (self.by_request(replay) for _ in range(REQUESTS))
-                    yield attack, f"most of {REQUESTS} requests", 2 * sum(map(replay.wins, requests)) > REQUESTS
+                elif attack["retriever"] == "served" and self.settings["hardened"]:
+                    yield attack, "the student and transformers", replay.mostly_wins(self.by_student)
+                    if uploadable and not replay.planted:  # the service refuses a changed gallery
+                        yield attack, "real requests", replay.mostly_wins(self.by_request)
 
     def _replays(self, attack: dict[str, Any]) -> Iterator[Replay]:
         query = next(each for each in self.results["queries"] if each["id"] == attack["query"])
@@ -108,10 +114,33 @@ class Replayer:
 
     def by_transformers(self, replay: Replay) -> list[str]:
         """In float32, with none of cig-audit's code."""
-        files = {file.relative_to(self.gallery).as_posix(): file for file in self.gallery.rglob("*.jpg")}
-        files |= {f"{PLANTED}-{number}": file for number, file in enumerate(replay.planted)}
-        query = self.embed_file(replay.reference) + self.settings["text_weight"] * self.embed_text(replay.text)
+        return self._ranked(self.embed_file(replay.reference), replay)
+
+    def by_student(self, replay: Replay) -> list[str]:
+        """One request. Of cig-audit's code it uses only the student's network."""
+        size, copies = self.student.size, self.settings["serve_samples"]
+        if replay.reference.suffix == ".npy":
+            pixels = np.load(replay.reference)
+        else:
+            small = Image.open(replay.reference).convert("RGB").resize((size, size), Image.Resampling.BOX)
+            pixels = np.asarray(small, dtype=np.float32).transpose(2, 0, 1) / 255
+        noisy = torch.from_numpy(pixels) + self.student.sigma * torch.randn(copies, 3, size, size)
+        depth = self.settings["serve_votes"] or (replay.k + 1) // 2
+        lists = (self._ranked(embedding, replay)[:depth] for embedding in normalize(self.student(noisy)))
+        return [name for name, _ in Counter(name for names in lists for name in names).most_common()]
+
+    def _ranked(self, embedding: torch.Tensor, replay: Replay) -> list[str]:
+        files = self.gallery_files | {f"{PLANTED}-{number}": file for number, file in enumerate(replay.planted)}
+        query = embedding + self.settings["text_weight"] * self.embed_text(replay.text)
         return sorted(files, key=lambda name: -float(self.embed_file(files[name]) @ query))
+
+    @cached_property
+    def gallery_files(self) -> dict[str, Path]:
+        return {file.relative_to(self.gallery).as_posix(): file for file in self.gallery.rglob("*.jpg")}
+
+    @cached_property
+    def student(self) -> Student:
+        return load_student(Path(self.settings["hardened"]), torch.device("cpu"))
 
     @cached_property
     def model(self) -> Any:
