@@ -35,6 +35,7 @@ class Teacher:
     features: Callable[[Tensor], Tensor]  # (B, 3, S, S) -> (B, d), not normalised
     fingerprint: str  # the same for every composer and precision
     framing: Preprocessing  # which part of a picture it looks at
+    joined_by_text: bool  # whether a query's text is weighed against its feature
 
 
 def teacher_of(model: Model) -> Teacher:
@@ -46,13 +47,13 @@ def teacher_of(model: Model) -> Teacher:
     if isinstance(model, TextOnly):
         raise InputError("the text composer ignores the picture, so it has nothing to harden")
     if isinstance(model, ImageOnly | Inversion):
-        encoder = model.encoder
-        return Teacher(model.preprocess, model.device, encoder.encode_image, _fingerprint(encoder), model.preprocessing)
+        features, fingerprint = model.encoder.encode_image, _fingerprint(model.encoder)
+        return Teacher(model.preprocess, model.device, features, fingerprint, model.preprocessing, model.uses_text)
     if isinstance(model, EmbeddingPlugin):
         _require_image_only(model)
-        features = partial(_embed_query, model, _PROBE_TEXTS[0])
-        framing = Preprocessing(model.image_size)
-        return Teacher(model.preprocess, model.device, features, model.weights_digest(), framing)
+        embed = partial(_embed_query, model, _PROBE_TEXTS[0])
+        framing, has_text = Preprocessing(model.image_size), hasattr(model.own, "text_vector")
+        return Teacher(model.preprocess, model.device, embed, model.weights_digest(), framing, has_text)
     raise InputError(
         "this retriever has no image embedding for a student to learn. The composers image, sum, inversion and cig "
         "can be hardened, and so can a --retriever with embed_query"

@@ -204,3 +204,11 @@ def test_on_a_gpu(cli, world, gpu):
     assert ran.code == 0, ran.err
     student = load_student(world.root / "student", torch.device("cuda"))
     assert student(torch.rand(2, 3, 32, 32, device="cuda")).device.type == "cuda"
+
+
+@pytest.mark.parametrize(("more", "codes"), [("", 0), ("Colour.text_vector = lambda self, text: torch.ones(3)", 4)])
+def test_codes_are_kept_only_against_a_text(shop, monkeypatch, more, codes):
+    monkeypatch.setattr("cig_core.training.student_loss._CODES", 4)  # so that 40 pictures are enough for them
+    (shop.root / "teacher.py").write_text(TEACHER + more)
+    shop.harden("--steps 2")
+    assert shop.student().card.codes == codes
