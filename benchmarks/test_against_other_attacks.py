@@ -29,15 +29,19 @@ class TargetAgainstKthRival(torch.nn.Module):
         return torch.cat([scores.gather(1, self.targets), rival], dim=1)
 
 
-def lost_to_peers(model, images, norm, budget):
-    """How many queries each attack loses. AutoAttack takes one gradient more than its iterations."""
+def lost_to_foolbox(model, images, norm, budget):
     labels, lost = torch.zeros(len(images), dtype=torch.long), {}
     kind, wrapped = FOOLBOX[norm], foolbox.PyTorchModel(model, bounds=(0, 1), device="cpu")
     for name, options in FOOLBOX_OPTIONS.items():
         torch.manual_seed(0)
         lost[f"foolbox, {name}"] = int(kind(steps=STEPS, **options)(wrapped, images, labels, epsilons=budget)[2].sum())
-    attacked = APGDAttack(model, n_iter=STEPS - 1, norm=norm.capitalize(), eps=budget, seed=0).perturb(images, labels)
-    return lost | {"AutoAttack's APGD": int(model(attacked).argmax(dim=1).sum())}
+    return lost
+
+
+def loses_to_autoattack(model, image, norm, budget):
+    """One query at a time, since it drops rows from a batch. It takes one gradient more than its iterations."""
+    attack = APGDAttack(model, n_iter=STEPS - 1, norm=norm.capitalize(), eps=budget, seed=0)
+    return int(model(attack.perturb(image[None], torch.zeros(1, dtype=torch.long))).argmax())
 
 
 @pytest.mark.parametrize(("k", "l2", "linf"), [(1, 0.5, 4), (5, 1.5, 12)])
@@ -52,9 +56,10 @@ def test_ours_breaks_at_least_as_many(benchmark, note, demo_session, k, l2, linf
     attacks = [each for result in results for each in result.attacks]
     assert not any(each.masked_gradients for each in attacks)  # so every win is the gradient attack's
     model, images = TargetAgainstKthRival(session, jobs, k).eval(), torch.stack([job.request.reference for job in jobs])
-    counts = {}
+    singles, counts = [TargetAgainstKthRival(session, [job], k).eval() for job in jobs], {}
     for norm, budget in (("l2", l2), ("linf", linf / 255)):
         ours = sum(each.outcome in ("broken", "already") for each in attacks if each.norm == norm)
-        counts[norm] = ours, lost_to_peers(model, images, norm, budget)
+        to_apgd = sum(loses_to_autoattack(*each, norm, budget) for each in zip(singles, images, strict=True))
+        counts[norm] = ours, lost_to_foolbox(model, images, norm, budget) | {"AutoAttack's APGD": to_apgd}
         note(f"K = {k}, {norm} {budget:.3g}: of {len(jobs)} queries, ours lost {ours}; {counts[norm][1]}")
     assert all(ours >= max(theirs.values()) for ours, theirs in counts.values())
