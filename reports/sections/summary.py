@@ -88,7 +88,8 @@ def _headline(view: View, trials: Trials) -> tuple[str, Literal["bad", "unknown"
         return headline, "good" if worth_it else "unknown"
     ending = "Nothing is proved for it."
     if proved and proved.count and run.options.hardened:
-        ending = f"Hardened, it is proved safe against 1 step for {proved.in_words()} queries."
+        how = _how_proved(view, view.smoothings[0])
+        ending = f"Hardened, it is {how} safe against 1 step for {proved.in_words()} queries."
     elif proved_for == users_reach[0]:
         ending = "Its proofs do not reach 1 step."
     trial = trials.in_whole_steps(users_reach[0], max(view.ks))
@@ -197,13 +198,18 @@ def _what_is_proved(view: View, trials: Trials) -> Iterator[str]:
         yield "But it withstood our attacks no better: against them, smoothing buys nothing."
 
 
+def _how_proved(view: View, smoothing: SmoothingKey) -> str:
+    return "conditionally proved" if view.conditional(smoothing) else "proved"
+
+
 def _proof(view: View, smoothing: SmoothingKey) -> str:
     k, name = max(view.ks), retriever_name(view, certified_by(view, view.method, smoothing))
     if view.certifies(view.method) == "majority":
         name += ", going by the majority,"
     at_one, smaller = _proved_at_one_step(view, smoothing), view.headline_radius(smoothing) / step_size(view.run)
-    proved = "conditionally proved" if view.conditional(smoothing) else "proved"
-    claim = f"The {name} is {proved} to keep {wanted_result(view)} in {top(k)} under any change of"
+    claim = (
+        f"The {name} is {_how_proved(view, smoothing)} to keep {wanted_result(view)} in {top(k)} under any change of"
+    )
     at_smaller = view.proved_at(smoothing, k, view.method, smaller)
     if at_smaller and smaller < 1 and not at_smaller.count:
         return f"The {name} is not proved against even {in_steps(floor(smaller))} for any query."
