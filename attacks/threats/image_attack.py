@@ -35,7 +35,7 @@ _REQUESTS_KEPT_FOR_VERDICTS = 24
 
 
 @dataclass(frozen=True)
-class Attempt:
+class JudgedChange:
     verdict: Verdict
     size: float  # in the surface's norm
     change: Change
@@ -66,7 +66,7 @@ class Surface(ABC):
         """A loss of the victim's inputs, as one of points."""
 
     @abstractmethod
-    def trial(self, point: Tensor, budget: float, referee: Referee) -> Attempt:
+    def trial(self, point: Tensor, budget: float, referee: Referee) -> JudgedChange:
         """Makes of a point what would really be sent, and has that judged."""
 
     @abstractmethod
@@ -74,7 +74,7 @@ class Surface(ABC):
         """The largest budgets that certificates cover."""
 
     @abstractmethod
-    def explore(self, search: BudgetSearch[Attempt]) -> None:
+    def explore(self, search: BudgetSearch[JudgedChange]) -> None:
         """Tries the budgets beyond the edges."""
 
     def in_unit(self, budget: float) -> float:
@@ -226,7 +226,7 @@ class _Attempt:
             slope, origin, norm, self.options.steps, self.stream.child("start"), noisy, lead=self.surface.lead
         )
 
-    def _judge(self, point: Tensor, budget: float) -> Attempt:
+    def _judge(self, point: Tensor, budget: float) -> JudgedChange:
         self.meter.spent += 1
         before = len(self.referee.contradicted)
         trial = self.surface.trial(point, budget, self.referee)

@@ -12,7 +12,7 @@ from attacks.search.budgets import distance, settle, widest
 from attacks.search.minimal import BudgetSearch
 from attacks.search.slopes import Loss
 from attacks.searchers import CLEAR_LEAD
-from attacks.threats.image_attack import Attempt, ImageAttack, Surface, image_attack_cost
+from attacks.threats.image_attack import ImageAttack, JudgedChange, Surface, image_attack_cost
 from attacks.threats.threat import AttackOptions, AttackResult, Case, Change, EvidenceFile, Threat, VictimProfile
 from attacks.victims import MeanVictim, Victim
 from certify.retrievers import MEAN, SERVED, RetrieverKind
@@ -74,10 +74,10 @@ class InputSurface(Surface):
     def through(self, loss: Loss) -> Loss:
         return loss
 
-    def trial(self, point: Tensor, budget: float, referee: Referee) -> Attempt:
+    def trial(self, point: Tensor, budget: float, referee: Referee) -> JudgedChange:
         image = settle(point, self.origin, budget, self.norm, self.case.victim.intake.pixels)
         change = Change(image, EvidenceFile(as_npy(image), "npy"))
-        return Attempt(referee.judge(image), distance(image, self.origin, self.norm), change)
+        return JudgedChange(referee.judge(image), distance(image, self.origin, self.norm), change)
 
     def edges(self) -> list[float]:
         """One for each retriever that has a certificate. Where there is a mean, its attack tests the majority's."""
@@ -86,7 +86,7 @@ class InputSurface(Surface):
             radii = {SERVED: radii.get(SERVED, 0.0)}
         return sorted({_JUST_INSIDE * radius for radius in radii.values() if radius > 0})
 
-    def explore(self, search: BudgetSearch[Attempt]) -> None:
+    def explore(self, search: BudgetSearch[JudgedChange]) -> None:
         proved = self._largest_radii().get(SERVED if self.case.victim.name == "served" else MEAN, 0.0)
         search.bisect([budget for budget in self.budgets if budget >= _JUST_INSIDE * proved])
         if self.options.minimal and self.norm == "l2":

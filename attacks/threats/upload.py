@@ -14,7 +14,7 @@ from attacks.referee import Certified, Referee
 from attacks.search.minimal import BudgetSearch
 from attacks.search.slopes import Loss
 from attacks.searchers import CLEAR_LEAD
-from attacks.threats.image_attack import Attempt, ImageAttack, Surface, image_attack_cost
+from attacks.threats.image_attack import ImageAttack, JudgedChange, Surface, image_attack_cost
 from attacks.threats.threat import (
     AttackedQuery,
     AttackOptions,
@@ -109,7 +109,7 @@ class UploadSurface(Surface):
 
         return as_both if self.as_jpeg else as_png
 
-    def trial(self, point: Tensor, budget: float, referee: Referee) -> Attempt:
+    def trial(self, point: Tensor, budget: float, referee: Referee) -> JudgedChange:
         file = as_png(self.canvas.painted(point))
         upload, intake = decoded_afresh(file), self.canvas.intake
         image, steps = intake.input_of(upload), steps_between(upload, self.canvas.picture)
@@ -118,8 +118,8 @@ class UploadSurface(Surface):
             # Its own steps are not the attacker's, and no certificate covers what a recoding adds beyond ℓ2.
             recoded = referee.judge(intake.input_of(after_jpeg(upload)))
             if not recoded.won:
-                return Attempt(recoded, steps / 255, change)
-        return Attempt(referee.judge(image, steps), steps / 255, change)
+                return JudgedChange(recoded, steps / 255, change)
+        return JudgedChange(referee.judge(image, steps), steps / 255, change)
 
     def edges(self) -> list[float]:
         if self.as_jpeg or self.case.certified is None:
@@ -131,7 +131,7 @@ class UploadSurface(Surface):
             largest = {SERVED: largest.get(SERVED, 0)}
         return sorted({steps / 255 for steps in largest.values() if steps})
 
-    def explore(self, search: BudgetSearch[Attempt]) -> None:
+    def explore(self, search: BudgetSearch[JudgedChange]) -> None:
         """Doubles the steps until some win, and then bisects."""
         failed = max(self.fewest_steps - 1, self._proved())
         steps = min(failed + 1, self.most_steps)

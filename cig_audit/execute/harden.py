@@ -107,9 +107,8 @@ def harden(settings: HardenSettings, started: float, withheld: Collection[Pictur
         if checkpoint.pictures_digest != split.digest():
             raise folder.another_recipe()
         network = _train(recipe, split, device, checkpoint, folder).freeze(DTYPES[recipe.precision])
-        if (
-            not teacher.joined_by_text
-        ):  # codes keep a text from outweighing the picture, but blur what the picture shows
+        # Codes keep a text from outweighing the picture, but blur what the picture shows.
+        if not teacher.joined_by_text:
             network.codes = None
         weights = serialised(network)
         card = Card(
