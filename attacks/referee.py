@@ -56,10 +56,18 @@ class Certified:
         """`groups` is how many of these the whole run has."""
         return contradiction_level(groups * MOST_CHECKS, rivals)
 
+    def dismisses(self, image: Tensor, kinds: Collection[RetrieverKind], observe: Observe, voting: Voting) -> bool:
+        """Most apparent losses are the glance's bad luck, which a quarter of the samples can show."""
+        count = self.n // 4
+        if count <= GLANCE:
+            return False
+        observed = observe(image, "dismiss", count)
+        return all(kind.has_kept(observed, self.k, voting, LEVEL) for kind in kinds)
+
 
 @dataclass
 class Referee:
-    """For one attack. An apparent loss inside a certified radius is checked once, on n fresh samples."""
+    """For one attack. An apparent loss inside a certified radius is dismissed, or checked on n fresh samples."""
 
     victim: Victim
     goal: Goal
@@ -113,6 +121,8 @@ class Referee:
             self.unconfirmed = True
             return
         certified.checks_left -= len(kinds)
+        if certified.dismisses(image, kinds, observe, voting):
+            return
         observed = observe(image, "confirm", certified.n)
         for kind in kinds:
             if kind.has_lost(observed, certified.k, voting, certified.level):

@@ -7,9 +7,10 @@ level at which the whole run raises a false alarm less than once in a million.
 from typing import Literal, Protocol
 
 import numpy as np
+from scipy.special import ndtri
 
 from certify.band import band
-from certify.observed import Observed, upper_share
+from certify.observed import Observed, lower_share, upper_share
 from certify.voting import Voting
 
 FALSE_ALARM = 1e-6
@@ -29,6 +30,9 @@ class RetrieverKind(Protocol):
 
     def has_lost(self, observed: Observed, k: int, voting: Voting, level: float) -> bool:
         """They deny it beyond doubt: by chance, with probability at most `level` for each rival."""
+
+    def has_kept(self, observed: Observed, k: int, voting: Voting, level: float) -> bool:
+        """They bear the promise out, at that level. It spares a longer check, and certifies nothing."""
 
 
 class Mean:
@@ -53,6 +57,13 @@ class Mean:
             confirmed += int((-b.lower_mean(mirrored, 0) <= rivals.tau[which]).sum())
         return confirmed >= k
 
+    def has_kept(self, observed: Observed, k: int, voting: Voting, level: float) -> bool:
+        """By standard errors. A fault in the band must not dismiss the evidence against a bound that used it."""
+        evidence = observed.embeddings
+        assert evidence is not None
+        doubt = -ndtri(level) * evidence.deviations / evidence.n**0.5
+        return evidence.rivals.kth_smallest(evidence.mean_margins - doubt, k) > 0
+
 
 class Majority:
     """Returns the items that are in the top K for more than half of the noise."""
@@ -64,6 +75,9 @@ class Majority:
 
     def has_lost(self, observed: Observed, k: int, voting: Voting, level: float) -> bool:
         return upper_share(observed.ranks.within(k), len(observed.ranks), level) < 0.5
+
+    def has_kept(self, observed: Observed, k: int, voting: Voting, level: float) -> bool:
+        return lower_share(observed.ranks.within(k), len(observed.ranks), level) > 0.5
 
 
 class Served:
@@ -82,6 +96,10 @@ class Served:
     def has_lost(self, observed: Observed, k: int, voting: Voting, level: float) -> bool:
         ranks = observed.served_ranks
         return upper_share(ranks.within(voting.counted_depth(k)), len(ranks), level) < voting.needed_share(k)
+
+    def has_kept(self, observed: Observed, k: int, voting: Voting, level: float) -> bool:
+        ranks = observed.served_ranks
+        return lower_share(ranks.within(voting.counted_depth(k)), len(ranks), level) > voting.needed_share(k)
 
 
 MEAN, MAJORITY, SERVED = Mean(), Majority(), Served()

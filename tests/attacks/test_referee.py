@@ -80,6 +80,22 @@ def test_a_served_certificate_is_contradicted_before_any_request_is_mostly_lost(
     assert referee.contradicted == contradicted
 
 
+@pytest.mark.parametrize("method", ["quantile", "vote", "served"])
+@pytest.mark.parametrize(("share", "looks"), [(0.3, [64, 500]), (1.2, [64, 500, 2000])])
+def test_an_unlucky_glance_is_dismissed_on_a_quarter_of_the_samples_and_a_true_loss_is_not(method, share, looks):
+    referee, counts = referee_of(Promise(method, 2 * L2)), []
+    observe = referee.certified.observe
+
+    def with_a_lost_glance(image, purpose, count):
+        counts.append(count)
+        return observe(moved(3) if purpose == "glance" else image, purpose, count)
+
+    referee.certified.observe = with_a_lost_glance
+    referee.measure(moved(share))
+    assert counts == looks
+    assert (referee.contradicted, referee.unconfirmed) == ({method} if share > 1 else set(), False)
+
+
 def test_a_false_claim_about_the_resize_is_contradicted_outside_the_radius():
     referee = referee_of(Promise("vote", 0.1 * L2, upload_steps=3.5))
     referee.judge(moved(1.5), steps=4)

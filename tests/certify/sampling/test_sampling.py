@@ -12,7 +12,7 @@ from certify.looks import until_decided
 from certify.methods import METHODS
 from certify.methods.method import Claim
 from certify.observed import Observed
-from certify.retrievers import MAJORITY, MEAN, contradiction_level
+from certify.retrievers import MAJORITY, MEAN, SERVED, contradiction_level
 from certify.rivals import Rivals, Vectors
 from certify.samples import EmbeddingSamples, Scope
 from certify.sampling.front import NoisyFront
@@ -192,6 +192,21 @@ def test_early_stopping_shares_alpha_and_stops_at_the_first_proof():
 def test_early_stopping_is_wrong_less_often_than_alpha():
     wrong = [looks(0.499, seed, alpha=0.2, budget=512)[-1].bounds["vote"].rho >= 0.5 for seed in range(80)]
     assert np.mean(wrong) <= 0.2
+
+
+@pytest.mark.parametrize("kind", [MEAN, MAJORITY, SERVED], ids=lambda kind: kind.name)
+def test_a_promise_that_is_just_void_is_dismissed_no_more_often_than_the_level(kind, rng):
+    """Scores are uniform and 0.4 wide, so a share p of them is positive where their mean is 0.4 (p − ½)."""
+    edge = 0.4 * (Voting().needed_share(1) - 0.5) if kind is SERVED else 0
+
+    def kept(mean):
+        c = mean + 0.2 * rng.uniform(-1, 1, 500)
+        rivals = Rivals(OPPOSITES, 0, np.array([1]))
+        evidence = Evidence(torch.tensor(np.stack([c, np.sqrt(1 - c**2), 0 * c], 1)), rivals)
+        return kind.has_kept(Observed(evidence), 1, Voting(), 0.05)
+
+    assert sum(kept(edge) for _ in range(400)) <= stats.binom.ppf(0.999, 400, 0.05)
+    assert all(kept(edge + 0.06) for _ in range(20))
 
 
 @pytest.mark.parametrize(("mean", "confirmed"), [(0.05, False), (0, False), (-0.005, False), (-0.2, True)])
