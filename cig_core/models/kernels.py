@@ -62,6 +62,8 @@ class Linear:
         return torch.ops.mkldnn._reorder_linear_weight(scaled.to(self.dtype).contiguous())
 
     def __call__(self, x: Tensor) -> Tensor:
+        if not self.on_onednn and self.scale == 1:
+            return F.linear(x.to(self.dtype), self.weight, self.bias)
         rows = x.reshape(-1, x.shape[-1]).to(self.dtype)
         if not self.on_onednn:
             out = torch.addmm(self.bias, rows, self.weight.T, alpha=self.scale)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 KeysAndValues = tuple[Tensor, Tensor]  # each (B, heads, L, width / heads)
 Layer = Callable[[Tensor], Tensor]
 
-ALL, FIRST, LAST = slice(None), slice(0, 1), slice(-1, None)
+ALL, LAST = slice(None), slice(-1, None)
 
 _QUICK = 1.702  # QuickGELU is x·sigmoid(1.702 x), which is silu(1.702 x) / 1.702
 _AGREEMENT = {torch.float32: 1e-4, torch.bfloat16: 1e-1}
@@ -73,8 +73,27 @@ class Block:
             length = keys.shape[2]
             mask = torch.ones(x.shape[1], length, dtype=torch.bool, device=x.device).tril(length - x.shape[1])[wanted]
         attended = self.attention(queries, keys, values, mask)
-        x = x[:, wanted] + self.out(attended.transpose(1, 2).flatten(2))
-        return x + self.mlp(self.norm_2(x)), (keys, values)
+        return self._after_attention(x[:, wanted], attended.transpose(1, 2).flatten(2)), (keys, values)
+
+    def first_token(self, x: Tensor) -> Tensor:
+        """(B, L, width) -> (B, width), the new state of the first token alone.
+
+        With one query, no key or value need be made: the keys' weights apply to the query instead, and the values'
+        to the attended mean. The keys' bias shifts all of a head's scores alike, which the softmax ignores.
+        """
+        key_weight, value_weight = self.key_value.weight.float().unflatten(0, (2, self.heads, -1))
+        value_bias = self.key_value.bias.chunk(2)[1]
+        normed = self.norm_1(x)
+        query = self.query(normed[:, 0]).float().unflatten(1, (self.heads, -1))
+        probes = (query.transpose(0, 1) @ key_weight).transpose(0, 1)  # (B, heads, width)
+        scores = normed @ probes.mT / math.sqrt(query.shape[-1])  # (B, L, heads)
+        means = scores.softmax(dim=1).mT @ normed
+        attended = (means.transpose(0, 1) @ value_weight.mT).transpose(0, 1).flatten(1) + value_bias
+        return self._after_attention(x[:, 0], attended)
+
+    def _after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = x + self.out(attended)
+        return x + self.mlp(self.norm_2(x))
 
 
 class Patches:

@@ -11,7 +11,7 @@ import torch
 from open_clip import transformer as stock
 from torch import Tensor, nn
 
-from cig_core.models.encoders.blocks import ALL, FIRST, LAST, Block, KeysAndValues, Patches, mlp, quick_gelu_mlp
+from cig_core.models.encoders.blocks import ALL, LAST, Block, KeysAndValues, Patches, mlp, quick_gelu_mlp
 from cig_core.models.kernels import Linear
 
 
@@ -44,9 +44,9 @@ class VisionShortcut:
         visual, x = self.visual, self.patches(images)
         x = torch.cat([visual.class_embedding.expand(len(x), 1, -1), x], dim=1)
         x = visual.ln_pre(x + visual.positional_embedding)
-        for block in self.blocks:
-            x, _ = block(x, FIRST if block is self.blocks[-1] else ALL)
-        return visual.ln_post(x[:, 0]) @ visual.proj
+        for block in self.blocks[:-1]:
+            x, _ = block(x)
+        return visual.ln_post(self.blocks[-1].first_token(x)) @ visual.proj
 
 
 class TextShortcut:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cig_core.models.encoders import blocks
-from cig_core.models.encoders.blocks import ALL, FIRST, Block, Layer, Patches
+from cig_core.models.encoders.blocks import Block, Layer, Patches
 from cig_core.models.kernels import Linear
 
 _GELU_APPROXIMATIONS = {"gelu": "none", "gelu_pytorch_tanh": "tanh"}
@@ -71,9 +71,9 @@ class _Clip:
     def __call__(self, images: Tensor) -> Tensor:
         x = F.pad(self.patches(images), (0, 0, 1, 0)) + self.positions
         x = self.tower.pre_layrnorm(x)  # transformers' spelling
-        for block in self.blocks:
-            x, _ = block(x, FIRST if block is self.blocks[-1] else ALL)
-        return self.projection(self.tower.post_layernorm(x[:, 0]))
+        for block in self.blocks[:-1]:
+            x, _ = block(x)
+        return self.projection(self.tower.post_layernorm(self.blocks[-1].first_token(x)))
 
 
 def _positions(tower: Any, size: int) -> Tensor:
