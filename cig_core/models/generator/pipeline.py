@@ -47,7 +47,11 @@ class Pipeline:
         zeros_for_empty_prompt: bool = True,
     ) -> None:
         self.device, self.autocast = inverters[0].encoder.device, inverters[0].encoder.autocast
-        self.unet, self.vae = (module.eval().requires_grad_(False).to(self.device) for module in (unet, vae))
+        # On a CPU, convolutions are a quarter faster with the channels last.
+        layout = torch.channels_last if self.device.type == "cpu" else torch.contiguous_format
+        self.unet, self.vae = (
+            module.eval().requires_grad_(False).to(self.device, memory_format=layout) for module in (unet, vae)
+        )
         self.scheduler, self.inverters = scheduler, inverters
         self.size, self.steps, self.guidance, self.pad = size, steps, guidance, pad
         self.zeros_for_empty_prompt = zeros_for_empty_prompt
@@ -111,7 +115,7 @@ class Pipeline:
             latents = scheduler.step(output, timestep, latents, **options).prev_sample
         with self.autocast():
             decoded = self.vae.decode(latents / self.vae.config.scaling_factor).sample
-        return (decoded.float() / 2 + 0.5).clamp(0, 1)
+        return (decoded.float().contiguous() / 2 + 0.5).clamp(0, 1)
 
     def _step(self, latents: Tensor, timestep: Tensor, condition: Condition) -> Tensor:
         if torch.is_grad_enabled() and self.size > _RECOMPUTE_ABOVE:

@@ -186,6 +186,22 @@ def test_gradients_reach_through_the_generator_or_say_that_they_do_not(folder, m
     assert ("constant" in bound.approximation) == (mode == "none")
 
 
+def test_the_layout_of_the_weights_changes_neither_the_digest_nor_the_gradient(folder):
+    model = load_model(spec(folder, generator_gradient="full", fusion="image", fusion_weight=1e6))
+
+    def seen():
+        x = IMAGES.clone().requires_grad_()
+        return model.weights_digest(), torch.autograd.grad(model.bind(REQUEST).vectors(x)[:, 0].sum(), x)[0]
+
+    assert not model.pipeline.unet.conv_in.weight.is_contiguous()
+    ours = seen()
+    for module in (model.pipeline.unet, model.pipeline.vae):
+        module.to(memory_format=torch.contiguous_format)
+    stock = seen()
+    assert ours[0] == stock[0]
+    assert (ours[1] - stock[1]).norm() < 1e-3 * stock[1].norm()
+
+
 def test_it_wraps_a_users_retriever_of_another_size(folder):
     model = load_model(spec(folder, retriever=f"{TOYS}:with_text", fusion_weight=0))
     request = Request(("is red",), torch.rand(3, 8, 8))
