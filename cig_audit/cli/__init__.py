@@ -1,5 +1,7 @@
 """The command line. Commands import what they need when they run, so that --help, report and gate skip torch."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -57,6 +59,7 @@ def _top(
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # an output that cannot show "σ" must not end the command
         sys.stdout.reconfigure(errors="backslashreplace")
+    atexit.register(gc.freeze)  # or Python ends by searching all of torch's objects for cycles, for over a second
     try:
         app(_with_ray_address(sys.argv[1:] if arguments is None else arguments), prog_name="cig-audit")
     except InputError as error:
