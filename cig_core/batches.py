@@ -45,8 +45,7 @@ class Batches:
     def map_in_lanes(self, work: Callable[[range], T], indices: range) -> Iterator[T]:
         """As `map`, without gradients. On the CPU, a batch for each core beats all cores on each batch: small
         operations do not divide well, and one lane draws its noise while another multiplies."""
-        threads = torch.get_num_threads()
-        lanes = max(count for count in range(1, _MOST_LANES + 1) if threads % count == 0)
+        lanes = lane_count()
         work = torch.no_grad()(work)
         if not self.side_by_side or lanes == 1:
             yield from self.map(work, indices)
@@ -54,10 +53,20 @@ class Batches:
         size = max(1, min(self.size, -(-len(indices) // lanes)))
         waiting: deque[Future[T]] = deque()
         for start in range(0, len(indices), size):
-            waiting.append(_pool(lanes, threads // lanes).submit(work, indices[start : start + size]))
+            waiting.append(lane_pool().submit(work, indices[start : start + size]))
             if len(waiting) > lanes:
                 yield waiting.popleft().result()
         yield from (future.result() for future in waiting)
+
+
+def lane_count() -> int:
+    """Into how many equal parts this thread's cores are divided."""
+    return max(count for count in range(1, _MOST_LANES + 1) if torch.get_num_threads() % count == 0)
+
+
+def lane_pool() -> ThreadPoolExecutor:
+    """A thread for each lane, in which torch uses only that lane's cores."""
+    return _pool(lane_count(), torch.get_num_threads() // lane_count())
 
 
 @cache

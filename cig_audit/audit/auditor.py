@@ -23,8 +23,8 @@ from reports.records import QueryResult
 
 
 class Auditor:
-    def __init__(self, retriever: AuditedRetriever, context: RunContext) -> None:
-        self.retriever, self.context = retriever, context
+    def __init__(self, retriever: AuditedRetriever, context: RunContext, share_of_cores: float = 1.0) -> None:
+        self.retriever, self.context, self.share_of_cores = retriever, context, share_of_cores
         self.gallery = Gallery(context.ids, None)
         raw = None if context.vectors is None else torch.as_tensor(context.vectors, device=retriever.plain.device)
         self.vectors = None if raw is None else Vectors(raw, context.images)
@@ -52,7 +52,7 @@ class Auditor:
             "notice": recorder.notice,
             "trained_on": self.retriever.student is not None and self.retriever.student.saw(job.upload),
             "samples": recorder.drawn,
-            "sampling_seconds": recorder.sampling_seconds,
+            "sampling_seconds": recorder.sampling_seconds * self.share_of_cores,  # the report's cost of serving
             "seconds": time.perf_counter() - start,
         }
         result = QueryResult(

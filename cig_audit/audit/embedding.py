@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from itertools import product
+from threading import Lock
 
 import numpy as np
 import torch
@@ -31,6 +32,8 @@ from cig_core.retriever import BoundQuery, Embedder, Request
 from reports.records import Agreement, pseudo_picture
 
 Bind = Callable[[Texts], BoundQuery]
+
+_READING_TEXT = Lock()  # queries may be audited side by side, and a tokenizer serves one thread at a time
 
 
 class EmbeddingAudit:
@@ -63,7 +66,13 @@ class EmbeddingAudit:
 
     def _binding(self, bind: Callable[[Request], BoundQuery], request: Request) -> Bind:
         """Binds the query's picture to any words, each once."""
-        return cache(lambda texts: bind(replace(request, texts=texts)).for_gallery_of(self.gallery.raw.shape[1]))
+
+        @cache
+        def bound(texts: Texts) -> BoundQuery:
+            with _READING_TEXT:
+                return bind(replace(request, texts=texts)).for_gallery_of(self.gallery.raw.shape[1])
+
+        return bound
 
     def _searcher(self, bind: Bind, scope: str, index: IndexSearch | None = None) -> EmbeddingSearcher:
         query, depth = bind(self.job.query.texts), search_depth(self.settings)

@@ -8,6 +8,7 @@ from certify.sampling.schedule import checkpoints
 from cig_audit.audit.attack_cost import attack_cost
 from cig_audit.audit.job import RunContext
 from cig_audit.audit.recorder import UNCERTIFIED_SAMPLES
+from cig_audit.execute import lanes
 from cig_audit.execute.prepared import PreparedRun
 from cig_audit.execute.timings import Timings, measure
 from cig_audit.prepare.certifying import clean_requests
@@ -86,7 +87,8 @@ def in_words(run: PreparedRun, todo: dict[int, float]) -> str:
     queries = "1 query" if len(todo) == 1 else f"{len(todo):,} queries"
     if len(todo) < planned:
         queries += f" ({planned - len(todo):,} are already done)"
-    bound = "at most" if settings.certificates.stop_at_radius or run.inputs.shared_references else "about"
+    may_be_faster = settings.certificates.stop_at_radius or run.inputs.shared_references or lanes.suit(run, len(todo))
+    bound = "at most" if may_be_faster else "about"
     where = " on one worker" if settings.machine.ray else ""
     return (
         f"{queries} over {len(run.context.ids):,} items, n = {settings.certificates.n:,}. "

@@ -10,7 +10,7 @@ from cig_audit.audit.auditor import Auditor
 from cig_audit.audit.job import Done, Job, query_record
 from cig_audit.config.reading import of_stored_run
 from cig_audit.config.settings import Settings
-from cig_audit.execute import forecast, provenance, time_limit
+from cig_audit.execute import forecast, lanes, provenance, time_limit
 from cig_audit.execute.illustrator import Illustrator
 from cig_audit.execute.outlook import outlook
 from cig_audit.execute.prepared import PreparedRun
@@ -117,7 +117,7 @@ def _work_through(run: PreparedRun, store: Store, watch: Watch, todo: list[int],
                     record = query_record(query, position, run.attacked(position), ids)
                     save(Done(QueryResult(query=record.model_copy(update={"error": str(error)}))))
 
-        for done in _execute(run, jobs()):
+        for done in _execute(run, jobs(), len(todo)):
             save(done)
 
 
@@ -130,7 +130,7 @@ def _attack_the_weakest(run: PreparedRun, store: Store, watch: Watch) -> None:
     illustrator = Illustrator(run)
     jobs = (replace(run.job(result.query.position), earlier=result) for result in weakest)
     with Progress("Attacking the weakest", len(weakest), "queries") as progress:
-        for done in _execute(run, jobs):
+        for done in _execute(run, jobs, len(weakest)):
             store.save(done.result, done.blobs | illustrator.pictures(done.result))
             if done.result.query.error:
                 say(f'Query "{done.result.query.id}" failed: {done.result.query.error}')
@@ -138,11 +138,13 @@ def _attack_the_weakest(run: PreparedRun, store: Store, watch: Watch) -> None:
             progress.advance()
 
 
-def _execute(run: PreparedRun, jobs: Iterable[Job]) -> Iterator[Done]:
+def _execute(run: PreparedRun, jobs: Iterable[Job], count: int) -> Iterator[Done]:
     if run.settings.machine.ray:
         from cig_audit.execute.cluster import spread
 
         return spread(run, jobs)
+    if lanes.suit(run, count):
+        return lanes.side_by_side(run, jobs)
     return map(Auditor(run.retriever, run.context).audit, jobs)
 
 
