@@ -14,7 +14,8 @@ from cig_core.errors import InputError
 from tests.support import tiny
 from tests.support.world import results
 
-LIGHT = "demo --composer sum --subset 3 --n 256 --k 5 --attack-queries 1 --attack-steps 3"
+DEMO = ["run", "--model", "demo", "--gallery", FILES / "gallery", "--queries", FILES / "queries.csv"]
+LIGHT = "--subset 3 --n 256 --k 5 --batch-size 32 --attack-queries 1 --attack-steps 3 --attack-draws 2"
 
 
 @pytest.fixture(autouse=True)
@@ -41,10 +42,10 @@ def audited(monkeypatch):
 
 @pytest.mark.parametrize("flags", ["--offset text --offset-steps 2", "--composer cig --subset 2 --n 32 --attack none"])
 def test_the_results_are_those_of_one_query_after_another(cli, tmp_path, audited, flags):
-    assert cli(LIGHT, flags, "--out", tmp_path / "lanes").code == 0
+    assert cli(DEMO, LIGHT, flags, "--out", tmp_path / "lanes").code == 0
     assert len(audited - {threading.main_thread()}) == 2
     torch.set_num_threads(1)
-    assert cli(LIGHT, flags, "--out", tmp_path / "one").code == 0
+    assert cli(DEMO, LIGHT, flags, "--out", tmp_path / "one").code == 0
     lanes, one = results(tmp_path / "lanes"), results(tmp_path / "one")
     for table in ("certificates", "attacks"):
         for ours, theirs in zip(lanes[table], one[table], strict=True):
@@ -65,15 +66,14 @@ def test_a_model_of_large_pictures_has_all_cores_for_each_query(cli, world, tmp_
 
 def test_queries_that_share_a_reference_keep_one_auditor(cli, world, tmp_path, audited):
     world.ask("a,bag-red-plain,is blue,bag-blue-plain", "b,bag-red-plain,is green,bag-green-plain")
-    inputs = ["--gallery", FILES / "gallery", "--queries", world.queries, "--out", tmp_path / "run"]
-    assert cli("run --model demo --n 16 --attack none", inputs).code == 0
+    assert cli(DEMO, "--n 16 --attack none --queries", world.queries, "--out", tmp_path / "run").code == 0
     assert audited == {threading.main_thread()}
 
 
 @pytest.mark.parametrize(("cause", "code"), [(KeyboardInterrupt, 3), (InputError("the disk is gone"), 2)])
 def test_when_the_driver_stops_the_other_lane_ends_after_its_batch(cli, tmp_path, monkeypatch, cause, code):
     """One lane waits in its first batch of eight until the driver is waiting for it to end."""
-    flags = (LIGHT, "--subset 2 --n 1024 --attack none --out", tmp_path)
+    flags = (DEMO, LIGHT, "--subset 2 --attack none --out", tmp_path)
     copies, first_come, ending, slow_batches = NoisyFront.copies, {}, threading.Event(), []
 
     def slow_in_one_lane(self, x, stream, indices):
@@ -96,7 +96,7 @@ def test_when_the_driver_stops_the_other_lane_ends_after_its_batch(cli, tmp_path
         patch.setattr("cig_audit.execute.lanes.wait", wait_noting_the_end)
         patch.setattr(Watch, "after", fail)
         assert cli(*flags).code == code
-    assert slow_batches == [range(128)]
+    assert slow_batches == [range(32)]
     resumed = cli(*flags)
     assert (resumed.code, "1 query (1 are already done)" in resumed.err) == (0, True), resumed.err
-    assert [query["samples"] for query in results(tmp_path)["queries"]] == [1024, 1024]
+    assert [query["samples"] for query in results(tmp_path)["queries"]] == [256, 256]
