@@ -114,6 +114,6 @@ def if_faithful(make: Callable[[], T], run: Callable[[T], Tensor], expected: Ten
     try:
         shortcut = make()
         error = (run(shortcut) - expected).norm() / expected.norm()
-    except (TypeError, AttributeError, RuntimeError):  # a layer or a shape that it does not know
+    except (TypeError, AttributeError, ValueError, RuntimeError):  # a layer or a shape that it does not know
         return None
     return shortcut if error < _AGREEMENT[dtype] else None

@@ -7,6 +7,7 @@ import copy
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from cig_core.data.preprocessing import resized
 from cig_core.digests import digest, module_digest
 from cig_core.errors import InputError
+from cig_core.models.encoders.blocks import if_faithful
+from cig_core.models.generator.shortcuts import DecoderShortcut, Predictor, UNetShortcut
 from cig_core.models.inversion.inverter import Inverter
 from cig_core.models.inversion.prompts import TextStates
 from cig_core.retriever import Generators
@@ -100,22 +103,54 @@ class Pipeline:
 
     def denoise(self, condition: Condition, generators: list[torch.Generator]) -> Tensor:
         scheduler = copy.deepcopy(self.scheduler)  # it keeps state between steps
-        side = self.size // 2 ** (len(self.vae.config.block_out_channels) - 1)
         scheduler.set_timesteps(self.steps, device=self.device)
-        shape = (1, self.unet.config.in_channels, side, side)
-        latents = torch.cat([torch.randn(shape, generator=generator) for generator in generators]).to(self.device)
+        latents = torch.cat([self._random_latent(generator) for generator in generators]).to(self.device)
         latents = latents * scheduler.init_noise_sigma
         options = {"generator": generators} if "generator" in inspect.signature(scheduler.step).parameters else {}
-        blank = self._blank(condition) if self.guidance > 1 else None
+        prompted = self._predictor(condition)
+        blank = self._predictor(self._blank(condition)) if self.guidance > 1 else None
         for timestep in scheduler.timesteps:
             scaled = scheduler.scale_model_input(latents, timestep)
-            output = self._step(scaled, timestep, condition)
+            output = prompted(scaled, timestep)
             if blank is not None:
-                output = torch.lerp(self._step(scaled, timestep, blank), output, self.guidance)
+                output = torch.lerp(blank(scaled, timestep), output, self.guidance)
             latents = scheduler.step(output, timestep, latents, **options).prev_sample
         with self.autocast():
-            decoded = self.vae.decode(latents / self.vae.config.scaling_factor).sample
+            decoded = (self.decoder_shortcut or self._decode)(latents / self.vae.config.scaling_factor)
         return (decoded.float().contiguous() / 2 + 0.5).clamp(0, 1)
+
+    @cached_property
+    def unet_shortcut(self) -> UNetShortcut | None:
+        if self.xl or not self._takes_shortcuts():
+            return None
+        generator, timestep = torch.Generator().manual_seed(0), torch.tensor(500)
+        latents = self._random_latent(generator)
+        prompt = torch.randn(1, 5, self.unet.config.cross_attention_dim, generator=generator)
+        make, expected = partial(UNetShortcut, self.unet), self.unet(latents, timestep, prompt).sample
+        return if_faithful(make, lambda shortcut: shortcut.prompted(prompt)(latents, timestep), expected, torch.float32)
+
+    @cached_property
+    def decoder_shortcut(self) -> DecoderShortcut | None:
+        if not self._takes_shortcuts():
+            return None
+        latents, make = self._random_latent(torch.Generator().manual_seed(0)), partial(DecoderShortcut, self.vae)
+        return if_faithful(make, lambda shortcut: shortcut(latents), self._decode(latents), torch.float32)
+
+    def _takes_shortcuts(self) -> bool:
+        in_float32 = self.inverters[0].encoder.dtype == torch.float32
+        return self.size <= _RECOMPUTE_ABOVE and self.device.type == "cpu" and in_float32
+
+    def _random_latent(self, generator: torch.Generator) -> Tensor:
+        side = self.size // 2 ** (len(self.vae.config.block_out_channels) - 1)
+        return torch.randn(1, self.unet.config.in_channels, side, side, generator=generator)
+
+    def _decode(self, latents: Tensor) -> Tensor:
+        return self.vae.decode(latents).sample
+
+    def _predictor(self, condition: Condition) -> Predictor:
+        if self.unet_shortcut:
+            return self.unet_shortcut.prompted(condition.sequence)
+        return partial(self._step, condition=condition)
 
     def _step(self, latents: Tensor, timestep: Tensor, condition: Condition) -> Tensor:
         if torch.is_grad_enabled() and self.size > _RECOMPUTE_ABOVE:

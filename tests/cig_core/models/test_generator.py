@@ -186,20 +186,46 @@ def test_gradients_reach_through_the_generator_or_say_that_they_do_not(folder, m
     assert ("constant" in bound.approximation) == (mode == "none")
 
 
-def test_the_layout_of_the_weights_changes_neither_the_digest_nor_the_gradient(folder):
-    model = load_model(spec(folder, generator_gradient="full", fusion="image", fusion_weight=1e6))
+@pytest.mark.parametrize("demo", [False, True])
+def test_shortcuts_and_layout_change_neither_the_pictures_nor_their_gradient_nor_the_digest(folder, demo):
+    pipeline = Parts(ModelSpec(model="demo", composer="cig") if demo else spec(folder)).pipeline
+    slopes = torch.randn(2, 3, pipeline.size, pipeline.size)
 
     def seen():
         x = IMAGES.clone().requires_grad_()
-        return model.weights_digest(), torch.autograd.grad(model.bind(REQUEST).vectors(x)[:, 0].sum(), x)[0]
+        pictures = pipeline.generate(pipeline.condition(x, ["is red"]), Stream.of("test").generators(range(2)))
+        return pictures, torch.autograd.grad(pictures, x, slopes)[0], pipeline.digest()
 
-    assert not model.pipeline.unet.conv_in.weight.is_contiguous()
-    ours = seen()
-    for module in (model.pipeline.unet, model.pipeline.vae):
+    assert pipeline.unet_shortcut
+    assert pipeline.decoder_shortcut
+    pictures, gradient, digest = seen()
+    pipeline.unet_shortcut = pipeline.decoder_shortcut = None
+    for module in (pipeline.unet, pipeline.vae):
         module.to(memory_format=torch.contiguous_format)
-    stock = seen()
-    assert ours[0] == stock[0]
-    assert (ours[1] - stock[1]).norm() < 1e-3 * stock[1].norm()
+    stock_pictures, stock_gradient, stock_digest = seen()
+    torch.testing.assert_close(pictures, stock_pictures, atol=1e-4, rtol=0)
+    assert (gradient - stock_gradient).norm() < 1e-3 * stock_gradient.norm()
+    assert digest == stock_digest
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"resnet_time_scale_shift": "scale_shift"},
+        {"transformer_layers_per_block": 2},
+        {"mid_block_scale_factor": 2},
+        {"act_fn": "mish"},
+        {"center_input_sample": True},
+        {"mid_block_type": None},
+    ],
+    ids=lambda other: next(iter(other)),
+)
+def test_a_unet_of_another_kind_keeps_diffusers_code(folder, tmp_path, other):
+    config = diffusers.UNet2DConditionModel.load_config(folder / "unet")
+    diffusers.UNet2DConditionModel.from_config(config | {"_use_default_values": []} | other).save_pretrained(tmp_path)
+    pipeline = Parts(spec(folder, unet=tmp_path)).pipeline
+    assert pipeline.unet_shortcut is None
+    assert pipeline.generate(pipeline.condition(IMAGES, ["is red"]), fixed_generators(2)).isfinite().all()
 
 
 def test_it_wraps_a_users_retriever_of_another_size(folder):
