@@ -38,6 +38,5 @@ def train_generator(pipeline: Pipeline, draw: Draw, plan: TrainingPlan) -> Path:
         return denoising_loss(pipeline, schedule, images, condition)
 
     if optimise(trained, loss, plan):
-        pipeline.unet.to(memory_format=torch.contiguous_format)  # safetensors stores no other layout
         pipeline.unet.save_pretrained(plan.out / "unet")
     return plan.out / "unet"

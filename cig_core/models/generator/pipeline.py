@@ -50,11 +50,7 @@ class Pipeline:
         zeros_for_empty_prompt: bool = True,
     ) -> None:
         self.device, self.autocast = inverters[0].encoder.device, inverters[0].encoder.autocast
-        # On a CPU, convolutions are a quarter faster with the channels last.
-        layout = torch.channels_last if self.device.type == "cpu" else torch.contiguous_format
-        self.unet, self.vae = (
-            module.eval().requires_grad_(False).to(self.device, memory_format=layout) for module in (unet, vae)
-        )
+        self.unet, self.vae = (module.eval().requires_grad_(False).to(self.device) for module in (unet, vae))
         self.scheduler, self.inverters = scheduler, inverters
         self.size, self.steps, self.guidance, self.pad = size, steps, guidance, pad
         self.zeros_for_empty_prompt = zeros_for_empty_prompt

@@ -1,12 +1,12 @@
 """Faster forms of Stable Diffusion's UNet and decoder that compute the same function, for frozen weights.
 
 What depends only on the timestep is computed once, and what depends only on the prompt once for all steps. On small
-pictures, that and diffusers' own bookkeeping are much of the time.
+pictures, that and diffusers' own bookkeeping are much of the time. The channels lie last, which suits a CPU.
 """
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from itertools import zip_longest
 from typing import Any
 
@@ -32,9 +32,10 @@ _Layer = Callable[[Tensor, _Given], Tensor]
 class UNetShortcut:
     def __init__(self, unet: Any) -> None:
         self.unet, self.down, self.up = unet, [], []
+        self.first, self.last = _convolution(unet.conv_in), _convolution(unet.conv_out)
         for block in unet.down_blocks:
             self.down += self._stages(block)
-            self.down += [[_stock(layer)] for layer in block.downsamplers or ()]
+            self.down += [[_as_layer(_convolution(each.conv))] for each in block.downsamplers or ()]
         self.middle = [layer for stage in self._stages(unet.mid_block) for layer in stage]
         for block in unet.up_blocks:
             self.up += self._stages(block)
@@ -45,13 +46,13 @@ class UNetShortcut:
         return lambda latents, timestep: self._predict(latents, _Given(timestep.item(), prompt, read))
 
     def _predict(self, latents: Tensor, given: _Given) -> Tensor:
-        skipped = [self.unet.conv_in(latents)]
+        skipped = [self.first(latents)]
         for stage in self.down:
             skipped.append(_through(stage, skipped[-1], given))
         x = _through(self.middle, skipped[-1], given)
         for stage in self.up:
             x = _through(stage, torch.cat([x, skipped.pop()], dim=1), given)
-        return self.unet.conv_out(_activated(self.unet.conv_norm_out, x))
+        return self.last(_activated(self.unet.conv_norm_out, x))
 
     def _stages(self, block: Any) -> list[list[_Layer]]:
         """Each residual layer, with the transformer that follows it, if one does."""
@@ -68,24 +69,26 @@ class UNetShortcut:
 
 class DecoderShortcut:
     def __init__(self, vae: Any) -> None:
-        self.vae, middle = vae, vae.decoder.mid_block
-        (first, second), (attention,) = middle.resnets, middle.attentions
-        self.layers: list[_Layer] = [_Residual(first), *([_stock(attention)] if attention else []), _Residual(second)]
-        for block in vae.decoder.up_blocks:
+        decoder, middle = vae.decoder, vae.decoder.mid_block
+        self.layers = [_as_layer(_convolution(each)) for each in (vae.post_quant_conv, decoder.conv_in)]
+        self.layers.append(_Residual(middle.resnets[0]))
+        self.layers += [_as_layer(attention) for attention in middle.attentions if attention]
+        self.layers.append(_Residual(middle.resnets[1]))
+        for block in decoder.up_blocks:
             self.layers += [*map(_Residual, block.resnets), *map(_Doubling, block.upsamplers or ())]
+        self.norm, self.last = decoder.conv_norm_out, _convolution(decoder.conv_out)
 
     def __call__(self, latents: Tensor) -> Tensor:
-        decoder = self.vae.decoder
-        x = _through(self.layers, decoder.conv_in(self.vae.post_quant_conv(latents)), _Given())
-        return decoder.conv_out(_activated(decoder.conv_norm_out, x))
+        return self.last(_activated(self.norm, _through(self.layers, latents, _Given())))
 
 
 class _Residual:
     """The timestep only shifts each channel, so it goes into the first convolution's bias."""
 
     def __init__(self, stock: Any, embedded: Callable[[float], Tensor] | None = None) -> None:
-        self.norms, self.first, self.second = (stock.norm1, stock.norm2), stock.conv1.weight, stock.conv2
-        self.bypass = stock.conv_shortcut
+        self.norm_1, self.first = stock.norm1, _convolution(stock.conv1)
+        self.norm_2, self.second = stock.norm2, _convolution(stock.conv2)
+        self.bypass = stock.conv_shortcut and _convolution(stock.conv_shortcut)
 
         @cache
         def bias_at(timestep: float) -> Tensor:
@@ -94,8 +97,8 @@ class _Residual:
         self.bias_at = bias_at
 
     def __call__(self, x: Tensor, given: _Given) -> Tensor:
-        inner = F.conv2d(_activated(self.norms[0], x), self.first, self.bias_at(given.timestep), padding=1)
-        return self.second(_activated(self.norms[1], inner)).add_(self.bypass(x) if self.bypass else x)
+        inner = self.first(_activated(self.norm_1, x), bias=self.bias_at(given.timestep))
+        return self.second(_activated(self.norm_2, inner)).add_(self.bypass(x) if self.bypass else x)
 
 
 class _Transformer:
@@ -142,8 +145,13 @@ class _Doubling:
         return F.conv_transpose2d(x, self.weight, self.bias, stride=2, padding=1)
 
 
-def _stock(layer: Callable[[Tensor], Tensor]) -> _Layer:
-    return lambda x, _: layer(x)
+def _convolution(stock: Any) -> Callable[..., Tensor]:
+    weight = stock.weight.contiguous(memory_format=torch.channels_last)
+    return partial(F.conv2d, weight=weight, bias=stock.bias, stride=stock.stride, padding=stock.padding)
+
+
+def _as_layer(function: Callable[[Tensor], Tensor]) -> _Layer:
+    return lambda x, _: function(x)
 
 
 def _through(layers: Iterable[_Layer], x: Tensor, given: _Given) -> Tensor:

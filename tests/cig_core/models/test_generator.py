@@ -187,25 +187,22 @@ def test_gradients_reach_through_the_generator_or_say_that_they_do_not(folder, m
 
 
 @pytest.mark.parametrize("demo", [False, True])
-def test_shortcuts_and_layout_change_neither_the_pictures_nor_their_gradient_nor_the_digest(folder, demo):
+def test_shortcuts_give_diffusers_pictures_and_their_gradient(folder, demo):
     pipeline = Parts(ModelSpec(model="demo", composer="cig") if demo else spec(folder)).pipeline
     slopes = torch.randn(2, 3, pipeline.size, pipeline.size)
 
     def seen():
         x = IMAGES.clone().requires_grad_()
         pictures = pipeline.generate(pipeline.condition(x, ["is red"]), Stream.of("test").generators(range(2)))
-        return pictures, torch.autograd.grad(pictures, x, slopes)[0], pipeline.digest()
+        return pictures, torch.autograd.grad(pictures, x, slopes)[0]
 
     assert pipeline.unet_shortcut
     assert pipeline.decoder_shortcut
-    pictures, gradient, digest = seen()
+    pictures, gradient = seen()
     pipeline.unet_shortcut = pipeline.decoder_shortcut = None
-    for module in (pipeline.unet, pipeline.vae):
-        module.to(memory_format=torch.contiguous_format)
-    stock_pictures, stock_gradient, stock_digest = seen()
+    stock_pictures, stock_gradient = seen()
     torch.testing.assert_close(pictures, stock_pictures, atol=1e-4, rtol=0)
     assert (gradient - stock_gradient).norm() < 1e-3 * stock_gradient.norm()
-    assert digest == stock_digest
 
 
 @pytest.mark.parametrize(
