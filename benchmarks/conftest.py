@@ -30,6 +30,7 @@ def demo_session():
 
 
 def pytest_terminal_summary(terminalreporter):
-    terminalreporter.section(f"figures on {hardware(torch.device('cpu'))}")
+    devices = ("cpu", "cuda") if torch.cuda.is_initialized() else ("cpu",)
+    terminalreporter.section(f"figures on {' and '.join(hardware(torch.device(name)) for name in devices)}")
     for line in FIGURES:
         terminalreporter.line(line)

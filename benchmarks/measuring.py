@@ -6,11 +6,15 @@ import re
 import time
 from pathlib import Path
 
+import torch
+
 
 def seconds(work):
     time.sleep(0.3)  # idle threads of one library spin for a while, and would slow the next
     start = time.perf_counter()
     work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return time.perf_counter() - start
 
 

@@ -9,19 +9,21 @@ from cig_core.retriever import Request
 
 CAPTION = "has two dogs on a sofa instead of one"
 B32 = {"model": "ViT-B-32-quickgelu", "pretrained": "random"}
+SIGLIP_GFLOP, B32_GFLOP = 35, 8.8  # for one image
+DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
 
 _ROWS, _WIDTH = 1600, 768
 _LARGE_PRODUCTS = 10
 PRODUCTS_GFLOP = _LARGE_PRODUCTS * 2 * _ROWS * _WIDTH * 4 * _WIDTH / 1e9
 
 
-def load(**options):
-    return AuditedRetriever.load(RetrieverSettings(device="cpu", **options))
+def load(device="cpu", **options):
+    return AuditedRetriever.load(RetrieverSettings(device=device, **options))
 
 
 def sampler(retriever, count):
     """Draws `count` samples of one query, noise included."""
-    x = torch.rand(3, 224, 224)
+    x = torch.rand(3, 224, 224, device=retriever.plain.device)
     query = retriever.bind_smoothed(Request((CAPTION,), x))
     return lambda: retriever.front(0.25).sample(query, x, Stream.of("bench"), range(count))
 

@@ -6,13 +6,10 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.measuring import fastest
-from benchmarks.sampling import B32, CAPTION, PRODUCTS_GFLOP, load, products, sampler
+from benchmarks.sampling import B32, B32_GFLOP, CAPTION, DTYPES, PRODUCTS_GFLOP, SIGLIP_GFLOP, load, products, sampler
 from cig_core.models.inversion.network import InversionNetwork
 from cig_core.models.kernels import cpu_has_bf16
 from tests.support.siglip import SIGLIP, stock_siglip
-
-SIGLIP_GFLOP, B32_GFLOP = 35, 8.8  # for one image
-DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
 
 
 @pytest.fixture(params=DTYPES)

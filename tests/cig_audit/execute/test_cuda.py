@@ -3,9 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 
 import cig_audit
+from certify.sampling.front import NoisyFront
+from certify.sampling.noise import Stream
+from cig_core.batches import Batches
 from cig_core.demo import FILES
+from cig_core.retriever import BoundQuery
 from tests.support.pretend_gpu import pretend_gpu
 from tests.support.world import TOYS, radii, results, select
 
@@ -13,6 +18,8 @@ DEMO = ["--model", "demo", "--gallery", FILES / "gallery", "--queries", FILES / 
 LIGHT = (
     "--subset 2 --n 200 --k 5 --attack-queries 1 --attack-steps 2 --attack-draws 2 --attack-samples 64 --offset-steps 2"
 )
+
+only_on_a_real_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
 def test_the_stand_in_refuses_what_cuda_refuses():
@@ -35,7 +42,7 @@ def test_the_stand_in_refuses_what_cuda_refuses():
         "--composer text --attack none",
         "--composer image --pixels 8bit --precision bf16",
         "--composer inversion --stop-at-radius 0.05",
-        "--composer cig --subset 1 --n 20 --attack-radius 1 --attack-linf 1",
+        "--composer cig --subset 1 --n 20 --batch-size 32 --attack-radius 1 --attack-linf 1",
         "--composer cig-frozen --fusion token",
         "--composer cig-frozen --fusion image --base sum",
     ],
@@ -103,3 +110,38 @@ def test_own_samples_give_the_cpus_radius(gpu, method):
     )
     assert there == pytest.approx(here, abs=1e-9)
     assert here > 0
+
+
+@only_on_a_real_gpu
+@pytest.mark.parametrize("side", [9, 64, 224, 512])
+def test_the_gpus_noise_is_normal_and_independent_of_the_split(gpu, side):
+    """CUDA lays its threads out by the tensor's size, so each size is another case."""
+    stream, count, shape, device = Stream.of("test"), 300, (3, side, side), torch.device("cuda")
+    whole = stream.gaussian(range(count), shape, device)
+    parts = [stream.gaussian(part, shape, device) for part in (range(7), range(7, 8), range(8, count))]
+    assert torch.equal(whole, torch.cat(parts))
+    rows = whole.flatten(1).double()
+    assert stats.kstest(rows.flatten()[:: side // 9].cpu()[:2_000_000], "norm").pvalue > 1e-3
+    far = int((rows.abs() > 3.5).sum())
+    assert stats.binomtest(far, rows.numel(), 2 * stats.norm.sf(3.5)).pvalue > 1e-3
+    between_rows = torch.corrcoef(rows) - torch.eye(count, device=device)
+    assert between_rows.abs().max() < 5.5 / rows.shape[1] ** 0.5  # 5.5 standard errors
+    along_one_direction = rows.sum(dim=1) / rows.shape[1] ** 0.5  # has another variance if a row's values are related
+    assert stats.kstest(along_one_direction.cpu(), "norm").pvalue > 1e-3
+
+
+@only_on_a_real_gpu
+def test_the_batch_shrinks_when_the_gpus_memory_runs_out(gpu):
+    """Each image claims a tenth of the card, so no batch above 9 can fit."""
+    tenth = torch.cuda.mem_get_info()[1] // 10
+
+    def greedy(images, _):
+        if len(images) > 9:
+            torch.empty(len(images) * tenth, dtype=torch.uint8, device="cuda")
+        return images.flatten(1)
+
+    x, front = torch.rand(3, 2, 2, device="cuda"), NoisyFront(1.0, 0, Batches(64))
+    drawn = front.sample(BoundQuery(greedy), x, Stream.of("test"), range(100))
+    noisy, _ = front.copies(x, Stream.of("test"), range(100))
+    assert front.batches.size == 8
+    torch.testing.assert_close(drawn, torch.nn.functional.normalize(noisy.flatten(1)))
