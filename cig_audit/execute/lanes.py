@@ -24,7 +24,7 @@ def suit(run: PreparedRun, queries: int) -> bool:
     """A user's code may draw from the global generators, an index has one connection, and it takes a single auditor to
     sample a shared reference only once."""
     retriever = run.retriever
-    fills_the_lanes = 1 < lane_count() <= queries
+    fills_the_lanes = not run.settings.machine.ray and 1 < lane_count() <= queries
     small = max(retriever.plain.image_size, retriever.smoothed.image_size) <= _LARGEST_SIDE
     thread_safe = retriever.batches.side_by_side and retriever.smoothed_batches.side_by_side
     only_our_code = not retriever.may_change and retriever.surrogate is None and run.context.index is None

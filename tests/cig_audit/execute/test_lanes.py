@@ -52,6 +52,11 @@ def test_the_results_are_those_of_one_query_after_another(cli, tmp_path, audited
             assert ours == {key: pytest.approx(value, abs=1e-5) for key, value in theirs.items()}
 
 
+@pytest.mark.parametrize(("flags", "bound"), [("", "at most"), ("--ray local", "about")])
+def test_the_forecast_counts_on_lanes_only_where_they_run(cli, flags, bound):
+    assert f"Expected duration: {bound}" in cli(DEMO, LIGHT, "--attack none --dry-run", flags).out
+
+
 def test_a_users_code_stays_in_one_thread(audit, audited):
     audit()
     assert audited == {threading.main_thread()}
