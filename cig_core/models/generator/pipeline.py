@@ -133,6 +133,7 @@ class Pipeline:
         return if_faithful(make, lambda shortcut: shortcut(latents), self._decode(latents), torch.float32)
 
     def _takes_shortcuts(self) -> bool:
+        """They never recompute a step, so they are for the sizes that need none of that."""
         in_float32 = self.inverters[0].encoder.dtype == torch.float32
         return self.size <= _RECOMPUTE_ABOVE and self.device.type == "cpu" and in_float32
 
