@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from contextlib import nullcontext
@@ -6,6 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+import open_clip
 import pytest
 import torch
 import typer
@@ -20,6 +22,8 @@ from tests.support.pretend_gpu import pretend_gpu
 from tests.support.world import World
 
 HAS_GPU = torch.cuda.is_available()
+
+gc.set_threshold(100_000)  # at the default of 700, a quarter of each large import is spent looking for cycles
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
@@ -36,6 +40,13 @@ def _own_cache(tmp_path_factory):
 def _commands_built_once():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(typer.main, "get_command", cache(typer.main.get_command))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _clips_vocabulary_read_once():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(open_clip.factory, "SimpleTokenizer", cache(open_clip.SimpleTokenizer))
         yield
 
 
