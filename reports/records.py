@@ -106,6 +106,32 @@ class CertificateRecord(Record):
     upload_steps: float | None = None  # the radius in 8-bit steps of the upload; None where the resize is not covered
 
 
+class EstimateRecord(Record):
+    """What a margin method would give at an n that was not drawn. It enters no certificate, count or gate.
+
+    `_low` and `_high` are the ends of a 95% interval, from the sampling error of the margin.
+    """
+
+    query: str
+    scope: str
+    sigma: float
+    k: int
+    method: str
+    offset: str
+    n: int
+    drawn: int  # the samples behind it
+    projected: Literal[True] = True
+    radius: float
+    radius_low: float
+    radius_high: float
+    margin: float | None  # None where it is infinite
+    margin_low: float | None
+    margin_high: float | None
+    needed_n: int | None  # the least n that would certify the query. None: no n would
+    needed_n_low: int | None
+    needed_n_high: int | None
+
+
 class AttackRecord(Record):
     """One attack on one query. Each threat gives one row for every retriever, K, σ and offset, and for every:
 
@@ -187,6 +213,7 @@ class QueryResult(Record):
     query: QueryRecord
     rankings: tuple[RankingRecord, ...] = ()
     certificates: tuple[CertificateRecord, ...] = ()
+    estimates: tuple[EstimateRecord, ...] = ()
     attacks: tuple[AttackRecord, ...] = ()
 
 
@@ -335,7 +362,7 @@ class Run:
     def as_json(self) -> dict[str, Any]:
         lists = {
             name: [record.model_dump(mode="json") for result in self.results for record in getattr(result, name)]
-            for name in ("rankings", "certificates", "attacks")
+            for name in ("rankings", "certificates", "estimates", "attacks")
         }
         return {
             "format_version": FORMAT_VERSION,

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from certify.deterministic.bounds import Ball, Box, Pairs, Sphere, Tangent, Weights
-from certify.rivals import TIE, Floats, Vectors
+from certify.rivals import TIE, Floats, Vectors, distances
 from cig_core.data.task import Rows
 from cig_core.errors import NoDirectionError, QueryError
 from cig_core.models.student_mlp import Mlp
@@ -28,7 +28,6 @@ _SMALLEST = 2.0**-12  # of a search's first size
 _SPARE_RIVALS = 12  # a search starts with this many rivals more than there are places
 _PAIRS_AT_ONCE = 16
 _ROWS_AT_ONCE = 8192
-_BY_DIFFERENCES = "donot_use_mm_for_euclid_dist"  # the other way loses small distances to cancellation
 
 
 class Prover:
@@ -224,7 +223,7 @@ class Proofs:
         falls = targets.new_empty(len(rows), len(self._scores))
         for part, out in zip(prover.projected.split(_ROWS_AT_ONCE), falls.split(_ROWS_AT_ONCE, dim=1), strict=True):
             items = part.double()
-            apart = torch.cdist(targets @ ellipsoid.axes, items @ ellipsoid.axes, compute_mode=_BY_DIFFERENCES)
+            apart = distances(targets @ ellipsoid.axes, items @ ellipsoid.axes)
             out[:] = apart - (targets @ ellipsoid.shift)[:, None] + items @ ellipsoid.shift
         error = test.rounding + prover.projection_error * float(ellipsoid.axes.norm() + ellipsoid.shift.norm())
         found = []

@@ -2,16 +2,26 @@
 
 from math import log, sqrt
 
-from certify.evidence import Evidence
-from certify.methods.margins import from_margins
-from certify.methods.method import Claim, Method, RadiusBound
+from torch import Tensor
+
+from certify.methods.margins import MarginBound
+from certify.methods.method import Method
 from certify.retrievers import MEAN
+from certify.rivals import Floats, Rivals
 
 
-def bound(evidence: Evidence, claim: Claim) -> RadiusBound:
-    margins = evidence.rivals.half_differences(evidence.mean + evidence.rivals.w)
-    error = sqrt(8 * log(4 * (evidence.d + 1) / claim.alpha) / (3 * evidence.n))
-    return from_margins(evidence, claim.k, margins, error)
+def margins(rivals: Rivals, means: Tensor) -> Floats:
+    return rivals.half_differences(means + rivals.w)
 
 
-METHOD = Method("retrievalguard", MEAN, "embeddings", bound, "The baseline. Uses the mean embedding's margin.")
+def allowance(n: int, d: int, alpha: float) -> float:
+    return sqrt(8 * log(4 * (d + 1) / alpha) / (3 * n))
+
+
+METHOD = Method(
+    "retrievalguard",
+    MEAN,
+    "embeddings",
+    MarginBound(margins, allowance),
+    "The baseline. Uses the mean embedding's margin.",
+)

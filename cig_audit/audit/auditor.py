@@ -63,6 +63,7 @@ class Auditor:
             query=record.model_copy(update=learned),
             rankings=tuple(recorder.rankings),
             certificates=tuple(recorder.certificates),
+            estimates=tuple(recorder.estimates),
         )
 
     def _with_progress(self, result: QueryResult, job: Job, attacks: list[AttackRecord], seconds: float) -> QueryResult:

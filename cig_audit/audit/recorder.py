@@ -8,7 +8,9 @@ from statistics import fmean
 from typing import Any
 
 from certify.certificate import Certificate
+from certify.estimates import Estimate, counts_beyond
 from certify.looks import Look, to_budget, until_decided
+from certify.methods.margins import MarginBound
 from certify.methods.method import Method
 from certify.samples import Samples
 from certify.sampling.noise import Stream
@@ -18,7 +20,7 @@ from cig_audit.audit.job import Job, RunContext
 from cig_audit.pipeline.base import Answer, Bound
 from cig_audit.prepare.certifying import claims_of, clean_requests, shown_results
 from cig_core.errors import QueryError
-from reports.records import CertificateRecord, PipelineRecord, RankingRecord, ServedAnswers
+from reports.records import CertificateRecord, EstimateRecord, PipelineRecord, RankingRecord, ServedAnswers
 
 UNCERTIFIED_SAMPLES = 64  # enough to see what a smoothed retriever returns
 
@@ -39,6 +41,7 @@ class Recorder:
         self.headline = next(method for method in methods if method.name == context.headline_method)
         self.rankings: list[RankingRecord] = []
         self.certificates: list[CertificateRecord] = []
+        self.estimates: list[EstimateRecord] = []
         self.blobs: dict[str, bytes] = {}
         self.notice = ""
         self.explanation: dict[str, str] = {}
@@ -72,6 +75,8 @@ class Recorder:
         start = time.perf_counter()
         for look in self._looks(samples):
             self.certificates += [self._certificate(samples, variant, look, method) for method in look.bounds]
+            if look.n == self.settings.n and self.settings.stop_at_radius is None:
+                self.estimates += self._estimates(samples, variant, look)
         self.drawn += samples.count
         self.sampling_seconds += time.perf_counter() - start
 
@@ -132,6 +137,37 @@ class Recorder:
             margin=_if_finite(certificate.margin),
             margin_lower=_if_finite(certificate.margin_lower),
         )
+
+    def _estimates(self, samples: Samples, variant: Variant, look: Look) -> Iterator[EstimateRecord]:
+        evidence = samples.observed(look.scope, look.n).embeddings if samples.count else None
+        for method in self.methods:
+            if evidence is None or not isinstance(method.bound, MarginBound):
+                continue
+            estimate = Estimate(method.bound, evidence, look.claim)
+            margin, low, high = estimate.margins
+            for n in counts_beyond(look.n):
+                radii = [
+                    min(variant.sigma * estimate.rho(each, n), samples.x.numel() ** 0.5) for each in estimate.margins
+                ]
+                yield EstimateRecord(
+                    query=self.job.query.id,
+                    scope=look.scope,
+                    sigma=variant.sigma,
+                    k=look.claim.k,
+                    method=method.name,
+                    offset=variant.offset,
+                    n=n,
+                    drawn=look.n,
+                    radius=radii[0],
+                    radius_low=radii[1],
+                    radius_high=radii[2],
+                    margin=_if_finite(margin),
+                    margin_low=_if_finite(low),
+                    margin_high=_if_finite(high),
+                    needed_n=estimate.needed_n(margin),
+                    needed_n_low=estimate.needed_n(high),
+                    needed_n_high=estimate.needed_n(low),
+                )
 
     def _names(self, rows: Iterable[int]) -> tuple[str, ...]:
         return tuple(self.context.ids[row] for row in rows if row >= 0)
