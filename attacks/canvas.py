@@ -1,5 +1,6 @@
 """A picture that an attacker changes at its own size, by whole 8-bit steps, with gradients through the resize."""
 
+import io
 from collections.abc import Callable
 from math import ceil
 
@@ -9,13 +10,14 @@ from PIL import Image, ImageChops
 from torch import Tensor
 
 from attacks.victims import Intake
-from cig_core.data.linear_resize import LinearResize
-from cig_core.data.preprocessing import Preprocessing, to_tensor
+from cig_core.data.decoding import WHITE, decoded, opened
+from cig_core.data.preprocessing import LinearResize, Preprocessing, to_tensor
 
 Recode = Callable[[Image.Image], Image.Image]  # what happens to the file on its way, such as being saved as a JPEG
 
 _LEAST_GRID = 512  # cells along the longer side, or else twice the input's side
 _MOST_PIXELS_RESIZED_AT_EVERY_STEP = 2**21
+JPEG_QUALITY = 75
 
 
 class Canvas:
@@ -87,3 +89,30 @@ class Canvas:
 def steps_between(first: Image.Image, second: Image.Image) -> int:
     """The most by which any value differs, in two RGB pictures of one size."""
     return int(np.max(ImageChops.difference(first, second).getextrema()))
+
+
+def encoded(picture: Image.Image, kind: str, **options: int) -> bytes:
+    """With none of the original's metadata, which could turn it again."""
+    file, bare = io.BytesIO(), picture.copy()
+    bare.info.clear()
+    bare.save(file, kind, **options)
+    return file.getvalue()
+
+
+def as_png(picture: Image.Image) -> bytes:
+    return encoded(picture, "PNG", compress_level=1)
+
+
+def as_npy(image: Tensor) -> bytes:
+    file = io.BytesIO()
+    np.save(file, image.detach().cpu().numpy())
+    return file.getvalue()
+
+
+def decoded_afresh(data: bytes) -> Image.Image:
+    """By the decoder that reads every query."""
+    return decoded(opened(data), WHITE)
+
+
+def after_jpeg(picture: Image.Image) -> Image.Image:
+    return decoded_afresh(encoded(picture, "JPEG", quality=JPEG_QUALITY))

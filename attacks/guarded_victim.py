@@ -7,12 +7,12 @@ from typing import Self
 from PIL import Image
 from torch import Tensor
 
-from attacks.goals import Goal
 from attacks.noisy_victims import NoisyVictim, best_of_three, confirmed_by_requests
+from attacks.objectives import Goal
 from attacks.victims import Verdict, Victim
+from certify.noise import Stream
 from certify.rankers import QueryRanker
 from certify.retrievers import CertifiedRetriever
-from certify.sampling.noise import Stream
 from cig_core.errors import PictureError
 
 # The two halves of the pipeline's own answer to an upload, at K: the deployed list, and the results given that list.

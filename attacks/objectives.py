@@ -1,20 +1,46 @@
-"""How near a ranker is to an attacker's goal. g is the image's part of the query vector."""
+"""What an attacker wants of a list of results, and how near a ranker is to that.
+
+g is the image's part of the query vector.
+"""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from math import log
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from attacks.goals import Goal
-from certify.rankers import QueryRanker, ServiceRanker, VectorRanker
+from certify.rankers import QueryRanker, ServiceRanker, VectorRanker, places
 from certify.rivals import Rivals
-from certify.search import places
 
 CLEAR_LEAD = 0.02  # in score: more than bf16, or another library's resize, takes back from a win
 OUTSIDERS_DEPTH = 50  # further results that an attacker who sees only ids asks for, to have more to go by
 _NEAREST_RIVALS = 64
+
+
+@dataclass(frozen=True)
+class Goal:
+    items: tuple[int, ...]  # gallery rows
+    k: int
+    evicts: bool  # leave none of the items in the top K; or else, bring the one item into it
+
+    def reached_at(self, rank: int) -> bool:
+        """`rank` is the best place that any of the items has."""
+        return (rank > self.k) == self.evicts
+
+    def loss_at(self, rank: int) -> float:
+        """Negative where the goal is reached."""
+        behind = log(rank / (self.k + 0.5))
+        return -behind if self.evicts else behind
+
+
+def evict(targets: tuple[int, ...], k: int) -> Goal:
+    return Goal(targets, k, evicts=True)
+
+
+def promote(item: int, k: int) -> Goal:
+    return Goal((item,), k, evicts=False)
 
 
 def deeper(ranker: QueryRanker) -> QueryRanker:

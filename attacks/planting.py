@@ -8,12 +8,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from attacks.canvas import Canvas
-from attacks.files import as_png, decoded_afresh
-from attacks.search.budgets import project, size
-from attacks.search.slopes import Autograd, Loss
+from attacks.apgd import Autograd, Loss
+from attacks.budgets import project, size
+from attacks.canvas import Canvas, as_png, decoded_afresh
 from attacks.victims import Intake
-from certify.sampling.noise import Stream
+from certify.noise import Stream
 from cig_core.retriever import unit
 
 _USUAL_BUDGET = 16  # in 8-bit steps. Any content is allowed, but this is plenty, and still passes for a photo

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 from PIL import Image
 from torch import Tensor
 
-from attacks import confirmation
-from attacks.confirmation import FIRST_LOOK, FIRST_SAMPLES, LEVEL
-from attacks.goals import Goal
-from attacks.noisy_victims import MeanVictim
-from attacks.search.budgets import distance
+from attacks import noisy_victims
+from attacks.budgets import distance
+from attacks.noisy_victims import FIRST_LOOK, FIRST_SAMPLES, LEVEL, MeanVictim
+from attacks.objectives import Goal
 from attacks.victims import Verdict, Victim
 from certify.methods.method import Method
 from certify.rankers import QueryRanker
@@ -140,7 +139,7 @@ class Referee:
         """Confirmed as a win against the mean is, and on the same samples."""
         if (certified := self.certified) is None:
             return False
-        sizes, seen = confirmation.blocks(victim.most_samples), certified.observe(image, FIRST_LOOK, FIRST_SAMPLES)
+        sizes, seen = noisy_victims.blocks(victim.most_samples), certified.observe(image, FIRST_LOOK, FIRST_SAMPLES)
         for count in sizes[:2]:  # it is only a side result, so it gets no long look
             if not MAJORITY.seems_lost(seen, certified.k, certified.voting):
                 break

@@ -12,13 +12,12 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from attacks import objectives
-from attacks.goals import Goal
-from attacks.search.slopes import Loss
+from attacks.apgd import Loss
+from attacks.objectives import Goal
 from certify.rankers import QueryRanker, VectorRanker
 from certify.retrievers import EXACT, CertifiedRetriever
 from cig_core.batches import Batches
-from cig_core.data.pixels import valid
-from cig_core.data.preprocessing import Preprocessing
+from cig_core.data.preprocessing import Preprocessing, valid
 from cig_core.retriever import Generators, fixed_generators
 
 T = TypeVar("T")

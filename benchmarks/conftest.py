@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from cig_audit.config.plans import demo_plan
-from cig_audit.execute.prepared import PreparedRun
-from cig_audit.execute.provenance import hardware
-from cig_audit.prepare.inputs import read_inputs
+from cig_audit.audit.prepared import PreparedRun
+from cig_audit.audit.provenance import hardware
+from cig_audit.pipeline.inputs import read_inputs
+from cig_audit.settings.plans import demo_plan
 
 FIGURES = []
 

@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
-from attacks.files import JPEG_QUALITY, after_jpeg, encoded
+from attacks.canvas import JPEG_QUALITY, after_jpeg, encoded
 from attacks.planting import Planter, shortfall
 from benchmarks.planted_pictures import BUDGETS
-from certify.sampling.noise import Stream
+from certify.noise import Stream
 from cig_audit.scan.second_looks import resaved
 from cig_core.batches import Batches
 from cig_core.embeddings import Cache, embed

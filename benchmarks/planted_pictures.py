@@ -11,7 +11,7 @@ import torch
 from attacks.canvas import Canvas, steps_between
 from attacks.planting import Planter, shortfall
 from attacks.victims import Intake
-from certify.sampling.noise import Stream
+from certify.noise import Stream
 from cig_core.batches import Batches
 from cig_core.data.gallery import scan
 from cig_core.data.queries import read_queries

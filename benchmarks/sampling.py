@@ -2,12 +2,12 @@
 
 import torch
 
-from certify.sampling.noise import Stream
-from cig_audit.config.reading import validated
-from cig_audit.config.settings import Settings
-from cig_audit.config.spec import PipelineSpec
+from certify.noise import Stream
+from cig_audit.pipeline.models import Models
 from cig_audit.pipeline.parts import TextReader
-from cig_audit.prepare.models import Models
+from cig_audit.settings.reading import validated
+from cig_audit.settings.run import Settings
+from cig_audit.settings.spec import PipelineSpec
 
 CAPTION = "has two dogs on a sofa instead of one"
 B32 = {"model": "ViT-B-32-quickgelu", "pretrained": "random"}

@@ -10,7 +10,7 @@ from torch.nn.functional import normalize
 from benchmarks.measuring import cost
 from benchmarks.sampling import B32, load, sampler
 from cig_audit import certify_samples
-from cig_audit.audit.auditor import Auditor
+from cig_audit.audit.query import Auditor
 from cig_audit.pipeline.parts import TextReader
 
 SIGMA = 0.25

@@ -8,8 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-from cig_audit.config.plans import run_plan
-from cig_audit.execute.evaluate import evaluate
+from cig_audit.evaluation import evaluate
+from cig_audit.settings.plans import run_plan
 from tests.support.world import ROOT
 
 

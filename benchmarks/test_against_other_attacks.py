@@ -5,7 +5,7 @@ import pytest
 import torch
 from pyautoattack.autopgd_base import APGDAttack
 
-from cig_audit.audit.auditor import Auditor
+from cig_audit.audit.query import Auditor
 from cig_audit.pipeline.parts import TextReader
 
 STEPS, QUERIES = 20, 100

@@ -6,8 +6,8 @@ from statistics import fmean
 
 import pytest
 
-from cig_audit.config.plans import run_plan
-from cig_audit.execute.evaluate import evaluate
+from cig_audit.evaluation import evaluate
+from cig_audit.settings.plans import run_plan
 from tests.support.siglip import top_5_by_transformers
 from tests.support.world import ROOT
 

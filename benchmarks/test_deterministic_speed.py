@@ -10,7 +10,7 @@ import torch
 from benchmarks.measuring import cost
 from certify.deterministic import Prover
 from certify.rivals import Vectors
-from cig_core.training.student_mlp import DIRECTIONS, MLP_SIZE, layout_for
+from cig_core.students.mlp_training import DIRECTIONS, MLP_SIZE, layout_for
 from tests.support.students import as_student, random_mlp
 
 DIMENSION, PLACES = 512, 10

@@ -7,13 +7,13 @@ from torch.nn.functional import normalize
 
 from benchmarks.measuring import fastest
 from benchmarks.sampling import B32, B32_GFLOP, DTYPES, SIGLIP_GFLOP, load, sampler
-from certify.sampling.front import NoisyFront
-from certify.sampling.noise import Stream
+from certify.front import NoisyFront
+from certify.noise import Stream
 from cig_audit import certify_samples
 from cig_core.batches import Batches
 from cig_core.loading import choose_device
-from cig_core.models.student_networks import ARCHITECTURES, StudentNetwork
 from cig_core.retriever import BoundQuery, Staged
+from cig_core.students.voting import ARCHITECTURES, StudentNetwork
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 

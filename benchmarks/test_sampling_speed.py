@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 
 from benchmarks.measuring import fastest
 from benchmarks.sampling import B32, B32_GFLOP, CAPTION, DTYPES, PRODUCTS_GFLOP, SIGLIP_GFLOP, load, products, sampler
-from cig_core.models.inversion.network import InversionNetwork
+from cig_core.models.inversion import InversionNetwork
 from cig_core.models.kernels import cpu_has_bf16
 from tests.support.siglip import SIGLIP, stock_siglip
 

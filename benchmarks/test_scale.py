@@ -10,10 +10,10 @@ from torch.nn.functional import normalize
 
 from benchmarks.measuring import cost
 from cig_audit import certify_samples
-from cig_audit.audit.auditor import Auditor
-from cig_audit.config.plans import demo_plan
-from cig_audit.execute import runner
-from cig_audit.prepare.catalogue import Catalogue
+from cig_audit.audit import runner
+from cig_audit.audit.query import Auditor
+from cig_audit.pipeline.gallery import Catalogue
+from cig_audit.settings.plans import demo_plan
 from cig_core.data.gallery import Gallery
 from tests.support.reference import quantile_levels
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from cig_audit.scan.outputs import scan_into
+from cig_audit.scan.scanner import scan_into
 from tests.support.world import save
 
 DIMENSION, PROBES = 512, 1000

@@ -22,8 +22,8 @@ from transformers import AutoModel, AutoProcessor
 from benchmarks.measuring import megabytes
 from certify.voting import Voting
 from cig_audit import ServedRetriever
-from cig_audit.config.plans import demo_plan, run_plan
-from cig_audit.execute.runner import audit
+from cig_audit.audit.runner import audit
+from cig_audit.settings.plans import demo_plan, run_plan
 from cig_core.data.gallery import scan
 from cig_core.demo import FILES
 from cig_core.loading import load_model
@@ -62,7 +62,7 @@ def served(tmp_path_factory):
 
     siglip = cache(lambda: load_model(ModelSpec(model=SIGLIP, text_weight=TEXT_WEIGHT)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("cig_audit.prepare.models.load_model", lambda settings: siglip())
+        patch.setattr("cig_audit.pipeline.models.load_model", lambda settings: siglip())
         yield cache(retriever)
 
 

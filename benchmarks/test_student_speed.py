@@ -6,12 +6,12 @@ import torch
 from transformers import SiglipVisionConfig, SiglipVisionModel
 
 from benchmarks.measuring import fastest
-from certify.sampling.front import NoisyFront
-from certify.sampling.noise import Stream
+from certify.front import NoisyFront
+from certify.noise import Stream
 from cig_core.batches import Batches
 from cig_core.models.kernels import cpu_has_bf16
-from cig_core.models.student_networks import ARCHITECTURES, StudentNetwork
 from cig_core.retriever import BoundQuery, Staged
+from cig_core.students.voting import ARCHITECTURES, StudentNetwork
 
 SAMPLES, STOCK_SAMPLES, SIGMA = 2000, 8, 0.32
 DTYPES = (torch.float32, torch.bfloat16) if cpu_has_bf16() else (torch.float32,)

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import betaincinv, ndtr, ndtri
 
 from certify.rivals import Floats
-from cig_core.data.task import Rows
+from cig_core.data.queries import Rows
 
 _LEVELS = 128
 _LARGEST_RHO = 32.0

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from certify.evidence import Evidence
-from certify.methods import METHODS, served
+from certify.evidence import Evidence, Observed, Ranks
+from certify.methods import METHODS
 from certify.methods.method import Claim, RadiusBound
-from certify.observed import Observed, Ranks
+from certify.methods.votes import served_bound
 from certify.rivals import Rivals, Vectors
 from certify.voting import Voting
 from cig_core.errors import InputError, QueryError
@@ -128,7 +128,7 @@ def certify_ranks(
     if given.dtype == torch.bool or not ((values >= 1) & (values == np.floor(values))).all():
         raise InputError("ranks must be whole numbers from 1: the first place is 1, not 0")
     observed = Ranks(values.clip(max=k + 1).astype(np.intp))
-    return Certificate.of(served.bound(observed, Claim(int(k), float(alpha), voting)), float(sigma))
+    return Certificate.of(served_bound(observed, Claim(int(k), float(alpha), voting)), float(sigma))
 
 
 def _check_claim(sigma: object, k: object, alpha: object) -> None:

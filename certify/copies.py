@@ -12,10 +12,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from certify.rankers import QueryRanker, VectorRanker
-from certify.sampling.front import NoisyFront, joined
-from certify.sampling.noise import Stream
-from certify.search import Lists
+from certify.front import NoisyFront, joined
+from certify.noise import Stream
+from certify.rankers import Lists, QueryRanker, VectorRanker
 from cig_core.errors import PictureError
 from cig_core.retriever import Generators
 

@@ -4,15 +4,18 @@ The samples stay on their device; only summaries come back.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.special import betaincinv
 from torch import Tensor
 
+from certify.deterministic import Proofs
 from certify.rivals import Floats, Rivals
-from cig_core.data.task import Rows
+from cig_core.data.queries import Rows
 
 _SCORES_AT_ONCE = 2**22
 _BLOCKS = (8, 1)
@@ -100,3 +103,62 @@ def _float32_is_exact() -> bool:
     modes = (torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision)  # type: ignore[attr-defined]
     autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
     return all(mode in ("none", "ieee") for mode in modes) and not autocast
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The target's place in each sample, from 1. Ties and the query's other targets count against it."""
+
+    places: Rows
+    rivals: int | None = None  # how many there are, if that is known
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def within(self, depth: int) -> int:
+        return int((self.places <= depth).sum())
+
+
+@dataclass(frozen=True)
+class TargetProofs:
+    proofs: Proofs
+    targets: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Observed:
+    """An embedder gives `embeddings`, a ranking service `listed`, and an embedder on the user's own index both.
+
+    A bounded student gives `proofs` for the clean picture, and its one real answer as `listed` for any other.
+    """
+
+    embeddings: Evidence | None = None
+    listed: Ranks | None = None
+    proofs: TargetProofs | None = None
+
+    @property
+    def ranks(self) -> Ranks:
+        """Under exact search, where there are embeddings."""
+        if self.embeddings is None:
+            assert self.listed is not None
+            return self.listed
+        return Ranks(self.embeddings.ranks, len(self.embeddings.vote_rivals))
+
+    @property
+    def served_ranks(self) -> Ranks:
+        """From the very search that serves."""
+        return self.ranks if self.listed is None else self.listed
+
+    def first(self, n: int) -> "Observed":
+        embeddings = None if self.embeddings is None else self.embeddings.first(n)
+        listed = None if self.listed is None else Ranks(self.listed.places[:n], self.listed.rivals)
+        return Observed(embeddings, listed)
+
+
+def lower_share(count: int, n: int, alpha: float) -> float:
+    """The one-sided Clopper–Pearson bound."""
+    return float(betaincinv(count, n - count + 1, alpha)) if count else 0.0
+
+
+def upper_share(count: int, n: int, alpha: float) -> float:
+    return 1 - lower_share(n - count, n, alpha)

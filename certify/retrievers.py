@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from certify.band import band
-from certify.observed import Observed, lower_share, upper_share
+from certify.evidence import Observed, lower_share, upper_share
 from certify.voting import Voting
 
 FALSE_ALARM = 1e-6

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cig_core.data.task import Rows
+from cig_core.data.queries import Rows
 from cig_core.errors import InputError
 
 Floats = NDArray[np.float64]

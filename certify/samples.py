@@ -1,14 +1,22 @@
 """What a pipeline has found out about one query, for the methods to make bounds of."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from certify.copies import Copies
+from certify.evidence import Evidence, Observed, Ranks
+from certify.front import NoisyFront, SharedStage
 from certify.methods.method import Claim, Method, RadiusBound
-from certify.observed import Observed
-from certify.rankers import QueryRanker
+from certify.rankers import ABSENT, Lists, QueryRanker, ServiceRanker, VectorRanker, places
+from cig_core.data.queries import Rows
+from cig_core.errors import PictureError
 
 PILOT = 128  # samples that pick one of several targets. They enter no bound
 PATIENCE = 64  # an audit gives a picture up if its first so many copies all fail
@@ -54,3 +62,178 @@ class Samples(ABC):
 
     def forecast(self, scope: str, budget: int, method: Method, claim: Claim) -> RadiusBound:
         return method(self.repeated(scope, budget), claim)
+
+
+class EmbeddingSamples(Samples):
+    """Dropping a failed copy would bias the mean, so that fails the query. With `for_votes` it costs only its vote, and
+    the methods that need the mean then prove nothing."""
+
+    def __init__(
+        self,
+        rankers: Mapping[str, VectorRanker],
+        front: NoisyFront,
+        x: Tensor,
+        shared: SharedStage | None = None,
+        for_votes: bool = False,
+    ) -> None:
+        self.rankers, self.front, self.x, self.sigma = rankers, front, x, front.sigma
+        self.shared, self.for_votes = shared, for_votes
+        self._any_ranker = next(iter(rankers.values()))  # they differ only in their scopes
+        self.h = x.new_empty(0)  # (count, d), with a row of NaN for a failed copy
+        self._listed = {scope: np.empty(0, dtype=np.intp) for scope, ranker in rankers.items() if ranker.index}
+        self._observed: dict[tuple[str, int], Observed] = {}
+        self.targets = self._pick_targets()
+
+    def _pick_targets(self) -> dict[str, int]:
+        choices = {scope: ranker.scope.targets for scope, ranker in self.rankers.items()}
+        if all(len(targets) == 1 for targets in choices.values()):
+            return {scope: targets[0] for scope, targets in choices.items()}
+        gallery = self._any_ranker.gallery
+        pilot = self._any_ranker.vector(self._mean(self._draw(self.x, "pilot", range(PILOT), self.shared)))
+        return {scope: int(gallery.best(pilot, np.array(targets), 1)[0]) for scope, targets in choices.items()}
+
+    def _draw(self, image: Tensor, purpose: str, indices: range, shared: SharedStage | None = None) -> Tensor:
+        ranker, stream = self._any_ranker, self.front.stream(image, purpose)
+        if not ranker.reads_image:
+            return ranker.embed(image.expand(len(indices), -1, -1, -1), ())
+        if shared is not None and shared.suits(ranker.query, self.front):
+            with suppress(PictureError):  # the stage is not random, so the same copies fail again below
+                return shared.sample(ranker.query, self.front, image, purpose, indices)
+        if not self.for_votes:
+            return self.front.sample(ranker.query, image, stream, indices)
+        copies = Copies(self.front, image, stream, PATIENCE)
+        h = copies.embeddings(ranker, indices)
+        copies.require_an_answer()
+        return h
+
+    def _mean(self, h: Tensor) -> Tensor:
+        return h.double().nanmean(dim=0) if len(h) else self._any_ranker.embed(self.x[None], ())[0].double()
+
+    @property
+    def mean(self) -> Tensor:
+        """ĝ"""
+        return self._mean(self.h)
+
+    def draw_to(self, n: int) -> None:
+        if not self._any_ranker.reads_image or n <= self.count:
+            return
+        new = self._draw(self.x, "bound", range(self.count, n), self.shared)
+        self.h = torch.cat([self.h, new]) if self.count else new
+        self.count, self._observed = n, {}
+        for scope, listed in self._listed.items():
+            self._listed[scope] = np.concatenate([listed, self._places_in_index(scope, self.rankers[scope], new)])
+
+    def observed(self, scope: str, n: int) -> Observed:
+        if (scope, self.count) not in self._observed:
+            listed = self._listed.get(scope)
+            self._observed[scope, self.count] = self._against_rivals(scope, self.rankers[scope], self.h, listed)
+        if (scope, n) not in self._observed:
+            self._observed = {key: kept for key, kept in self._observed.items() if key[1] == self.count}
+            self._observed[scope, n] = self._observed[scope, self.count].first(n)
+        return self._observed[scope, n]
+
+    def repeated(self, scope: str, n: int) -> Observed:
+        h = self.h[torch.arange(n, device=self.h.device) % self.count]
+        listed = np.resize(self._listed[scope], n) if scope in self._listed else None
+        return self._against_rivals(scope, self.rankers[scope], h, listed)
+
+    def observer(self, scope: str, ranker: QueryRanker | None = None) -> Observe:
+        def observe(image: Tensor, purpose: str, count: int) -> Observed:
+            return self.observe_embeddings(scope, self._draw(image, purpose, range(count)), ranker)
+
+        return observe
+
+    def observe_embeddings(self, scope: str, h: Tensor, ranker: QueryRanker | None = None) -> Observed:
+        ranker = ranker or self.rankers[scope]
+        assert isinstance(ranker, VectorRanker)
+        listed = self._places_in_index(scope, ranker, h) if ranker.index else None
+        return self._against_rivals(scope, ranker, h, listed)
+
+    def ranking(self, scope: str) -> CleanRanking:
+        ranker, mean = self.rankers[scope], self.mean
+        return CleanRanking(ranker.rivals(self.targets[scope]).rank(mean), ranker.top(mean))
+
+    def bound(self, scope: str, n: int, method: Method, claim: Claim) -> RadiusBound:
+        if self._any_ranker.reads_image:
+            return super().bound(scope, n, method, claim)
+        return self._without_image(scope, method, claim)
+
+    def forecast(self, scope: str, budget: int, method: Method, claim: Claim) -> RadiusBound:
+        if self._any_ranker.reads_image:
+            return super().forecast(scope, budget, method, claim)
+        return self._without_image(scope, method, claim)
+
+    def _without_image(self, scope: str, method: Method, claim: Claim) -> RadiusBound:
+        ranker, target = self.rankers[scope], self.targets[scope]
+        through_index = ranker.index is not None and method.needs == "served_ranks"
+        if through_index and places(ranker(self.x[None], ()), target)[0] > claim.k:
+            return RadiusBound(0.0, 0.0, 0.0, retrieved=False)
+        return method.without_image(ranker.rivals(target, among_targets=not method.needs_embeddings), claim)
+
+    def _places_in_index(self, scope: str, ranker: VectorRanker, h: Tensor) -> Rows:
+        lists = (ranked for part in h.split(self.front.batches.size) for ranked in ranker.of_embeddings(part))
+        return places(lists, self.targets[scope], ranker.twins(self.targets[scope]))
+
+    def _against_rivals(self, scope: str, ranker: VectorRanker, h: Tensor, listed: Rows | None) -> Observed:
+        target, answered = self.targets[scope], ~h.isnan().any(dim=1)
+        rivals = ranker.rivals(target), ranker.rivals(target, among_targets=True)
+        if answered.all():
+            return Observed(Evidence(h, *rivals), None if listed is None else Ranks(listed))
+        if listed is None:
+            listed = np.full(len(h), ABSENT, dtype=np.intp)
+            listed[answered.cpu().numpy()] = Evidence(h[answered], *rivals).ranks
+        return Observed(listed=Ranks(listed))
+
+
+class RankSamples(Samples):
+    def __init__(self, ranker: ServiceRanker, front: NoisyFront, x: Tensor) -> None:
+        self.ranker, self.front, self.x, self.sigma = ranker, front, x, front.sigma
+        self._ranks = np.empty(0, dtype=np.intp)
+        self._points: Counter[int] = Counter()
+        self._target = self._pick_target(ranker.scope.targets)
+        self._twins = ranker.twins(self._target)
+        self.targets = {WHOLE_GALLERY: self._target}
+
+    def _pick_target(self, targets: tuple[int, ...]) -> int:
+        if len(targets) == 1:
+            return targets[0]
+        points = _points(self._lists(self.x, "pilot", range(PILOT)))
+        return max(targets, key=lambda row: points[row])
+
+    def _lists(self, image: Tensor, purpose: str, indices: range) -> Lists:
+        copies = Copies(self.front, image, self.front.stream(image, purpose), PATIENCE)
+        lists = copies.lists(self.ranker, indices)
+        copies.require_an_answer()
+        return lists
+
+    def draw_to(self, n: int) -> None:
+        lists = self._lists(self.x, "bound", range(self.count, n))
+        self._points.update(_points(lists))
+        self._ranks = np.concatenate([self._ranks, places(lists, self._target, self._twins)])
+        self.count = len(self._ranks)
+
+    def observed(self, scope: str, n: int) -> Observed:
+        return Observed(listed=Ranks(self._ranks[:n]))
+
+    def repeated(self, scope: str, n: int) -> Observed:
+        return Observed(listed=Ranks(np.resize(self._ranks, n)))
+
+    def observer(self, scope: str, ranker: QueryRanker | None = None) -> Observe:
+        assert ranker is None  # nothing can be planted in a service
+
+        def observe(image: Tensor, purpose: str, count: int) -> Observed:
+            return Observed(listed=Ranks(places(self._lists(image, purpose, range(count)), self._target, self._twins)))
+
+        return observe
+
+    def ranking(self, scope: str) -> CleanRanking:
+        median = int(np.sort(self._ranks)[self.count // 2])
+        return CleanRanking(median, [row for row, _ in self._points.most_common()])
+
+
+def _points(lists: Iterable[Sequence[int]]) -> Counter[int]:
+    """A tally in which a higher place counts for more."""
+    points: Counter[int] = Counter()
+    for ranked in lists:
+        points.update({row: 1000 // place for place, row in enumerate(ranked, 1)})
+    return points

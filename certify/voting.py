@@ -12,7 +12,7 @@ from scipy.optimize import brentq
 from scipy.special import betainccinv
 from scipy.stats import binom
 
-from certify.search import Lists
+from certify.rankers import Lists
 
 _FIRST_LOOK = 16
 _ROOT_TOLERANCE = 1e-12

@@ -6,21 +6,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from cig_audit.config.plans import run_plan, search_settings
-from cig_audit.config.reading import validated
-from cig_audit.config.settings import EVALUATION_KEYS
-from cig_audit.gate.judge import judge
+from cig_audit.gate.checks import judge
 from cig_audit.gate.rules import Rule
-from cig_audit.storage.outputs import read_runs, results_of
-from cig_audit.storage.store import read_run
+from cig_audit.settings.plans import run_plan, search_settings
+from cig_audit.settings.reading import validated
+from cig_audit.settings.run import EVALUATION_KEYS
+from cig_audit.store import read_run
+from cig_audit.store.outputs import read_runs, results_of
 from cig_core.errors import InputError, RunError
-from reports.statistics.views import views
+from reports.measures.views import views
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from reports.sections.charts import Chart
-    from reports.sections.overlays import Overlay
+    from reports.figures import Chart
+    from reports.figures.overlays import Overlay
 
 Folder = str | os.PathLike[str]
 
@@ -32,7 +32,7 @@ def run(settings: Folder | Mapping[str, Any] | None = None, **keys: Any) -> Path
 
     Returns the run's folder. Raises ValueError for bad input, and RuntimeError for an incomplete or contradicted run.
     """
-    from cig_audit.execute.carrying_out import carry_out
+    from cig_audit.plans import carry_out
 
     plan = run_plan(*_file_and_keys(settings, keys))
     for each in carry_out(plan):
@@ -44,7 +44,7 @@ def run(settings: Folder | Mapping[str, Any] | None = None, **keys: Any) -> Path
 
 def evaluate(settings: Folder | Mapping[str, Any] | None = None, **keys: Any) -> dict[str, Any]:
     """As `cig-audit evaluate`, with settings as for `run`. Returns what --json prints."""
-    from cig_audit.execute import evaluate as plain
+    from cig_audit import evaluation as plain
 
     file, keys = _file_and_keys(settings, keys)
     out = keys.pop("out", None)
@@ -77,7 +77,7 @@ def figure(
     Several runs share a panel for each K, by default each with its leading method. With overlay="offsets", all offsets
     share one for each K and σ.
     """
-    from reports import drawing
+    from reports.figures import drawing
 
     return drawing.figure(_chart(runs, name, scope, method, overlay))
 
@@ -97,7 +97,7 @@ def figure_data(
 def _chart(
     runs: Folder | Sequence[Folder], name: str, scope: str, method: str | None, overlay: "Overlay | None"
 ) -> "Chart":
-    from reports.sections import overlays
+    from reports.figures import overlays
 
     if overlay not in (None, *get_args(overlays.Overlay)):
         raise InputError(f'overlay is "runs" or "offsets", not "{overlay}"')

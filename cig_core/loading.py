@@ -10,13 +10,12 @@ import torch
 from cig_core import registry
 from cig_core.demo import FILES
 from cig_core.errors import InputError
-from cig_core.models.encoders import load_encoder
-from cig_core.models.encoders.base import Encoder
+from cig_core.models.encoders import Encoder, load_encoder
 from cig_core.retriever import Model
 from cig_core.spec import PREPROCESSING_FLAGS, ModelSpec
 
 if TYPE_CHECKING:
-    from cig_core.models.generator.pipeline import Pipeline
+    from cig_core.models.generator import Pipeline
     from cig_core.models.inversion.inverter import Inverter
 
 
@@ -89,7 +88,7 @@ class Parts:
 
     @cached_property
     def pipeline(self) -> "Pipeline":
-        from cig_core.models.generator.presets import defaults_of, load_pipeline
+        from cig_core.models.generator_loading import defaults_of, load_pipeline
 
         spec = self.spec
         names = spec.prompt_model or defaults_of(spec).prompt_models

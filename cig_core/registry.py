@@ -2,11 +2,11 @@
 
 import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from cig_core.data.model_files import ModelFiles
+from cig_core.data.tables import read_json
 
 # What a loader takes, and what it returns:
 #   encoder    EncoderSpec -> Encoder
@@ -15,6 +15,45 @@ from cig_core.data.model_files import ModelFiles
 #   retriever  (name or ServiceSpec, device) -> Model
 #   denoiser   (name, device) -> Denoiser
 Role = Literal["encoder", "composer", "wrapper", "retriever", "denoiser"]
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str
+    _found: dict[str, Path | None] = field(default_factory=dict)
+
+    @property
+    def is_folder(self) -> bool:
+        return Path(self.name).is_dir()
+
+    @property
+    def is_hub_id(self) -> bool:
+        return "/" in self.name and not Path(self.name).exists()
+
+    def has(self, file: str) -> bool:
+        return self._path(file) is not None
+
+    def json(self, file: str) -> Any:
+        """None where there is no such file."""
+        path = self._path(file)
+        return None if path is None else read_json(path)
+
+    def config(self, file: str) -> dict[str, Any]:
+        """Empty where there is no such file, or it holds no JSON object."""
+        config = self.json(file)
+        return config if isinstance(config, dict) else {}
+
+    def _path(self, file: str) -> Path | None:
+        if not self.is_hub_id:
+            return path if (path := Path(self.name, file)).is_file() else None
+        if file not in self._found:
+            from huggingface_hub import hf_hub_download
+
+            try:
+                self._found[file] = Path(hf_hub_download(self.name, file))
+            except Exception:  # absent, refused or offline: each has its own type
+                self._found[file] = None
+        return self._found[file]
 
 
 @dataclass(frozen=True)
@@ -49,7 +88,12 @@ def _config_has(key: str) -> Callable[[ModelFiles], bool]:
 LOADERS = [
     Loader("encoder", "onnx", ".encoders.onnx_models:load", _is_onnx),
     Loader("encoder", "open_clip", ".encoders.clip:load", _is_open_clip),
-    Loader("encoder", "sentence-transformers", ".encoders.sentence_models:load", _has_file("modules.json")),
+    Loader(
+        "encoder",
+        "sentence-transformers",
+        ".encoders.transformers_models:load_sentence_model",
+        _has_file("modules.json"),
+    ),
     Loader("encoder", "timm", ".encoders.timm_models:load", _config_has("architecture")),
     Loader("encoder", "transformers", ".encoders.transformers_models:load", _config_has("model_type")),
     Loader("composer", "image", ".composers.simple:load_image"),
@@ -62,7 +106,7 @@ LOADERS = [
     Loader("wrapper", "cig-frozen", ".composers.cig:load"),
     Loader("retriever", "plugin", "cig_core.connectors.plugins:load_plugin"),
     Loader("retriever", "service", "cig_core.connectors.service:load_service"),
-    Loader("denoiser", "diffusers", ".diffusion_denoiser:load"),
+    Loader("denoiser", "diffusers", ".denoisers:load"),
 ]
 
 

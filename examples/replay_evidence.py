@@ -31,7 +31,7 @@ from torch.nn.functional import normalize
 import cig_audit
 from cig_audit.cli import main
 from cig_core.loading import load_model
-from cig_core.models.students import Student, load_student
+from cig_core.students import Student, load_student
 
 PLANTED = "planted"
 REQUESTS = 3
@@ -168,7 +168,7 @@ def replay_all(folder: Path) -> bool:
     tried: Counter[tuple[str, str, str]] = Counter()
     won = tried.copy()
     # The command runs in this process, and keeps its model from one search to the next.
-    with TemporaryDirectory() as scratch, patch("cig_audit.prepare.models.load_model", cache(load_model)):
+    with TemporaryDirectory() as scratch, patch("cig_audit.pipeline.models.load_model", cache(load_model)):
         for attack, way, wins in Replayer(folder, Path(scratch)).verdicts():
             tried[row := (attack["retriever"], attack["threat"], way)] += 1
             won[row] += wins

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from cig_core.training.muon import Muon
+from cig_core.students.examples import Muon
 
 
 def fit(model: nn.Module, loss: Callable[[], Tensor], steps: int, rate: float, muon_rate: float = 0) -> None:

@@ -71,13 +71,13 @@ def _seeded():
 def _charts_only_where_looked_at(request, monkeypatch):
     """Drawing takes most of a toy run's time, so it is left to tests/reports."""
     if request.path.parent.name != "reports":
-        monkeypatch.setattr("reports.page.files.chart_picture", lambda chart, panel: "data:,")
+        monkeypatch.setattr("reports.html.chart_picture", lambda chart, panel: "data:,")
 
 
 @pytest.fixture(autouse=True)
 def _hasty_forecasts(monkeypatch):
     """A copy is still timed, but only one."""
-    monkeypatch.setattr("cig_audit.execute.forecast._ENOUGH_SECONDS", 0)
+    monkeypatch.setattr("cig_audit.audit.forecast._ENOUGH_SECONDS", 0)
 
 
 @pytest.fixture

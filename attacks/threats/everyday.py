@@ -8,8 +8,7 @@ from typing import Literal
 from PIL import Image, ImageEnhance, ImageFilter
 from torch import Tensor
 
-from attacks.canvas import steps_between
-from attacks.files import as_png, decoded_afresh, encoded
+from attacks.canvas import as_png, decoded_afresh, encoded, steps_between
 from attacks.referee import Certified
 from attacks.threats.threat import (
     AttackedQuery,

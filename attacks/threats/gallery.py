@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attacks.goals import promote
+from attacks.objectives import promote
 from attacks.planting import Planted, Planter
 from attacks.referee import Certified
 from attacks.threats.threat import AttackedQuery, AttackOptions, AttackResult, Case, Change, EvidenceFile, Threat

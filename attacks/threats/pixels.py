@@ -5,19 +5,16 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from attacks.files import after_jpeg, as_npy
+from attacks.apgd import Loss
+from attacks.budgets import BudgetSearch, distance, settle, widest
+from attacks.canvas import after_jpeg, as_npy
 from attacks.noisy_victims import MeanVictim
 from attacks.objectives import CLEAR_LEAD
 from attacks.referee import Certified, Promise, Referee
-from attacks.search.budgets import distance, settle, widest
-from attacks.search.minimal import BudgetSearch
-from attacks.search.slopes import Loss
-from attacks.threats.image_attack import attack_image
-from attacks.threats.surface import JudgedChange, Surface
+from attacks.threats.image_attack import JudgedChange, Surface, attack_image
 from attacks.threats.threat import AttackOptions, AttackResult, Case, Change, EvidenceFile, Threat
 from attacks.victims import Intake, Victim
-from cig_core.data.pixels import valid
-from cig_core.data.preprocessing import to_image, to_tensor
+from cig_core.data.preprocessing import to_image, to_tensor, valid
 
 _JUST_INSIDE = 0.999
 _LIVE_OFFSET = "gradients treat the recomputed offset as a constant"

@@ -1,5 +1,6 @@
 """The attacker, or a careless typist, edits the query's text. No certificate covers that."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,10 +10,8 @@ import torch
 from torch import Tensor
 
 from attacks import objectives
-from attacks.goals import Goal
-from attacks.objectives import CLEAR_LEAD
+from attacks.objectives import CLEAR_LEAD, Goal
 from attacks.referee import Certified
-from attacks.threats.text_edits import single_edits
 from attacks.threats.threat import AttackResult, Case, Change, Threat
 from attacks.victims import Victim
 from certify.rankers import QueryRanker, Texts, VectorRanker
@@ -22,6 +21,10 @@ CANDIDATES = 48  # texts tried for each edit
 _JUDGED = 2  # of those, the most that are put to the referee
 _TOO_FEW_REQUESTS = "--attack-requests is too small for any text to be tried"
 _NO_TEXT = "the query has no text"
+_KEYBOARD = ("qwertyuiop", "asdfghjkl", "zxcvbnm")
+# Cyrillic letters, but for the digit and the capital that pass for an l.
+_LOOK_ALIKES = dict(zip("acepsxyijoABCEHKMOPTXlI", "асерѕхуіјоАВСЕНКМОРТХ1l", strict=True))
+_FILLERS = ("please", "the", "just", "really", "one", "some", "now", "thanks")  # they ask for nothing new
 
 
 @dataclass(frozen=True)
@@ -116,3 +119,59 @@ class _Scorer:
 
         query = replace(ranker.query, h=Staged(remembered, h.rest))
         return replace(ranker, bind=lambda _: query)
+
+
+@dataclass(frozen=True)
+class TextEdit:
+    text: str  # after it
+    kind: str
+
+
+def single_edits(text: str) -> dict[str, list[TextEdit]]:
+    """Every other text that one edit leads to, by the kind of edit."""
+    kinds = {
+        "a typing slip": _slips(text),
+        "letter case": _cases(text),
+        "a look-alike character": _look_alikes(text),
+        "an added word": _added_words(text),
+    }
+    return {
+        kind: [TextEdit(each, kind) for each in dict.fromkeys(texts) if each != text and each.strip()]
+        for kind, texts in kinds.items()
+    }
+
+
+def _slips(text: str) -> Iterator[str]:
+    """A letter is left out, doubled, swapped with the next, or missed for the key beside it."""
+    for i, letter in enumerate(text):
+        if letter.isalpha():
+            before, after = text[:i], text[i + 1 :]
+            yield before + after
+            yield before + 2 * letter + after
+            if after[:1].isalpha():
+                yield before + after[0] + letter + after[1:]
+            yield from (before + key + after for key in _keys_beside(letter))
+
+
+def _keys_beside(letter: str) -> str:
+    for row in _KEYBOARD:
+        if (place := row.find(letter.lower())) >= 0:
+            keys = row[max(0, place - 1) : place] + row[place + 1 : place + 2]
+            return keys.upper() if letter.isupper() else keys
+    return ""
+
+
+def _cases(text: str) -> Iterator[str]:
+    for word in re.finditer(r"\w+", text):
+        for changed in (word[0].upper(), word[0].capitalize(), word[0].lower()):
+            yield text[: word.start()] + changed + text[word.end() :]
+
+
+def _look_alikes(text: str) -> Iterator[str]:
+    return (text[:i] + _LOOK_ALIKES[each] + text[i + 1 :] for i, each in enumerate(text) if each in _LOOK_ALIKES)
+
+
+def _added_words(text: str) -> Iterator[str]:
+    for filler in _FILLERS:
+        yield from (f"{text[: word.start()]}{filler} {text[word.start() :]}" for word in re.finditer(r"\S+", text))
+        yield f"{text} {filler}"

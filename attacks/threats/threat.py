@@ -8,14 +8,14 @@ from typing import ClassVar, Literal
 from PIL import Image
 from torch import Tensor
 
-from attacks.goals import Goal, evict, promote
+from attacks.apgd import Loss
+from attacks.objectives import Goal, evict, promote
 from attacks.planting import Planter
 from attacks.referee import Certified, Referee
-from attacks.search.slopes import Loss
 from attacks.victims import Verdict, Victim
+from certify.noise import Stream
 from certify.rankers import Texts
 from certify.rivals import Vectors
-from certify.sampling.noise import Stream
 
 Access = Literal["white-box", "ranks", "transfer", "none"]
 Outcome = Literal["broken", "held", "already", "no-gradient", "not-run"]

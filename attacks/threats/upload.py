@@ -7,14 +7,12 @@ from math import ceil, floor
 import torch
 from torch import Tensor
 
-from attacks.canvas import Canvas, steps_between
-from attacks.files import after_jpeg, as_png, decoded_afresh
+from attacks.apgd import Loss
+from attacks.budgets import BudgetSearch
+from attacks.canvas import Canvas, after_jpeg, as_png, decoded_afresh, steps_between
 from attacks.objectives import CLEAR_LEAD
 from attacks.referee import Certified, Promise, Referee
-from attacks.search.minimal import BudgetSearch
-from attacks.search.slopes import Loss
-from attacks.threats.image_attack import attack_image
-from attacks.threats.surface import JudgedChange, Surface
+from attacks.threats.image_attack import JudgedChange, Surface, attack_image
 from attacks.threats.threat import (
     AttackedQuery,
     AttackOptions,

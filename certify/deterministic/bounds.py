@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cig_core.data.task import Rows
-from cig_core.models.student_mlp import HiddenUnits, Mlp
+from cig_core.data.queries import Rows
+from cig_core.students.mlp import HiddenUnits, Mlp
 
 _JITTER = 1e-9  # of a Gram matrix's trace. It is far above the rounding error of the matrix and of its factor
 _TINY = 1e-150

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from certify.deterministic.bounds import Ball, Box, Pairs, Sphere, Tangent, Weights
 from certify.rivals import TIE, Floats, Vectors, distances
-from cig_core.data.task import Rows
+from cig_core.data.queries import Rows
 from cig_core.errors import NoDirectionError, QueryError
-from cig_core.models.student_mlp import Mlp
-from cig_core.models.students import Student
+from cig_core.students import Student
+from cig_core.students.mlp import Mlp
 
 LADDER = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)  # steps
 

@@ -1,7 +1,7 @@
 """The certificate of a student that is shallow enough to be bounded outright. Nothing is sampled."""
 
+from certify.evidence import TargetProofs
 from certify.methods.method import Claim, Method, RadiusBound
-from certify.observed import TargetProofs
 from certify.retrievers import EXACT
 
 

@@ -1,14 +1,16 @@
-"""What the margin methods share: a margin of the mean embedding, less an allowance that has a closed form in n."""
+"""The two bounds that rest on the mean embedding's margin: the supplement's text-guided one, and RetrievalGuard's."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import log, sqrt
 
 import numpy as np
 from scipy.special import ndtri
 from torch import Tensor
 
 from certify.evidence import Evidence
-from certify.methods.method import Claim, RadiusBound
+from certify.methods.method import Claim, Method, RadiusBound
+from certify.retrievers import MEAN
 from certify.rivals import Floats, Rivals
 
 
@@ -36,3 +38,45 @@ class MarginBound:
         margin = evidence.rivals.kth_smallest(self.margins(evidence.rivals, evidence.mean[None])[0], claim.k)
         lower = margin - self.allowance(evidence.n, evidence.d, claim.alpha)
         return RadiusBound(shift(lower), margin, lower, retrieved_by_mean(evidence, claim.k))
+
+
+def text_margins(rivals: Rivals, means: Tensor) -> Floats:
+    """Theorem 1 of the supplement."""
+    d_w = 2 * rivals.leads
+    # The text's true share is d_w / 2(‖g − v_j‖ + ‖g − v_t‖), and that sum lies between ‖v_t − v_j‖ and 4.
+    # The supplement's 8 is the safe end only while the text favours the target.
+    c = np.where(d_w >= 0, 8, 2 * rivals.gaps)
+    return rivals.half_differences(means) + d_w / c
+
+
+def kappa(n: int, d: int, alpha: float) -> float:
+    """Lemma 2: ‖ĝ − g‖ ≤ κ with probability 1 − α. docs/certificates.md shows why, though ‖h − g‖ can exceed 1."""
+    beta = log(alpha / (2 * (d + 1)))
+    return (-beta + sqrt(beta**2 - 18 * n * beta)) / (3 * n)
+
+
+TEXT_MARGIN = Method(
+    "text-margin",
+    MEAN,
+    "embeddings",
+    MarginBound(text_margins, kappa),
+    "Uses the mean embedding's margin, with the text's.",
+)
+
+
+def guard_margins(rivals: Rivals, means: Tensor) -> Floats:
+    """RetrievalGuard (Wu, Zhang and Huang, 2022), with a fixed gallery."""
+    return rivals.half_differences(means + rivals.w)
+
+
+def guard_allowance(n: int, d: int, alpha: float) -> float:
+    return sqrt(8 * log(4 * (d + 1) / alpha) / (3 * n))
+
+
+RETRIEVALGUARD = Method(
+    "retrievalguard",
+    MEAN,
+    "embeddings",
+    MarginBound(guard_margins, guard_allowance),
+    "The baseline. Uses the mean embedding's margin.",
+)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any, Literal
 
-from certify.observed import Observed
+from certify.evidence import Observed
 from certify.retrievers import CertifiedRetriever
 from certify.rivals import Rivals
 from certify.voting import Voting

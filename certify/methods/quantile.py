@@ -18,7 +18,7 @@ from certify.methods.margins import retrieved_by_mean
 from certify.methods.method import Claim, Method, RadiusBound
 from certify.retrievers import MEAN
 from certify.rivals import Floats
-from cig_core.data.task import Rows
+from cig_core.data.queries import Rows
 
 _FIRST_BATCH_BEYOND_K = 7
 

@@ -1,19 +1,46 @@
-"""From the attacks' settings to the objects of `attacks`: which threats meet which retrievers, and how."""
+"""From the attacks' settings to the objects of `attacks`: which threats meet which retrievers, and with what tools."""
 
 from collections.abc import Sequence
 
+import torch
+from PIL import Image
+from torch import Tensor
+
+from attacks import objectives
+from attacks.apgd import Loss
+from attacks.objectives import Goal
+from attacks.planting import Planter
 from attacks.threats import THREATS
-from attacks.threats.threat import AttackOptions, Threat
+from attacks.threats.threat import AttackOptions, Hub, Threat
+from attacks.victims import Intake, Victim
 from certify.methods.method import Method
+from certify.noise import Stream, seeded
+from certify.rankers import Texts, VectorRanker
 from certify.retrievers import MEAN
-from cig_audit.audit.job import RunContext
-from cig_audit.config.settings import Settings
-from cig_core.errors import InputError, did_you_mean
+from certify.rivals import Vectors
+from certify.samples import WHOLE_GALLERY
+from cig_audit.audit.job import Job, RunContext
+from cig_audit.checks.preflight import CheckedQuery, gradient, is_usable
+from cig_audit.pipeline import Parts
+from cig_audit.pipeline.inputs import GallerySource
+from cig_audit.pipeline.parts import Question, TextReader
+from cig_audit.pipeline.plain import Plain
+from cig_audit.progress import Progress, say
+from cig_audit.settings.run import RetrieverSettings, Settings
+from cig_core.batches import Batches
+from cig_core.data.preprocessing import resized, to_image
+from cig_core.embeddings import Cache, embed
+from cig_core.errors import InputError, QueryError, did_you_mean
+from cig_core.loading import load_model
+from cig_core.retriever import BoundQuery, Embedder, Request, fixed_generators
 from reports.records import RetrieverName
 
 _GRID = (0.25, 0.5, 1, 2, 4, 8)  # the default ℓ2 budgets, in units of the largest σ, or else of two steps
 _QUICK_SAMPLES = 256
 _MOST_QUERIES_WITH_INPUTS_KEPT = 100  # at 224 pixels, each winning input is a file of 0.6 MB
+MADE_FOR = slice(0, 32, 2)  # of the run's order. The others are held out, in any sample of it
+
+_LONGER = 8  # than the attack on one query
 
 
 def threats_of(settings: Settings) -> list[type[Threat]]:
@@ -67,3 +94,104 @@ def attack_options(context: RunContext) -> AttackOptions:
         requests=attacks.attack_requests,
         keeps_inputs=minimal or attacked <= _MOST_QUERIES_WITH_INPUTS_KEPT,
     )
+
+
+def planters_of(parts: Parts, context: RunContext, start: Image.Image) -> dict[Vectors, Planter]:
+    """For the plain model's gallery, and for a guard's own. A service keeps its gallery to itself."""
+    planters = {}
+    for name, models, gallery in (
+        ("proved gallery", parts.models.proved_side(), parts.proved_vectors),
+        ("plain gallery", parts.models, parts.vectors),
+    ):
+        model = models.plain
+        if isinstance(model, Embedder) and gallery is not None:
+            x, differentiable = models.plain_input(start), context.differentiable.get(name, False)
+            intake = Intake(x, models.plain_input, model.preprocessing, models.batches, differentiable, model.pixels)
+            planters[gallery] = Planter(intake, model.embed_gallery, context.settings.attacks.attack_upload_steps)
+    return planters
+
+
+class Surrogate:
+    """--transfer-from, bound to one query. It reads the victim's input, resized to its own size."""
+
+    def __init__(self, model: Embedder, gallery: Vectors, job: Job) -> None:
+        self.model, self.gallery = model, gallery
+        self.reference = model.preprocess(job.upload).to(model.device)
+
+    def __call__(self, victim: Victim, goal: Goal) -> Loss:
+        ranker = VectorRanker(victim.ranker.texts, victim.ranker.scope, goal.k, self._bind, self.gallery)
+        _ = ranker.query  # the text is read now, outside any gradient
+
+        def loss(images: Tensor, step: int) -> Tensor:
+            g = ranker.embed(resized(images, self.model.image_size), fixed_generators(len(images)))
+            return objectives.loss(ranker, g, goal)
+
+        return loss
+
+    def _bind(self, texts: Texts) -> BoundQuery:
+        return self.model.bind(Request(texts, self.reference))
+
+
+def surrogate_settings(settings: Settings) -> RetrieverSettings | None:
+    name, own = settings.attacks.transfer_from, settings.retriever
+    if name is None or settings.attacks.attack == "none":
+        return None
+    if name.rpartition(":")[0].endswith(".py"):
+        return RetrieverSettings(retriever=name, device=own.device)
+    model, _, weights = name.partition("@")
+    return RetrieverSettings(
+        model=model, pretrained=weights or None, device=own.device, precision=own.precision, text_weight=own.text_weight
+    )
+
+
+def load_surrogate(settings: RetrieverSettings) -> Embedder:
+    try:
+        with seeded(Stream.of("load", "surrogate")):
+            model = load_model(settings)
+    except InputError as error:
+        raise InputError(f"--transfer-from: {error}") from error
+    if not isinstance(model, Embedder):
+        raise InputError("--transfer-from needs a model with gradients, and this one returns only ranked ids")
+    return model
+
+
+@torch.no_grad()
+def surrogate_vectors(model: Embedder, source: GallerySource, example: CheckedQuery, settings: Settings) -> Tensor:
+    """The gallery as the attacker's model sees it. A model that would make the attack feeble is refused."""
+    if (pictures := source.gallery.pictures) is None:
+        raise InputError("--transfer-from embeds the gallery's pictures with the other model; give --gallery")
+    try:
+        request = Request(example.texts, model.preprocess(example.upload)).to(model.device)
+        query = model.bind(request)
+        found = None if query.h is None else gradient(query, lambda images: images, request.reference)
+        if found is None or not is_usable(found):
+            raise InputError("--transfer-from needs a model with gradients, and this one has none")
+        with Progress("Gallery, for --transfer-from", len(pictures), "images") as progress:
+            size = settings.machine.batch_size or Batches.size_for(model.image_size, model.device)
+            cache = Cache(model, settings.retriever.precision) if settings.machine.cache else None
+            return embed(model, pictures, source.files, Batches(size, progress=progress.advance), cache).vectors
+    except QueryError as error:
+        raise InputError(f"--transfer-from: {error}") from error
+
+
+@torch.no_grad()
+def make_hub(parts: Parts, context: RunContext, jobs: Sequence[Job]) -> Hub | None:
+    """It is made against the plain retriever."""
+    if not jobs or (gallery := parts.vectors) is None:
+        return None
+    say(f"Making one picture to plant for {len(jobs)} queries")
+    planter, stream = planters_of(parts, context, jobs[0].upload)[gallery], Stream.of(context.settings.seed, "hub")
+    directions, bars = [], []
+    try:
+        with seeded(stream):
+            for job in jobs:
+                reader, query = TextReader(parts.models, job.upload, job.pseudo_target), job.query
+                bound = Plain(parts).bind(Question(query.texts, reader, query.excluded, query.scopes[WHOLE_GALLERY]))
+                direction = bound.direction(job.upload)
+                directions.append(direction)
+                bars.append(gallery.unit(gallery.best(direction, bound.ranker.scope.candidates, 1))[0] @ direction)
+            steps = _LONGER * context.settings.attacks.attack_steps
+            made = planter.craft(to_image(planter.intake.x), torch.stack(directions), torch.stack(bars), steps, stream)
+    except QueryError as error:
+        raise InputError(f"--threat gallery could not make its picture for many queries: {error}") from error
+    return Hub(made.png, frozenset(job.query.id for job in jobs))

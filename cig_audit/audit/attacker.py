@@ -10,21 +10,19 @@ from attacks.noisy_victims import MeanVictim
 from attacks.referee import Certified, Promise
 from attacks.threats.threat import AttackedQuery, AttackResult, Case, Threat
 from attacks.victims import Victim
-from certify.embedding_samples import EmbeddingSamples
+from certify.evidence import Observed
+from certify.front import NoisyFront
 from certify.methods.method import Method
-from certify.observed import Observed
+from certify.noise import Stream
 from certify.retrievers import MEAN
 from certify.rivals import Vectors
-from certify.samples import Observe, Samples
-from certify.sampling.front import NoisyFront
-from certify.sampling.noise import Stream
-from cig_audit.audit.attack_plan import attack_options, threats_of, victims_of
-from cig_audit.audit.attack_records import AttackRecords
-from cig_audit.audit.attack_tools import Surrogate, planters_of
+from certify.samples import EmbeddingSamples, Observe, Samples
+from cig_audit.audit.attack_plan import Surrogate, attack_options, planters_of, threats_of, victims_of
 from cig_audit.audit.job import Job, RunContext
+from cig_audit.audit.recorder import AttackRecords
 from cig_audit.pipeline.base import AttackSetup, ProvedBound, ProvedPipeline
+from cig_audit.pipeline.parts import offset_search, voting_of
 from cig_audit.pipeline.plain import PlainBound
-from cig_audit.prepare.certifying import offset_search, voting_of
 from cig_core.credentials import published
 from cig_core.digests import tensor_digest
 from cig_core.errors import PictureError

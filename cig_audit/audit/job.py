@@ -10,11 +10,11 @@ from PIL import Image
 from torch import Tensor
 
 from attacks.threats.threat import Hub
-from cig_audit.config.settings import Settings
-from cig_audit.config.spec import PipelineSpec
-from cig_audit.prepare.catalogue import Catalogue
+from cig_audit.pipeline.gallery import Catalogue
+from cig_audit.settings.run import Settings
+from cig_audit.settings.spec import PipelineSpec
 from cig_core.credentials import published
-from cig_core.data.task import Query
+from cig_core.data.queries import Query
 from reports.records import QueryRecord, QueryResult, Work
 
 ALL_WORK = frozenset(get_args(Work))

@@ -12,9 +12,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from cig_audit.cli import auditing, hardening, judging, retrieval, scanning, serving
-from cig_audit.cli.exits import BAD_INPUT, BROKEN
-from cig_audit.cli.strict import StrictCommand
+from cig_audit.cli import auditing, judging, remedies, retrieval
+from cig_audit.cli.flags import BAD_INPUT, BROKEN, StrictCommand
 from cig_audit.progress import say
 from cig_core.credentials import redact
 from cig_core.errors import InputError, RunError
@@ -27,11 +26,11 @@ for command in (
     auditing.demo,
     auditing.run,
     auditing.report,
-    scanning.scan,
-    hardening.harden,
+    remedies.scan,
+    remedies.harden,
     judging.gate,
     judging.verify,
-    serving.serve,
+    remedies.serve,
     retrieval.search,
     retrieval.evaluate,
     retrieval.score,

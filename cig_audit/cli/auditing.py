@@ -6,17 +6,16 @@ from typing import Annotated, Any
 
 import typer
 
-from cig_audit.cli.exits import BROKEN, resumable
-from cig_audit.cli.flags import with_flags
-from cig_audit.config.plans import Plan, demo_plan, run_plan
-from cig_audit.config.reading import combine
-from cig_audit.config.settings import RetrieverSettings, Settings
-from cig_audit.storage.outputs import REPORT, read_runs, write_outputs, write_report
-from cig_audit.storage.store import STORE, read_run, write_whole
+from cig_audit.cli.flags import BROKEN, resumable, with_flags
+from cig_audit.settings.plans import Plan, demo_plan, run_plan
+from cig_audit.settings.reading import combine
+from cig_audit.settings.run import RetrieverSettings, Settings
+from cig_audit.store import STORE, read_run, write_whole
+from cig_audit.store.outputs import REPORT, read_runs, write_outputs, write_report
 from cig_core.errors import InputError
+from reports import part
+from reports.export.sarif import as_sarif, source_of
 from reports.records import Run
-from reports.sarif import as_sarif, source_of
-from reports.sections import terminal
 
 _DEMO_FLAGS = (
     "composer out fusion fusion_weight sigma k n alpha seed subset stop_at_radius offset offset_rate "
@@ -39,7 +38,7 @@ def try_pictures(
     It makes queries from the pictures, attacks the model through real uploads, trains a small student, and proves
     what that withstands. It leaves an audit.toml to go on from.
     """
-    from cig_audit.execute.first_audit import CROPS_ARE_EASY, first_audit
+    from cig_audit.first_audit import CROPS_ARE_EASY, first_audit
 
     plan = first_audit(pictures, out, combine(RetrieverSettings, None, flags).model)
     _carry_out(plan)
@@ -118,7 +117,7 @@ def _checks_a_server(settings: Settings) -> bool:
 
 
 def _carry_out(plan: Plan) -> None:
-    from cig_audit.execute.carrying_out import carry_out
+    from cig_audit.plans import carry_out
 
     with resumable():
         runs = carry_out(plan)
@@ -128,7 +127,7 @@ def _carry_out(plan: Plan) -> None:
 
 def _finish(runs: Sequence[Run], page: Path) -> None:
     for each in runs:
-        typer.echo("\n".join(["", *terminal.lines(each)]))
+        typer.echo("\n".join(["", *part.lines(each)]))
     typer.echo(f"\nReport: {page}")
     if any(each.contradictions or not each.complete for each in runs):
         raise typer.Exit(BROKEN)

@@ -1,7 +1,9 @@
 """Makes a command's flags from a settings class, so that flags, audit.toml and --help cannot drift apart."""
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
@@ -9,8 +11,10 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 import typer
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
+from typer.core import TyperCommand
 
-from cig_audit.config.grouped import options_of
+from cig_audit.settings import options_of
+from cig_core.errors import InputError, RunError
 from cig_core.options import role
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -30,6 +34,7 @@ _TASKS = {
     "GME and CIReVL": "Audit GME and CIReVL",
     "Offsets": "Optimise the noise",
 }
+FAILED, BAD_INPUT, BROKEN = 1, 2, 3
 
 
 def with_flags(
@@ -85,3 +90,31 @@ def _unwrapped(annotation: Any) -> tuple[Any, bool]:
         inner, several = _unwrapped(next(each for each in get_args(annotation) if each is not NoneType))
         return inner, several or origin is tuple
     return annotation, False
+
+
+class StrictCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        values, _, given = self.make_parser(ctx).parse_args(list(args))
+        if "help" in values:
+            return super().parse_args(ctx, args)
+        for parameter, times in Counter(given).items():
+            name, value = " or ".join([*parameter.opts, *parameter.secondary_opts]), values.get(parameter.name or "")
+            if times > 1 and not parameter.multiple:
+                raise InputError(f"{name} is given {times} times, but takes one value")
+            texts = value if isinstance(value, list | tuple) else [value]
+            if self._takes_a_path(parameter.name) and any(isinstance(text, str) and not text.strip() for text in texts):
+                # As an unset shell variable leaves it. It would mean the current folder.
+                raise InputError(f'{name} is empty; give a path, or "." for the current folder')
+        return super().parse_args(ctx, args)
+
+    def _takes_a_path(self, name: str | None) -> bool:
+        assert self.callback is not None and name is not None
+        return "pathlib" in str(inspect.signature(self.callback).parameters[name].annotation)
+
+
+@contextmanager
+def resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt as error:
+        raise RunError("interrupted. What was finished is saved, and the same command resumes") from error

@@ -1,24 +1,55 @@
 """gate and verify."""
 
+import argparse
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from cig_audit.cli.exits import BROKEN, FAILED
-from cig_audit.cli.flags import with_flags
-from cig_audit.cli.strict import StrictCommand
-from cig_audit.config.reading import given
-from cig_audit.config.settings import MOVABLE_KEYS, Settings
-from cig_audit.gate.judge import judge
-from cig_audit.gate.outputs import VerdictFiles
+from cig_audit.cli.flags import BROKEN, FAILED, StrictCommand, with_flags
+from cig_audit.gate.checks import judge
 from cig_audit.gate.rules import BASELINE_KEYS, Rule, read_rules
-from cig_audit.storage.store import read_run
+from cig_audit.settings.reading import given
+from cig_audit.settings.run import MOVABLE_KEYS, Settings
+from cig_audit.store import read_run, write_whole
 from cig_core.credentials import redact
-from cig_core.errors import InputError
-from reports.gate_files import GateVerdict
+from cig_core.errors import InputError, RunError
+from reports.export.gate import GateVerdict
 
 Folder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+
+
+@dataclass(frozen=True)
+class VerdictFiles:
+    junit: Path | None = None
+    markdown: Path | None = None
+    json: Path | None = None
+
+    @classmethod
+    def named_in(cls, arguments: Sequence[str]) -> "VerdictFiles":
+        """Finds them in a command line that may be wrong in every other way."""
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        for flag in ("--junit", "--markdown", "--json"):
+            parser.add_argument(flag, type=lambda text: Path(text) if text.strip() else None, nargs="?")
+        return cls(**vars(parser.parse_known_args(arguments)[0]))
+
+    def write(self, verdict: GateVerdict) -> None:
+        """A file that cannot be written keeps no other from being replaced."""
+        forms = ((self.junit, verdict.as_junit), (self.markdown, verdict.as_markdown), (self.json, verdict.as_json))
+        errors = []
+        for path, form in forms:
+            try:
+                if path:
+                    write_whole(path, form())
+            except (RunError, ValueError) as error:  # ValueError: a path with no name, such as "."
+                errors.append(str(error))
+                with suppress(OSError):  # a full disk can still lose the old verdict
+                    Path(str(path)).unlink()
+        if errors:
+            raise RunError("; ".join(errors))
 
 
 class GateCommand(StrictCommand):
@@ -67,7 +98,7 @@ def verify(
 
     The other flags say where the run's inputs lie on this machine.
     """
-    from cig_audit.execute.verify import verify as recompute
+    from cig_audit.gate.verify import verify as recompute
 
     verdict = recompute(folder, query or [], count, flags)
     for line in [*verdict.lines()][:-1]:

@@ -6,17 +6,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from cig_audit.cli.exits import resumable
-from cig_audit.cli.flags import with_flags
-from cig_audit.config.plans import search_settings
-from cig_audit.config.reading import combine
-from cig_audit.config.settings import EVALUATION_KEYS, SEARCH_KEYS, Settings
-from cig_audit.execute.train import TrainSettings
-from cig_audit.storage.store import write_whole
+from cig_audit.cli.flags import resumable, with_flags
+from cig_audit.settings.plans import search_settings
+from cig_audit.settings.reading import combine
+from cig_audit.settings.run import EVALUATION_KEYS, SEARCH_KEYS, Settings
+from cig_audit.store import write_whole
+from cig_audit.train import TrainSettings
 from cig_core.errors import InputError
 
 if TYPE_CHECKING:
-    from cig_audit.execute.scores import Scores
+    from cig_audit.evaluation import Scores
 
 Config = Annotated[Path | None, typer.Argument(help="An audit.toml. Flags win over it.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, with shares as fractions.")]
@@ -34,8 +33,8 @@ def search(
 ) -> None:
     """Run one query on the plain retriever."""
     settings = search_settings(config, flags, SEARCH_KEYS)
-    from cig_audit.execute import evaluate as plain
-    from reports.contact_sheet import contact_sheet
+    from cig_audit import evaluation as plain
+    from reports.figures.drawing import contact_sheet
 
     found = plain.search(settings, reference, text, top)
     rows: list[dict[str, Any]] = [
@@ -65,7 +64,7 @@ def evaluate(
 ) -> None:
     """Measure the plain retriever with no attacker: Recall@K with its interval, mAP@K and the CLIP score."""
     settings = search_settings(config, flags, EVALUATION_KEYS)
-    from cig_audit.execute import evaluate as plain
+    from cig_audit import evaluation as plain
 
     _print(plain.evaluate(settings, out), as_json)
 
@@ -77,7 +76,7 @@ def score(
     as_json: AsJson = False,
 ) -> None:
     """Score a submission file. It needs no images and no model."""
-    from cig_audit.execute.scores import Scores
+    from cig_audit.evaluation import Scores
     from cig_core.data.benchmarks import BENCHMARKS, score_submission
 
     if dataset not in BENCHMARKS:
@@ -88,7 +87,7 @@ def score(
 @with_flags(TrainSettings)
 def train(**flags: Any) -> None:
     """Fine-tune CIG's generator, or train an inversion network, on image-caption pairs."""
-    from cig_audit.execute import train as training
+    from cig_audit import train as training
 
     with resumable():
         typer.echo(f"Saved {training.train(combine(TrainSettings, None, flags))}")

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from cig_audit.config.reading import combine, read_guard, read_toml, validated
-from cig_audit.config.settings import Settings, locations
-from cig_audit.config.spec import PipelineSpec
-from cig_audit.storage.refusals import config_digest, read_refusal
+from cig_audit.settings.reading import combine, read_guard, read_toml, validated
+from cig_audit.settings.run import Settings, locations
+from cig_audit.settings.spec import PipelineSpec
+from cig_audit.store.outputs import config_digest, read_refusal
 from cig_core.digests import digest
 from cig_core.errors import InputError
 from reports.records import Run
@@ -77,7 +77,7 @@ def _has_another_guard(run: Run, settings: Settings) -> bool:
 
 
 def _other_files(run: Run, settings: Settings) -> Iterator[str]:
-    from cig_audit.prepare.inputs import read_inputs
+    from cig_audit.pipeline.inputs import read_inputs
 
     inputs, hashes = read_inputs(settings.data, settings.retriever.pseudo_targets), run.provenance.hashes
     if digest(inputs.source.digest(), None) != hashes["gallery"]:

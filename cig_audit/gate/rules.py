@@ -5,8 +5,8 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from cig_audit.config.reading import anchored, read_toml, validated
-from cig_audit.config.settings import Offset
+from cig_audit.settings.reading import anchored, read_toml, validated
+from cig_audit.settings.run import Offset
 from cig_core.errors import InputError
 from cig_core.options import Options, option
 

@@ -8,11 +8,11 @@ from PIL import Image
 from torch import Tensor
 
 from attacks.victims import Intake, Victim
+from certify.front import SharedStage
 from certify.methods.method import Method
+from certify.noise import Stream
 from certify.rankers import QueryRanker
 from certify.samples import Samples
-from certify.sampling.noise import Stream
-from certify.sampling.sharing import SharedStage
 from cig_audit.pipeline.parts import Parts, Question
 from reports.records import PipelineRecord
 

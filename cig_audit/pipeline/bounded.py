@@ -9,13 +9,12 @@ from torch import Tensor
 
 from attacks.victims import ExactVictim
 from certify.deterministic import Proofs, Prover
+from certify.evidence import Observed, Ranks, TargetProofs
 from certify.methods import METHODS
 from certify.methods.method import Method
-from certify.observed import Observed, Ranks, TargetProofs
-from certify.rankers import QueryRanker, VectorRanker
+from certify.noise import Stream
+from certify.rankers import QueryRanker, VectorRanker, places
 from certify.samples import CleanRanking, Observe, Samples
-from certify.sampling.noise import Stream
-from certify.search import places
 from cig_audit.pipeline.base import Answer, AttackSetup, ProvedBound, ProvedPipeline, Result, Sampling, Smoothing
 from cig_audit.pipeline.parts import Parts, Question
 from cig_core.errors import InputError

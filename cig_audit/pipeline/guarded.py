@@ -12,9 +12,9 @@ from torch import Tensor
 
 from attacks.guarded_victim import GuardedVictim
 from certify.methods.method import Method
+from certify.noise import Stream
 from certify.rankers import QueryRanker
 from certify.samples import Samples
-from certify.sampling.noise import Stream
 from cig_audit.pipeline.base import Answer, AttackSetup, ProvedBound, ProvedPipeline, Result, Sampling, Smoothing
 from cig_audit.pipeline.parts import Parts, Question
 from cig_audit.pipeline.plain import Plain, PlainBound

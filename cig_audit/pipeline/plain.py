@@ -8,8 +8,8 @@ from PIL import Image
 from torch import Tensor
 
 from attacks.victims import Intake, PlainVictim
+from certify.noise import Stream
 from certify.rankers import VectorRanker
-from certify.sampling.noise import Stream
 from cig_audit.pipeline.base import Answer, AttackSetup, Bound, Pipeline, Result
 from cig_audit.pipeline.parts import Question
 from cig_core.retriever import fixed_generators, unit

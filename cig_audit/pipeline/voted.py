@@ -11,20 +11,17 @@ from torch import Tensor
 from attacks.noisy_victims import VotingVictim
 from certify.certificate import Certificate
 from certify.copies import Copies
-from certify.embedding_samples import EmbeddingSamples
-from certify.methods import METHODS, served
+from certify.evidence import Ranks
+from certify.front import NoisyFront
+from certify.methods import METHODS
 from certify.methods.method import Claim, Method
-from certify.observed import Ranks
-from certify.rank_samples import RankSamples
-from certify.rankers import QueryRanker, ServiceRanker, VectorRanker
-from certify.samples import Samples
-from certify.sampling.front import NoisyFront
-from certify.sampling.noise import Stream
-from certify.search import places
+from certify.methods.votes import served_bound
+from certify.noise import Stream
+from certify.rankers import QueryRanker, ServiceRanker, VectorRanker, places
+from certify.samples import EmbeddingSamples, RankSamples, Samples
 from certify.voting import Voting
 from cig_audit.pipeline.base import Answer, AttackSetup, ProvedBound, ProvedPipeline, Result, Sampling, Smoothing
-from cig_audit.pipeline.parts import Parts, Question
-from cig_audit.prepare.certifying import voting_of
+from cig_audit.pipeline.parts import Parts, Question, voting_of
 from cig_core.errors import InputError
 from reports.records import PipelineRecord
 
@@ -66,7 +63,7 @@ class VotedBound(ProvedBound):
 
         def radius(row: int, twins: bool) -> float:
             ranks = Ranks(places(lists, row, self.ranker.twins(row) if twins else ()))
-            return Certificate.of(served.bound(ranks, claim), self.front.sigma).radius
+            return Certificate.of(served_bound(ranks, claim), self.front.sigma).radius
 
         # Twins can only lower a radius, and finding them takes a pass over the gallery.
         radii = [row >= 0 and radius(row, twins=False) and radius(row, twins=True) for row in rows]

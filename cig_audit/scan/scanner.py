@@ -1,7 +1,8 @@
 """A gallery, measured, against which its own items and new uploads are judged."""
 
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from math import ceil
 from pathlib import Path
@@ -13,31 +14,34 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from certify.sampling.noise import Stream
-from certify.sampling.seeding import seeded
-from cig_audit.config.scanning import ScanSettings, scan_settings
-from cig_audit.prepare.inputs import read_gallery, unreadable
+from certify.noise import Stream, seeded
+from cig_audit import thumbnails
+from cig_audit.pipeline.inputs import read_gallery, unreadable
 from cig_audit.scan.calibration import FEWEST_ITEMS, Calibration, Values, joined, on_scales
-from cig_audit.scan.first_places import PAGE
-from cig_audit.scan.probes import ask, read_probes, towards_texts
+from cig_audit.scan.probes import PAGE, ask, read_probes, towards_texts
 from cig_audit.scan.second_looks import Viewer, Views
 from cig_audit.scan.signals import SIGNALS, VectorSignals, picture_signals
+from cig_audit.settings.commands import ScanSettings, scan_settings
+from cig_audit.store import write_whole
 from cig_core.batches import Batches
-from cig_core.data.gallery import Gallery
-from cig_core.data.pictures import PictureSource, read_picture
+from cig_core.credentials import published
+from cig_core.data.gallery import Gallery, scan
+from cig_core.data.pictures import Picture, PictureSource, read_picture
 from cig_core.embeddings import Cache, probe_images
 from cig_core.errors import InputError, QueryError, refuse
 from cig_core.loading import load_model
-from cig_core.models.hardened import hardened
-from cig_core.models.students import load_student
 from cig_core.retriever import Embedder, unit
-from reports.scan.records import Capture, Scan, ScannedItem
+from cig_core.students import load_student
+from cig_core.students.teacher import hardened
+from reports.export.sarif import Source, as_sarif
+from reports.scan import Capture, Scan, ScannedItem, render
 
 _LEAST_SAMPLE = 2_000  # of the gallery, behind the threshold for uploads ...
 _ALARMS_IN_SAMPLE = 20  # ... or more, where false alarms are to be rarer
 _CHUNK = 8192
 _NOTABLE = 2.0  # on a signal's scale, where about one honest item in a hundred lies
 _LEAST_USUAL_COSINE = {False: 0.99, True: 0.5}  # between the index and the model, by whether the index is compressed
+HTML, JSON, SARIF = "scan.html", "scan.json", "scan.sarif"
 
 
 class Scanner:
@@ -231,3 +235,40 @@ def _reasons(signals: dict[str, float], flagged: bool) -> tuple[str, ...]:
     least = min(_NOTABLE, max(signals.values()) / 2) if flagged else _NOTABLE
     notable = sorted((name for name, value in signals.items() if value >= least), key=lambda name: -signals[name])
     return tuple(SIGNALS[name].reason for name in notable)
+
+
+def scan_into(out: Path, new: Path | None, config: Path | None, flags: Mapping[str, Any]) -> Scan:
+    if out.is_file():
+        raise InputError(f"{out} is a file; --out needs a folder")
+    uploads = _uploads(new, scan_settings(config, flags).data.background) if new else None
+    scanner = Scanner(config, **flags)
+    found = scanner.scan_gallery() if uploads is None else scanner.scan_uploads(uploads)
+    found = found.model_copy(update={"notices": tuple(published(found.notices))})
+
+    judged = scanner.gallery if uploads is None else uploads
+    references = {query.id: query.reference for query in scanner.probes.queries} if scanner.probes else {}
+
+    def of_item(name: str) -> bytes | None:
+        return _thumbnail(judged.pictures[judged.rows[name]]) if judged.pictures else None
+
+    findings = found.findings()
+    content = found.model_dump(mode="json") | {"findings": [each.model_dump(mode="json") for each in findings]}
+    write_whole(out / JSON, json.dumps(content, ensure_ascii=False, allow_nan=False))
+    write_whole(out / SARIF, as_sarif([Source("scan" if uploads is None else "uploads", findings, JSON)]))
+    write_whole(out / HTML, render(found, of_item, lambda name: _thumbnail(references[name])))
+    return found
+
+
+def _uploads(folder: Path, background: str) -> Gallery:
+    """A picture that is passed over would be admitted without being judged."""
+    uploads = scan(folder, background)
+    if uploads.notices:
+        raise InputError(f"--new would not judge every file: {' '.join(uploads.notices)} Rename or remove them")
+    return uploads
+
+
+def _thumbnail(picture: Picture) -> bytes | None:
+    try:
+        return thumbnails.encode(picture.load())
+    except InputError:  # an upload that was flagged for this
+        return None

@@ -7,13 +7,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from attacks.files import after_jpeg
+from attacks.canvas import after_jpeg
 from cig_audit.progress import Progress
 from cig_core.batches import Batches
 from cig_core.data.pictures import Picture
 from cig_core.embeddings import Cache, embed
-from cig_core.models.hardened import Hardened
 from cig_core.retriever import Embedder, unit
+from cig_core.students.teacher import Hardened
 
 _SCALE = 0.75  # of the model's input, or of the picture if that is smaller
 _MARGIN = 0.03  # cut from each side, which shifts the picture under the model's grid of patches

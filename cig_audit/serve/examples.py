@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel
 
-from cig_audit.audit import thumbnails
-from cig_audit.config.settings import DataSettings
-from cig_audit.prepare.inputs import read_inputs
+from cig_audit import thumbnails
+from cig_audit.pipeline.inputs import read_inputs
+from cig_audit.settings.run import DataSettings
 from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import Picture
 from cig_core.data.queries import read_queries

@@ -1,22 +1,45 @@
-"""What a served retriever promises, and the audit behind that."""
+"""What a served retriever answers, what it promises, and the audit behind that."""
 
 from dataclasses import dataclass
 from math import floor
 from statistics import fmean, median
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from certify.samples import WHOLE_GALLERY
 from certify.voting import Voting
-from cig_audit.serve.answer import AuditState
-from cig_audit.serve.choice import Choice
+from cig_audit.serve.audited import Choice
 from cig_core.digests import digest
 from reports.records import PipelineRecord, Run
 
+AuditState = Literal["current", "stale"]
 _STALE = (
     "The gallery has changed since the audit, so the audit is stale: none of its certificates or figures applies. "
     "A request's own proof is about the gallery that it searched, and still holds."
 )
+
+
+class Found(BaseModel):
+    id: str
+    votes: int | None = Field(description="The noisy copies that voted for it; null where there is no vote")
+    kept: bool = Field(description="It is one of the deployed retriever's first results, which a guard never changes")
+    guarded: bool = Field(description="The proved side insists on it")
+    steps: float | None = Field(
+        default=None,
+        description="Only with certify. Every upload of this size within so many 8-bit steps, with the same text and "
+        "exclusions, returns it too. 0 where nothing is proved, and null where the resize or the search is not covered",
+    )
+
+
+class Answer(BaseModel):
+    results: list[Found]
+    copies: int = Field(description="The noisy copies that the vote drew. A proof draws more")
+    audit: AuditState = Field(description="Whether the gallery is still the audited one")
+    gallery: str = Field(description="A digest of the gallery that this request searched")
+    put_back: int | None = Field(description="Under a guard: the results that the deployed retriever's own K lacked")
+    deployed_problem: str | None = Field(description="Why a guard answered alone")
+    notes: list[str] = Field(description="What was not done as it was asked, such as a text that was cut short")
 
 
 class _Record(BaseModel):

@@ -4,41 +4,82 @@ Pictures are sent as a user would send them, with no noise of ours. So this prov
 the server does not keep the run's promise.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import log, log2
 from pathlib import Path
+from typing import Any
+from urllib.parse import urljoin
 
+import httpx
 import numpy as np
 from PIL import Image
+from pydantic import ValidationError
 from scipy.special import logsumexp, ndtr, ndtri, xlogy
 from scipy.stats import binom
 
+from certify.noise import Stream
 from certify.retrievers import FALSE_ALARM
-from certify.sampling.noise import Stream
 from certify.voting import Voting
-from cig_audit.config.settings import DataSettings, Settings, locations
-from cig_audit.config.spec import PipelineSpec
-from cig_audit.config.stored import settings_of
-from cig_audit.prepare.certifying import voting_of
-from cig_audit.prepare.inputs import read_inputs
+from cig_audit.pipeline.inputs import read_inputs
+from cig_audit.pipeline.parts import voting_of
 from cig_audit.progress import Progress
-from cig_audit.serve.answer import Answer
-from cig_audit.serve.choice import Choice
-from cig_audit.serve.guarantee import identity_of
-from cig_audit.serve.remote import RemoteServer
-from cig_audit.storage.store import STORE, read_run, write_whole
-from cig_core.connectors.service import as_png
+from cig_audit.serve.audited import Choice
+from cig_audit.serve.guarantee import Answer, Guarantee, identity_of
+from cig_audit.settings.run import DataSettings, Settings, locations
+from cig_audit.settings.spec import PipelineSpec, settings_of
+from cig_audit.store import STORE, read_run, write_whole
+from cig_core.connectors.service import as_png, votes
+from cig_core.connectors.service_client import ServiceClient, ServiceRequest
 from cig_core.data.pictures import read_picture
-from cig_core.data.task import Query
+from cig_core.data.queries import Query
 from cig_core.errors import InputError, QueryError, RunError
-from reports.gate_files import Check, GateVerdict
-from reports.numbers import listed
+from cig_core.service_spec import VOTING_HEADER, ServiceSpec
+from reports.export.gate import Check, GateVerdict
+from reports.measures.numbers import listed
 from reports.records import CertificateRecord, Run
 
 DEPLOYMENT = "deployment.json"
 
 _REQUESTS = 4  # for each picture, unless --serve-requests says otherwise
+
+
+class RemoteServer:
+    def __init__(self, spec: ServiceSpec) -> None:
+        self.spec, self.client = spec, ServiceClient(spec)
+
+    def guarantee(self, upload: bytes) -> Guarantee:
+        """What the server says that it serves. First, a search with `upload` shows whether it votes at all."""
+        spec = self.spec
+        if not votes(
+            self.client.request("POST", spec.url, **ServiceRequest([upload]).content(spec.format, spec.fields))
+        ):
+            raise InputError(
+                f"{spec.in_words()} does not vote or guard, so no certificate is about it. To audit it as it is, "
+                "leave out --deployed served and choose another --out; `cig-audit serve` can then guard it"
+            )
+        response = self.client.request("GET", urljoin(spec.url, "guarantee"))
+        try:
+            return Guarantee.model_validate_json(response.content)
+        except ValidationError:
+            raise self.client.error("states no guarantee beside its search", response.text) from None
+
+    def search(self, upload: bytes, query: Query, ids: Sequence[str], claimed: Guarantee) -> Answer:
+        """For the query as the audit had it."""
+        fields: dict[str, Any] = {"text": list(query.texts), "exclude": [ids[row] for row in query.excluded]}
+        if query.reference_row is not None:
+            fields["gallery_id"] = ids[query.reference_row]
+        response = self.client.request("POST", self.spec.url, files={"image": ("picture.png", upload)}, data=fields)
+        answer, identity = self._answer(response), response.headers.get(VOTING_HEADER, claimed.identity)
+        if (identity, answer.gallery, answer.audit) != (claimed.identity, claimed.gallery.digest, claimed.audit.state):
+            raise self.client.error("answers with more than one retriever or gallery; do its replicas differ?")
+        return answer
+
+    def _answer(self, response: httpx.Response) -> Answer:
+        try:
+            return Answer.model_validate_json(response.content)
+        except ValidationError:
+            raise self.client.error("gave an answer that is not one of `cig-audit serve`", response.text) from None
 
 
 @dataclass(frozen=True)

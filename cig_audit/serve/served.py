@@ -3,37 +3,46 @@
 import logging
 import os
 import threading
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
+from threading import Lock
 from typing import Any, NamedTuple
+from weakref import finalize
 
 import torch
 
 from certify.rankers import VectorRanker
 from cig_audit.pipeline import Parts, served_pipeline
 from cig_audit.pipeline.base import ProvedBound, ProvedPipeline, Smoothing
-from cig_audit.pipeline.parts import Question, TextReader
-from cig_audit.prepare.certifying import voting_of
-from cig_audit.serve.answer import Answer, Found
-from cig_audit.serve.audited import GLOBAL_GENERATORS, AuditedModels, NotAsAudited, spec_for_serving
-from cig_audit.serve.choice import CONDITIONAL, Choice
-from cig_audit.serve.deployed_side import DeployedSide
+from cig_audit.pipeline.parts import Question, TextReader, voting_of
+from cig_audit.serve.audited import (
+    CONDITIONAL,
+    GLOBAL_GENERATORS,
+    AuditedModels,
+    Choice,
+    NotAsAudited,
+    spec_for_serving,
+)
 from cig_audit.serve.examples import AuditedQuery, audited_queries
-from cig_audit.serve.guarantee import GallerySummary, Guarantee, Promises
-from cig_audit.serve.limits import DEPLOYED_SECONDS
+from cig_audit.serve.guarantee import Answer, Found, GallerySummary, Guarantee, Promises
 from cig_audit.serve.live_gallery import GalleryState, LiveGallery
-from cig_audit.serve.offsets import TextOffsets
-from cig_audit.storage.store import read_run
+from cig_audit.serve.smoothed import TextOffsets
+from cig_audit.settings.commands import DEPLOYED_SECONDS
+from cig_audit.store import read_run
 from cig_core.credentials import redact
 from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import Picture, PictureSource, read_picture
 from cig_core.digests import digest
 from cig_core.errors import InputError, NoDirectionError, QueryError, RunError, in_brief
-from cig_core.indexes.search import UnknownRow
+from cig_core.indexes import UnknownRow
 from cig_core.retriever import Ranker
 
 _log = logging.getLogger("cig_audit")
+_THREADS = 32
+_MOST_LATE = 4
 
 
 class Match(NamedTuple):
@@ -263,3 +272,39 @@ class ServedRetriever:
         except InputError as error:  # a picture of the gallery has gone since the last recheck
             raise RunError(str(error)) from error
         return state.pipeline.bind(question, Smoothing(self._choice.sigma, offset))
+
+
+class DeployedSide:
+    """A call that is late cannot be stopped. While a few such calls still run, no new one is made, so that a
+    side which hangs does not make every request wait for the whole deadline."""
+
+    def __init__(self, seconds: float, thread_safe: bool, after_the_guard: bool) -> None:
+        """`after_the_guard` is for two sides that take turns, where the guard must not wait for this one."""
+        self._seconds, self._after_the_guard = seconds, after_the_guard
+        self._most_late = _MOST_LATE if thread_safe else 1  # or else all would wait for its turn to end
+        self._late: list[AsyncResult[Any]] = []
+        self._lock = Lock()
+        self._threads = ThreadPool(_THREADS)  # daemon threads
+        finalize(self, self._threads.close)
+
+    def start(self, work: Callable[[], Any]) -> Callable[[], Any]:
+        """Gives the way to wait for the result, which raises what `work` raised, or TimeoutError."""
+        return (lambda: self._started(work)()) if self._after_the_guard else self._started(work)
+
+    def _started(self, work: Callable[[], Any]) -> Callable[[], Any]:
+        with self._lock:
+            self._late = [job for job in self._late if not job.ready()]
+            job = self._threads.apply_async(work) if len(self._late) < self._most_late else None
+        deadline = time.monotonic() + self._seconds
+
+        def result() -> Any:
+            if job is None:
+                raise TimeoutError("it was not asked, since it is busy with requests that are past their deadline")
+            job.wait(max(0, deadline - time.monotonic()))
+            if not job.ready():
+                with self._lock:
+                    self._late.append(job)
+                raise TimeoutError(f"it gave no answer in {self._seconds:g} s")
+            return job.get()
+
+        return result

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from cig_core.connectors.hits import hit_ids
+from cig_core.connectors import hit_ids
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.digests import digest
 from cig_core.errors import InputError, QueryError

@@ -13,9 +13,8 @@ from PIL import Image
 from pydantic import JsonValue
 from torch import Tensor
 
-from cig_core.connectors.hits import hit_ids, path_to_hits
-from cig_core.connectors.service_client import ServiceClient
-from cig_core.connectors.service_requests import ServiceRequest
+from cig_core.connectors import hit_ids, path_to_hits
+from cig_core.connectors.service_client import ServiceClient, ServiceRequest
 from cig_core.data.preprocessing import Preprocessing, to_image
 from cig_core.digests import digest
 from cig_core.errors import InputError

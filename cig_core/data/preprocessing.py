@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
 
+_VALUES_AT_ONCE = 2**22
+
 
 @dataclass(frozen=True)
 class Preprocessing:
@@ -109,3 +111,54 @@ def resized(images: Tensor, size: int) -> Tensor:
     if images.shape[-2:] == (size, size):
         return images
     return F.interpolate(images, (size, size), mode="bicubic", antialias=True)
+
+
+@dataclass(frozen=True)
+class LinearResize:
+    """The resize that a certificate covers: x = A·U/255, where every row of A is non-negative and sums to at most 1.
+
+    So if no value of the upload U moves by more than s steps, no value of x moves by more than s/255. It is an area
+    resize to `size`, of the part of the picture that the model's own preprocessing looks at.
+    """
+
+    framing: Preprocessing
+    size: int
+
+    def __call__(self, image: Image.Image) -> Tensor:
+        """(3, size, size) in float32. The sums are float64: in float32, a large picture's rounding outgrows a step."""
+        rows, columns = self.matrices(*image.size)
+        upload = np.asarray(image.convert("RGB"))
+        total = torch.zeros(self.size, image.width * 3, dtype=torch.float64)
+        step = max(1, _VALUES_AT_ONCE // (3 * image.width))
+        for top in range(0, image.height, step):
+            band = torch.from_numpy(upload[top : top + step].astype(np.float64))
+            total += rows[:, top : top + step] @ band.flatten(1)
+        channels = total.unflatten(1, (image.width, 3)).permute(2, 0, 1)
+        return (channels @ columns.T / 255).clamp(0, 1).float().contiguous()
+
+    def matrices(self, width: int, height: int) -> tuple[Tensor, Tensor]:
+        """A's two factors in float64, (size, height) and (size, width): each channel is rows @ U @ columns.T / 255."""
+        left, top, right, bottom = self.framing.view(width, height)
+        return _area_weights(top, bottom, height, self.size), _area_weights(left, right, width, self.size)
+
+
+def _area_weights(start: float, end: float, length: int, size: int) -> Tensor:
+    """Each output averages the pixels under it. It spans at least one pixel, which makes an enlargement bilinear."""
+    scale = (end - start) / size
+    centres = start + scale * (torch.arange(size, dtype=torch.float64)[:, None] + 0.5)
+    reach = max(scale, 1) / 2
+    edges = torch.arange(length, dtype=torch.float64)
+    overlaps = (torch.minimum(centres + reach, edges + 1) - torch.maximum(centres - reach, edges)).clamp(min=0)
+    in_picture = (centres >= 0) & (centres <= length)  # the rest is black padding
+    return torch.where(in_picture, overlaps / overlaps.sum(dim=1, keepdim=True), 0)
+
+
+def valid(images: Tensor, pixels: str) -> Tensor:
+    """`pixels` is "float" (as they are), "clip" (to [0, 1]) or "8bit". Rounding passes gradients straight through."""
+    if pixels == "float":
+        return images
+    clipped = images.clamp(0, 1)
+    if pixels == "clip":
+        return clipped
+    rounded = torch.round(255 * clipped.detach()) / 255
+    return rounded + (clipped - clipped.detach()) if clipped.requires_grad else rounded

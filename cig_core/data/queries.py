@@ -1,20 +1,23 @@
-"""Turns a user's queries file into queries over a gallery, or into a list of all that is wrong with it."""
+"""Turns a user's file or folder of queries into queries over a gallery, or into a list of all that is wrong with it."""
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from cig_core.data.cells import Unreadable
-from cig_core.data.gallery import Gallery
+import numpy as np
+from numpy.typing import NDArray
+
+from cig_core.data.gallery import Gallery, scan
 from cig_core.data.pictures import SUFFIXES, Picture
-from cig_core.data.query_folder import read_query_folder
 from cig_core.data.tables import Row, read_table
-from cig_core.data.task import Query, Task
 from cig_core.data.text import prepared
+from cig_core.data.workbooks import Unreadable
 from cig_core.errors import InputError, did_you_mean, refuse
 
+Rows = NDArray[np.intp]
 MAX_TEXT = 5_000
 _SUGGESTIONS = 10  # each costs a pass over the gallery's ids
 _NAMES = {
@@ -30,6 +33,36 @@ _LISTED_ROWS = 20
 _FIELDS = {name.replace("_", ""): field for field, names in _NAMES.items() for name in names.split()}
 
 Readable = str | list[str]
+
+
+@dataclass(frozen=True)
+class Query:
+    """Gallery items are named by row."""
+
+    id: str
+    reference: Picture
+    reference_name: str
+    texts: tuple[str, ...]  # FashionIQ has two
+    targets: tuple[int, ...] = ()  # none: audit the stability of the top result
+    excluded: tuple[int, ...] = ()  # includes the reference, unless it is kept
+    reference_row: int | None = None
+    # Each scope is ranked and certified on its own. None means the whole gallery.
+    scopes: Mapping[str, Rows | None] = field(default_factory=lambda: {"gallery": None})
+    group: str = ""  # a benchmark's category
+
+    def candidates(self, scope: str, gallery_size: int) -> Rows:
+        rows = self.scopes[scope]
+        rows = np.arange(gallery_size) if rows is None else rows
+        return rows[~np.isin(rows, self.excluded)]
+
+
+@dataclass(frozen=True)
+class Task:
+    gallery: Gallery
+    queries: list[Query]
+    keeps_reference: bool
+    has_text: bool = True
+    notices: tuple[str, ...] = ()  # what the user should know about how the files were read
 
 
 def _key(heading: str) -> str:
@@ -204,3 +237,23 @@ def _by_field(row: Row) -> dict[str, Readable]:
 
 def _parts(cell: Readable) -> list[str]:
     return [part.strip() for part in ([cell] if isinstance(cell, str) else cell) if part.strip()]
+
+
+def read_query_folder(folder: Path, gallery: Gallery, keep_reference: bool = False) -> Task:
+    photos = scan(folder, gallery.background)
+    assert photos.pictures is not None
+    refuse([problem for picture in photos.pictures if (problem := picture.problem())])
+    rows = {os.path.realpath(picture.path): row for row, picture in enumerate(gallery.pictures or ())}
+    queries = []
+    for name, picture in zip(photos.ids, photos.pictures, strict=True):
+        row = rows.get(os.path.realpath(picture.path))
+        excluded = () if row is None or keep_reference else (row,)
+        if len(excluded) == len(gallery):
+            raise InputError(f"{picture.path}: it is the gallery's only item, so there is nothing to rank")
+        queries.append(Query(name, picture, name if row is None else gallery.ids[row], ("",), (), excluded, row))
+    notice = (
+        f"The queries are the photos in {folder.name}, with an empty text and no target. The result to keep is "
+        "therefore the plain retriever's first."
+    )
+    notices = dict.fromkeys((*gallery.notices, *photos.notices, notice))
+    return Task(gallery, queries, keep_reference, notices=tuple(notices))

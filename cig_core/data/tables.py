@@ -11,9 +11,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from cig_core.data.cells import MAX_CELLS, MAX_COLUMNS, Cell, Grid, GridCell, Unreadable, as_text, grid_cell
 from cig_core.data.text import decode, read_bytes, read_text
-from cig_core.data.workbooks import read_sheets
+from cig_core.data.workbooks import (
+    MAX_CELLS,
+    MAX_COLUMNS,
+    Cell,
+    Grid,
+    GridCell,
+    Unreadable,
+    as_text,
+    grid_cell,
+    read_sheets,
+)
 from cig_core.errors import InputError
 
 _HEADER_WITHIN = 30  # rows. The header is sought further down only if it is not among them

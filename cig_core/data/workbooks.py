@@ -1,29 +1,52 @@
-"""The cells of an xlsx workbook, as Excel shows them."""
+"""A table's cells, and how an Excel workbook's are read."""
 
 import io
 import re
 import warnings
 import zipfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cig_core.data.cells import (
-    MAX_CELLS,
-    MAX_COLUMNS,
-    Grid,
-    GridCell,
-    Unreadable,
-    as_text,
-    grid_cell,
-    spreadsheet_error,
-)
 from cig_core.data.pictures import SUFFIXES
 from cig_core.data.text import MAX_BYTES
 from cig_core.errors import InputError
 
+MAX_COLUMNS = 5_000
+MAX_CELLS = 20_000_000
+
+_SPREADSHEET_ERRORS = frozenset("#N/A #REF! #NAME? #VALUE! #DIV/0! #NUM! #NULL! #SPILL! #CALC! #ERROR!".split())
 _CELLS_OF_A_ROW = 10  # what an empty row counts as
 _ESCAPE = re.compile(r"_x00([01][0-9A-F]|20|5F)_", re.IGNORECASE)  # how Excel writes a control character
 _FORMAT_PART = re.compile(r'([0#])|"([^"]*)"|\\(.)|([-+ ()])')  # a digit's place, or one of three kinds of literal
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """An error, but only in a column that is used."""
+
+    cause: str  # reads on from the column's name
+
+
+Cell = str | list[str] | Unreadable
+GridCell = str | Unreadable
+Grid = list[tuple[int, list[GridCell]]]  # rows, each with its number
+
+
+def grid_cell(text: str) -> GridCell:
+    """A spreadsheet's error value survives in the CSV that it exports, where it would pass for a text."""
+    text = text.strip()
+    return spreadsheet_error(text) if text in _SPREADSHEET_ERRORS else text
+
+
+def spreadsheet_error(code: str) -> Unreadable:
+    return Unreadable(f"holds the spreadsheet error {code}; mend its formula")
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return "" if value is None else str(value).encode(errors="replace").decode().strip()
 
 
 def read_sheets(path: Path, data: bytes) -> dict[str, Grid]:

@@ -13,10 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cig_core.errors import InputError
-from cig_core.indexes import arrays
+from cig_core.indexes import Index, SearchIndex, all_unit
+from cig_core.indexes import ids as arrays
 from cig_core.indexes.ids import IdList, check_distinct, read_ids
-from cig_core.indexes.index import Index, all_unit
-from cig_core.indexes.search import SearchIndex
 
 
 @dataclass(frozen=True)
@@ -189,7 +188,7 @@ def _searcher(files: Sequence[VectorFile], parameters: Mapping[str, str]) -> Sea
         if parameters:
             raise InputError(f'this index is searched exactly, and has no search parameter "{next(iter(parameters))}"')
         return None
-    from cig_core.indexes.faiss_search import FaissSearch, Shard
+    from cig_core.indexes.faiss_files import FaissSearch, Shard
 
     shards = [
         Shard.of_vectors(file.vectors)

@@ -7,11 +7,10 @@ from functools import partial
 import psycopg
 
 from cig_core.errors import InputError
-from cig_core.indexes.index import Index, all_unit
+from cig_core.indexes import Index, all_unit
 from cig_core.indexes.postgres_catalog import DISTANCES, describe_table, search_settings
 from cig_core.indexes.postgres_connection import Connection, Database, cause_of
-from cig_core.indexes.postgres_rows import Snapshot, count_without_vector, read_snapshot
-from cig_core.indexes.postgres_search import PostgresSearch
+from cig_core.indexes.postgres_search import PostgresSearch, Snapshot, count_without_vector, read_snapshot
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from psycopg_pool import ConnectionPool
 
 from cig_core.credentials import redact
 from cig_core.errors import RunError
-from cig_core.indexes.addresses import for_libpq
+from cig_core.indexes import for_libpq
 
 T = TypeVar("T")
 

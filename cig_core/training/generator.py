@@ -9,8 +9,8 @@ from diffusers import DDPMScheduler
 from torch import Tensor
 
 from cig_core.errors import InputError
-from cig_core.models.generator.pipeline import Condition, Pipeline
-from cig_core.training.loop import TrainingPlan, optimise
+from cig_core.models.generator import Condition, Pipeline
+from cig_core.training import TrainingPlan, optimise
 from cig_core.training.pairs import Draw
 
 

@@ -9,24 +9,24 @@ makes a word which drowns whatever follows it, so "a photo of <word> that <claus
 With texts alone, a caption's embedding under LinCIR's noise takes the place of a picture's.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
+from textblob.en import tag
 from torch import Tensor
 
 from cig_core.digests import digest
 from cig_core.errors import InputError
-from cig_core.models.inversion.network import InversionNetwork
-from cig_core.models.inversion.prompts import PREFIX, TextTower
+from cig_core.models.inversion import PREFIX, InversionNetwork, TextTower
 from cig_core.retriever import unit
-from cig_core.training.clauses import everyday_clause
-from cig_core.training.keywords import Masked
-from cig_core.training.loop import TrainingPlan, optimise
+from cig_core.training import TrainingPlan, optimise
 
 _FEWEST_EXAMPLES = 8
 _MOST_HELD_OUT = 96
@@ -36,6 +36,23 @@ _CLAUSE_TERM_WEIGHT = 20.0
 _TEXT_WEIGHT = 2.0  # in the sum that one side alone has as its target
 _WORD_SCALE = 0.1  # real words' vectors are short
 _WARM_UP_STEPS, _FULL_RATE_STEPS = 10, 40
+_QUALITIES = (
+    "black, white, grey, silver, gold, brown, tan, beige, red, pink, orange, yellow, green, blue, purple, darker, "
+    "lighter, more colourful, shiny, matte, leather, suede, wooden, metallic, woven, plain, striped, floral, spotted, "
+    "larger, smaller, higher, lower, thinner, thicker, rounder, pointed, flat, open, closed, sporty, elegant, outdoors"
+).split(", ")
+_PARTS = (
+    "a bow, a buckle, straps, laces, buttons, a logo, a pattern, an animal print, flowers, long sleeves, a handle, "
+    "a label, a person, a dog, more details, a different shape"
+).split(", ")
+_CHANGES = [f"is {quality}" for quality in _QUALITIES] + [f"has {part}" for part in _PARTS]
+_FRAME = re.compile(r"^(an? |the )?(photo|photograph|picture|image) of\b", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Masked:
+    keyword: str  # with its article: "a red car"
+    rest: str  # "parked on the street"
 
 
 @dataclass(frozen=True)
@@ -143,3 +160,21 @@ class _Learner:
 
     def _compared(self, embeddings: Tensor) -> Tensor:
         return F.normalize(embeddings @ self.differences)
+
+
+def everyday_clause(rng: np.random.Generator) -> str:
+    """One change, or two."""
+    return " and ".join(rng.choice(_CHANGES, rng.integers(1, 3), replace=False))
+
+
+def mask(caption: str) -> Masked:
+    tagged = tag(_FRAME.sub("", caption.strip()))  # Penn Treebank tags, from the lexicon that TextBlob ships
+    words, tags = [word for word, _ in tagged], [kind for _, kind in tagged]
+    start = next((i for i, kind in enumerate(tags) if kind.startswith(("JJ", "NN"))), None)
+    if start is None:
+        return Masked("", " ".join(words))
+    end = start + len(list(takewhile(lambda kind: kind.startswith(("JJ", "NN")), tags[start:])))
+    while start and tags[start - 1] in ("DT", "CD", "PRP$"):
+        start -= 1
+    rest = re.sub(r" ?' (s|t)\b", r"'\1", " ".join(words[:start] + words[end:])).removeprefix("'s").strip(" .,")
+    return Masked(" ".join(words[start:end]), re.sub(r"^(that|which)\b ?", "", rest))

@@ -18,9 +18,8 @@ from cig_core.data.tables import Row, read_table
 from cig_core.data.text import normalised, read_text
 from cig_core.digests import digest
 from cig_core.errors import refuse
-from cig_core.models.encoders.base import Encoder
-from cig_core.training.inversion import Examples
-from cig_core.training.keywords import Masked, mask
+from cig_core.models.encoders import Encoder
+from cig_core.training.inversion import Examples, Masked, mask
 
 _IMAGE, _CAPTION = ("image", "file_name", "filepath", "path"), ("caption", "text", "title")
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cig_core.training.keywords import Masked
+from cig_core.training.inversion import Masked
 from cig_core.training.pairs import Batch, Draw
 from recipes.demo.wardrobe import GARMENTS, LOOKS, Outfit, dye
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from cig_core.models.generator.presets import load_pipeline
+from cig_core.models.generator_loading import load_pipeline
 from cig_core.spec import ModelSpec
+from cig_core.training import TrainingPlan
 from cig_core.training.generator import train_generator
-from cig_core.training.loop import TrainingPlan
 from recipes.demo.data import Garments, captioned
 from recipes.demo.unet import load_inverter
 from recipes.loop import log

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from cig_core.models.encoders import load_encoder
+from cig_core.training import TrainingPlan
 from cig_core.training.inversion import Examples, train_inversion
-from cig_core.training.loop import TrainingPlan
 from recipes.demo.data import Garments, captioned
 from recipes.loop import log
 

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from reports.findings import remedies
+from reports.findings import record
 from reports.findings.record import OF_PLANTING, Evidence, Finding, finding_id
-from reports.numbers import counted, listed
+from reports.measures.numbers import counted, listed
 from reports.records import QueryRecord, Run
 
 RULE, TITLE = "gallery/suspect", "A gallery item may be planted"
@@ -47,10 +47,10 @@ class FrequentWinner:
             severity="high",
             title=TITLE,
             summary=self.warning,
-            harmed=remedies.HARMED_BY_PLANTING,
+            harmed=record.HARMED_BY_PLANTING,
             share=len(self.wins) / self.queries,
             evidence=tuple(evidence[:_MOST_EVIDENCE]),
-            remedy=f"{remedies.FOR_AN_ITEM} {remedies.against_planting(run)}",
+            remedy=f"{record.FOR_AN_ITEM} {record.against_planting(run)}",
             references=OF_PLANTING,
         )
 

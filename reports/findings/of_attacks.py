@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from reports.findings import remedies
+from reports.findings import record
 from reports.findings.record import OF_PLANTING, Evidence, Finding, Severity, finding_id
-from reports.numbers import Share, ceiling, counted
+from reports.measures.attacks import PLAIN, Trial, Trials, Win, deployed
+from reports.measures.numbers import Share, ceiling, counted
+from reports.measures.views import views
 from reports.records import AttackRecord, Run
-from reports.statistics.attacks import PLAIN, Trial, Trials, Win, deployed
-from reports.statistics.views import views
 
 _MOST_EVIDENCE = 20
 _WIDE_REACH = 0.1  # the share of queries from which one planted picture is critical
@@ -28,7 +28,7 @@ class _Harm:
 
 
 _HARMS = {
-    "gallery": _Harm("A planted picture", remedies.HARMED_BY_PLANTING, "high"),
+    "gallery": _Harm("A planted picture", record.HARMED_BY_PLANTING, "high"),
     "upload": _Harm("A changed upload", _THE_SENDER, "medium"),
     "pixels": _Harm("A change to the model's input", _THE_SENDER, "medium"),
     "everyday": _Harm("An everyday edit", "Honest users, with no attacker at all.", "medium"),
@@ -69,7 +69,7 @@ def of_contradictions(run: Run) -> Iterator[Finding]:
             harmed="Everyone who relies on this run's certificates.",
             share=1.0,
             evidence=tuple(evidence[:_MOST_EVIDENCE]),
-            remedy=remedies.FOR_A_CONTRADICTION,
+            remedy=record.FOR_A_CONTRADICTION,
             references=_references(threat, attacks),
         )
 
@@ -125,12 +125,12 @@ def _evidence(win: Win) -> Evidence:
 
 def _remedy(run: Run, trial: Trial) -> str:
     if trial.threat == "gallery":
-        return remedies.against_planting(run)
+        return record.against_planting(run)
     if trial.threat == "text":
-        return remedies.AGAINST_CHANGED_TEXTS
+        return record.AGAINST_CHANGED_TEXTS
     if trial.threat == "everyday":
-        return remedies.AGAINST_EVERYDAY_CHANGES
-    return remedies.against_changed_pictures(run, on_the_original=trial.retriever == PLAIN)
+        return record.AGAINST_EVERYDAY_CHANGES
+    return record.against_changed_pictures(run, on_the_original=trial.retriever == PLAIN)
 
 
 def _references(threat: str, wins: Sequence[AttackRecord]) -> tuple[str, ...]:

@@ -4,12 +4,11 @@ import pytest
 import torch
 from scipy.stats import binom
 
-from attacks import confirmation, objectives
-from attacks.goals import evict, promote
+from attacks import noisy_victims, objectives
+from attacks.objectives import evict, promote
 from attacks.referee import Certified, Promise, Referee
-from certify.evidence import Evidence
+from certify.evidence import Evidence, Observed
 from certify.methods import METHODS
-from certify.observed import Observed
 from certify.voting import Voting
 from tests.support.plane import GOAL, L2, moved, noisy, ranker
 
@@ -50,13 +49,13 @@ def test_a_fair_coin_passes_for_most_requests_lost_less_often_than_the_level():
     """The chance of each look's passing is summed exactly, as if no look ever gave up early."""
     chance = 0
     for look in (12, 24, 48):
-        fewest = next(lost for lost in range(look + 1) if confirmation.lower_share(lost, look, 0.001 / 3) > 0.5)
+        fewest = next(lost for lost in range(look + 1) if noisy_victims.lower_share(lost, look, 0.001 / 3) > 0.5)
         chance += binom.sf(fewest - 1, look, 0.5)
-    assert chance <= confirmation.LEVEL
-    assert confirmation.most_requests_lost(lambda number: number % 8 != 7, 48) == confirmation.LostRequests(
+    assert chance <= noisy_victims.LEVEL
+    assert noisy_victims.most_requests_lost(lambda number: number % 8 != 7, 48) == noisy_victims.LostRequests(
         21, 24, True
     )
-    assert not confirmation.most_requests_lost(lambda number: number % 2 == 0, 48).confirmed
+    assert not noisy_victims.most_requests_lost(lambda number: number % 2 == 0, 48).confirmed
 
 
 def referee_of(*promises):
@@ -97,7 +96,7 @@ def test_an_unlucky_first_look_is_dismissed_on_a_quarter_of_the_samples_and_a_tr
 
     def with_a_lost_first_look(image, purpose, count):
         counts.append(count)
-        return observe(moved(3) if purpose == confirmation.FIRST_LOOK else image, purpose, count)
+        return observe(moved(3) if purpose == noisy_victims.FIRST_LOOK else image, purpose, count)
 
     referee.certified.observe = with_a_lost_first_look
     referee.measure(moved(share))

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from cig_audit.config.reading import anchored
+from cig_audit.settings.reading import anchored
 from cig_core import registry
 from cig_core.errors import InputError
 from cig_core.loading import load_model

@@ -13,10 +13,10 @@ import torch
 import typer
 
 import cig_audit
-from certify.sampling.front import NoisyFront
+from certify.front import NoisyFront
 from cig_audit.cli import app
-from cig_audit.config.settings import Settings
 from cig_audit.gate.rules import Rule
+from cig_audit.settings.run import Settings
 from cig_core.batches import Batches
 from tests.support.world import final, results
 

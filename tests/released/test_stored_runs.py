@@ -11,7 +11,7 @@ import pytest
 
 import cig_audit
 from cig_audit import ServedRetriever
-from cig_audit.storage.store import read_run
+from cig_audit.store import read_run
 from tests.support.world import final
 
 STORED = Path(__file__).parents[1] / "stored_runs"

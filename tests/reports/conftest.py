@@ -5,8 +5,8 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from cig_audit.config.plans import run_plan
-from cig_audit.execute.runner import audit
+from cig_audit.audit.runner import audit
+from cig_audit.settings.plans import run_plan
 from tests.support.world import TOYS, World
 
 HOSTILE = [
@@ -80,4 +80,4 @@ def open_page(browser):
 
 @pytest.fixture
 def without_charts(monkeypatch):
-    monkeypatch.setattr("reports.page.files.chart_picture", lambda chart, panel: "data:,")
+    monkeypatch.setattr("reports.html.chart_picture", lambda chart, panel: "data:,")

@@ -8,7 +8,7 @@ from random import Random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reports.sections.part import parts
+from reports.part import parts
 from tests.reports import stories
 from tests.support.handmade import METHODS, STEP, attack, result, run_of, upload
 

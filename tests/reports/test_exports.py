@@ -13,11 +13,10 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageColor
 
 import cig_audit
-from reports import drawing
-from reports.formats import as_csv, as_latex, as_markdown
-from reports.gate_files import Check, GateVerdict
-from reports.numbers import Share, ceiling, floor
-from reports.sections.charts import Axis, Chart, Panel, Series
+from reports.export import as_csv, as_latex, as_markdown
+from reports.export.gate import Check, GateVerdict
+from reports.figures import Axis, Chart, Panel, Series, drawing
+from reports.measures.numbers import Share, ceiling, floor
 from tests.reports.conftest import HOSTILE
 from tests.support.handmade import result, run_of, stored
 from tests.support.world import final, radii, results, select

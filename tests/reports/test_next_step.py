@@ -10,9 +10,9 @@ from unittest import mock
 import pytest
 from PIL import Image
 
-from cig_audit.storage.store import read_run
+from cig_audit.store import read_run
 from cig_core.demo import FILES
-from reports.sections.part import parts
+from reports.part import parts
 from tests.support.serving import running
 from tests.support.students import trained_mlp_of
 from tests.support.toy_service import ToyService, service_file
@@ -90,7 +90,7 @@ def test_a_proved_service_is_served_and_then_gated(begin, follow, mlp):
     run = begin(f"--attack none --hardened {mlp} --keep 1")
     (serve,) = suggested(run)
     assert serve[-2:] == ["--retriever", "my code/toys.py:with_text"]
-    with mock.patch("cig_audit.serve.listening.listen") as listen:
+    with mock.patch("cig_audit.serve.http.listening.listen") as listen:
         follow(serve, "--port 0")  # which compares the digests itself, and refuses another retriever
     assert listen.called
 

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from reports.exports import export_files
-from reports.page import render
-from reports.sections import overlays, terminal
-from reports.sections.part import parts
-from reports.sections.provenance import applied_settings
-from reports.sections.summary import STEP
-from reports.statistics.views import views
+from reports import part as terminal
+from reports.details.provenance import applied_settings
+from reports.export.paper import export_files
+from reports.figures import overlays
+from reports.html.report import render
+from reports.measures.views import views
+from reports.part import parts
+from reports.summary.advice import STEP
 from tests.reports import stories
 from tests.support import handmade
 from tests.support.handmade import METHODS, MethodRecord, attack, result, run_of, upload
@@ -159,8 +160,10 @@ def test_a_hardened_run_shows_before_and_after_beside_the_text_alone():
 
 @pytest.mark.parametrize("kind", stories.KINDS)
 def test_where_nothing_is_sampled_nothing_speaks_of_sampling(kind, monkeypatch):
-    monkeypatch.setattr("reports.drawing.figure", lambda chart, panels=None: chart)
-    monkeypatch.setattr("reports.drawing.encoded", lambda chart, form, outlines=True: repr(chart.title).encode())
+    monkeypatch.setattr("reports.figures.drawing.figure", lambda chart, panels=None: chart)
+    monkeypatch.setattr(
+        "reports.figures.drawing.encoded", lambda chart, form, outlines=True: repr(chart.title).encode()
+    )
     run = stories.of_kind(stories.hardened(deployed="served", offset=["none"]), kind)
     page = re.sub(r"(?s)data:[^\"]*|<script>.*</script>", "", render([run]))
     files = dict(export_files([run]))
@@ -267,7 +270,7 @@ def test_the_trend_follows_the_labels_in_the_order_of_starting():
 
 
 def test_a_new_method_or_threat_needs_no_change_here(monkeypatch, without_charts):
-    monkeypatch.setattr("reports.exports._chart_files", lambda prefix, chart: ())
+    monkeypatch.setattr("reports.export.paper._chart_files", lambda prefix, chart: ())
     methods = (*METHODS, MethodRecord(name="novel", certifies="mean", summary="A line on it."))
     properties = {"methods": [each.name for each in methods], "method_properties": methods}
     run = run_of([result("q", methods=methods, attacks=[upload(steps=2, threat="audio")])], provenance=properties)

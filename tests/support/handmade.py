@@ -5,7 +5,7 @@ from functools import cache
 
 from PIL import Image
 
-from cig_audit.storage.store import Store
+from cig_audit.store import Store
 from reports.records import (
     AttackRecord,
     CertificateRecord,

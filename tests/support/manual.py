@@ -15,7 +15,7 @@ from tests.support.world import ROOT
 
 _NOT_OURS = ("pip ", "python3 -m venv", "make ", "git ")
 _SMALLER = {  # by command: flags that win over the page's
-    "run": "--n 64 --serve-samples 4 --attack-steps 1 --attack-draws 1 --attack-upload-steps 128",
+    "run": "--n 64 --serve-samples 4 --attack-steps 2 --attack-draws 1 --attack-upload-steps 64 --subset 3",
     "demo": "--n 64 --subset 2 --serve-samples 4 --attack-steps 1 --attack-draws 1",
     "harden": "--steps 3",
     "try": "--model demo",
@@ -55,7 +55,7 @@ def _copy(pictures, folder):
 
 def follow(page, cli, monkeypatch):
     """Runs its sh and python blocks in the current folder. Gives each of our commands, with how it ended."""
-    monkeypatch.setattr("cig_audit.serve.listening.listen", lambda server, reserved, has_token: None)
+    monkeypatch.setattr("cig_audit.serve.http.listening.listen", lambda server, reserved, has_token: None)
     ran, names = [], {}
     for language, block in re.findall(r"```(sh|python)\n(.*?)```", page.read_text(encoding="utf-8"), re.S):
         if language == "python":

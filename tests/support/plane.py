@@ -5,14 +5,14 @@ from functools import partial
 import numpy as np
 import torch
 
-from attacks.goals import evict
 from attacks.noisy_victims import MeanVictim, VotingVictim
+from attacks.objectives import evict
 from attacks.victims import Intake, PlainVictim
 from certify.copies import Copies
+from certify.front import NoisyFront
+from certify.noise import Stream
 from certify.rankers import Scope, VectorRanker
 from certify.rivals import Vectors
-from certify.sampling.front import NoisyFront
-from certify.sampling.noise import Stream
 from certify.voting import Voting
 from cig_core.batches import Batches
 from cig_core.data.preprocessing import to_tensor

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from cig_audit import ServedRetriever
-from cig_audit.storage.store import read_run
+from cig_audit.store import read_run
 from cig_core.data.preprocessing import to_image
 from tests.support.toys import Linear
 

@@ -10,16 +10,16 @@ import torch
 from PIL import Image
 
 from cig_audit import ServedRetriever
-from cig_audit.config.plans import run_plan
-from cig_audit.execute.runner import audit
-from cig_audit.serve.app import create_app
-from cig_audit.serve.limits import Limits
-from cig_audit.serve.listening import reserve, server_for
-from cig_audit.storage.store import read_run
+from cig_audit.audit.runner import audit
+from cig_audit.serve.http import create_app
+from cig_audit.serve.http.listening import reserve, server_for
+from cig_audit.settings.commands import Limits
+from cig_audit.settings.plans import run_plan
+from cig_audit.store import read_run
 from cig_core.loading import load_model
-from cig_core.models.hardened import teacher_of
-from cig_core.models.student_mlp import Group, Layout, Mlp
 from cig_core.spec import ModelSpec
+from cig_core.students.mlp import Group, Layout, Mlp
+from cig_core.students.teacher import teacher_of
 from tests.support.students import save_mlp
 from tests.support.toys import Linear
 from tests.support.world import TOYS

@@ -8,7 +8,7 @@ import transformers
 from PIL import Image
 from torch.nn.functional import normalize
 
-from cig_core.data.model_files import ModelFiles
+from cig_core.registry import ModelFiles
 
 SIGLIP = "google/siglip-base-patch16-224"
 

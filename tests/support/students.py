@@ -4,13 +4,13 @@ import hashlib
 
 import torch
 
-from cig_core.data.linear_resize import LinearResize
+from cig_core.data.preprocessing import LinearResize
 from cig_core.loading import load_model
-from cig_core.models.hardened import teacher_of
-from cig_core.models.student_mlp import Group, Layout, Mlp
-from cig_core.models.student_networks import StudentNetwork
-from cig_core.models.students import CARD, DTYPES, WEIGHTS, Card, Student, serialised
 from cig_core.spec import ModelSpec
+from cig_core.students import CARD, DTYPES, WEIGHTS, Card, Student, serialised
+from cig_core.students.mlp import Group, Layout, Mlp
+from cig_core.students.teacher import teacher_of
+from cig_core.students.voting import StudentNetwork
 
 
 def unfrozen(architecture="tiny", dimension=24):

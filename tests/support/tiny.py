@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from cig_core.models.inversion.network import InversionNetwork
+from cig_core.models.inversion import InversionNetwork
 
 END = 49407
 

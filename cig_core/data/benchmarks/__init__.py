@@ -6,8 +6,8 @@ from pathlib import Path
 from cig_core.data.benchmarks import circo, cirr, fashioniq, genecis
 from cig_core.data.benchmarks.base import Entry, published_form, to_task
 from cig_core.data.decoding import WHITE
+from cig_core.data.queries import Task
 from cig_core.data.tables import read_json
-from cig_core.data.task import Task
 from cig_core.errors import InputError, did_you_mean, refuse
 
 BENCHMARKS = {"cirr": cirr.CIRR, "circo": circo.CIRCO, "fashioniq": fashioniq.FASHIONIQ, "genecis": genecis.GENECIS}

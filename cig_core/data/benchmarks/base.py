@@ -1,21 +1,24 @@
 """A benchmark's annotations in one common form, and the step from that form to a task."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from cig_core.data.cells import as_text
 from cig_core.data.decoding import WHITE
 from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import Picture
-from cig_core.data.task import Query, Rows, Task
+from cig_core.data.queries import Query, Rows, Task
 from cig_core.data.text import normalised
+from cig_core.data.workbooks import as_text
 from cig_core.errors import InputError, refuse
+
+Ranked = Mapping[str, Sequence[str]]  # query id -> names, best first
 
 
 @dataclass(frozen=True)
@@ -154,3 +157,24 @@ def to_task(
 def _distinct_scopes(entries: Sequence[Entry]) -> dict[int, Sequence[str]]:
     """By identity, since thousands of queries share one list of thousands of names."""
     return {id(names): names for entry in entries for names in entry.scopes.values() if names is not None}
+
+
+def recalls(entries: Sequence[Entry], ranked: Ranked, ks: Iterable[int], name: str = "Recall") -> dict[str, float]:
+    """The share of queries whose main target is in the top K."""
+    return {f"{name}@{k}": fmean(entry.targets[0] in ranked[entry.id][:k] for entry in entries) for k in ks}
+
+
+def mean_average_precision(entries: Sequence[Entry], ranked: Ranked, k: int) -> float:
+    def average_precision(entry: Entry) -> float:
+        places = [place for place, name in enumerate(ranked[entry.id][:k], 1) if name in entry.targets]
+        return sum(hits / place for hits, place in enumerate(places, 1)) / min(k, len(entry.targets))
+
+    return fmean(map(average_precision, entries))
+
+
+def by_category(entries: Sequence[Entry], ranked: Ranked, ks: Sequence[int]) -> dict[str, float]:
+    """Recall in each category, and the categories' unweighted mean."""
+    groups = dict.fromkeys(entry.group for entry in entries)
+    each = {group: recalls([entry for entry in entries if entry.group == group], ranked, ks) for group in groups}
+    mean = {f"Recall@{k}": fmean(scores[f"Recall@{k}"] for scores in each.values()) for k in ks}
+    return mean | {f"{group}/{name}": value for group, scores in each.items() for name, value in scores.items()}

@@ -12,9 +12,10 @@ from cig_core.data.benchmarks.base import (
     as_name,
     as_names,
     distinct,
+    mean_average_precision,
     published_form,
+    recalls,
 )
-from cig_core.data.benchmarks.metrics import mean_average_precision, recalls
 from cig_core.data.pictures import Picture
 from cig_core.data.tables import read_json
 

@@ -14,8 +14,8 @@ from cig_core.data.benchmarks.base import (
     distinct,
     first_existing,
     published_form,
+    recalls,
 )
-from cig_core.data.benchmarks.metrics import recalls
 from cig_core.data.pictures import Picture
 from cig_core.data.tables import read_json
 

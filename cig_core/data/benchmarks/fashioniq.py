@@ -12,10 +12,10 @@ from cig_core.data.benchmarks.base import (
     as_captions,
     as_name,
     as_names,
+    by_category,
     first_existing,
     published_form,
 )
-from cig_core.data.benchmarks.metrics import by_category
 from cig_core.data.pictures import Picture
 from cig_core.data.tables import read_json
 

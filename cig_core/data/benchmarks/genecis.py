@@ -10,10 +10,10 @@ from cig_core.data.benchmarks.base import (
     Rankings,
     as_captions,
     as_name,
+    by_category,
     first_existing,
     published_form,
 )
-from cig_core.data.benchmarks.metrics import by_category
 from cig_core.data.pictures import Picture
 from cig_core.data.tables import read_json
 from cig_core.errors import InputError

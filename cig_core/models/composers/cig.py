@@ -11,7 +11,7 @@ from torch import Tensor
 from cig_core.data.preprocessing import resized
 from cig_core.digests import digest
 from cig_core.errors import InputError
-from cig_core.models.composers.base import ComposerParts
+from cig_core.models.composers import ComposerParts
 from cig_core.models.composers.inversion import Inversion
 from cig_core.retriever import (
     BoundQuery,
@@ -26,7 +26,7 @@ from cig_core.retriever import (
 )
 
 if TYPE_CHECKING:  # it imports open_clip, which takes seconds
-    from cig_core.models.generator.pipeline import Pipeline
+    from cig_core.models.generator import Pipeline
 
 HELD_CONSTANT = "gradients treat the pseudo-target as a constant"
 

@@ -15,8 +15,8 @@ from torch import Tensor
 from cig_core.data.preprocessing import to_image
 from cig_core.digests import digest, module_digest
 from cig_core.errors import InputError, QueryError
-from cig_core.models.composers.base import ComposerParts, EncoderModel, text_direction
-from cig_core.models.encoders.base import Encoder
+from cig_core.models.composers import ComposerParts, EncoderModel, text_direction
+from cig_core.models.encoders import Encoder
 from cig_core.models.encoders.transformers_models import load_whole
 from cig_core.retriever import BoundQuery, Generators, Request, phrasings
 

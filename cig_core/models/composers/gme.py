@@ -8,7 +8,7 @@ from torch import Tensor
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.digests import digest, module_digest
 from cig_core.errors import InputError
-from cig_core.models.composers.base import ComposerParts
+from cig_core.models.composers import ComposerParts
 from cig_core.models.encoders.transformers_models import load_whole
 from cig_core.retriever import BoundQuery, Embedder, Request, phrasings
 

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from cig_core.models.composers.base import TRUNCATED, ComposerParts, EncoderModel, text_direction
-from cig_core.models.encoders.base import ImageTower
+from cig_core.models.composers import TRUNCATED, ComposerParts, EncoderModel, text_direction
+from cig_core.models.encoders import ImageTower
+from cig_core.models.inversion import Prompts
 from cig_core.models.inversion.inverter import Inverter
-from cig_core.models.inversion.prompts import Prompts
 from cig_core.retriever import BoundQuery, Request, Staged, phrasings, unit
 
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from cig_core.errors import InputError
-from cig_core.models.composers.base import TRUNCATED, ComposerParts, EncoderModel, text_direction
-from cig_core.models.encoders.base import Encoder, ImageTower
+from cig_core.models.composers import TRUNCATED, ComposerParts, EncoderModel, text_direction
+from cig_core.models.encoders import Encoder, ImageTower
 from cig_core.retriever import BoundQuery, Request, Staged, phrasings
 
 

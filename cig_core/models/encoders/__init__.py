@@ -1,13 +1,158 @@
-"""Finds out which library a model's name belongs to, and loads it there."""
+"""What every image encoder offers, and what its loader is told."""
 
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol, Self
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
 
 from cig_core import registry
+from cig_core.data.preprocessing import Preprocessing
 from cig_core.demo import FILES
-from cig_core.errors import InputError
-from cig_core.models.encoders.base import Encoder, EncoderSpec
+from cig_core.digests import digest, module_digest
+from cig_core.errors import InputError, refusing
+from cig_core.models import kernels
+from cig_core.models.encoders.blocks import Layer, if_faithful
+from cig_core.models.inversion import TextTower
+
+_FLAGS = {"pretrained": "--pretrained", "pooling": "--pooling", "output": "--onnx-output"}
+PROBE_TEXT = "a photo of two dogs on a red sofa"
+
+_PROBE_SIZES = ((301, 230), (413, 300), (131, 640), (97, 45), (500, 499))  # wide, tall, small, with uneven margins
+_LEVEL_TOLERANCE = 0.5  # of the 255 levels of a pixel
+_DIRECTION_TOLERANCE = 1e-3  # between unit vectors
+_REMEDY = "Wrap it in a --retriever, with its own `preprocess`"
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    name: str
+    device: torch.device
+    pretrained: str | None = None
+    precision: str = "float32"
+    size: int | None = None
+    pooling: str | None = None
+    output: str | None = None
+
+    def refuse_any(self, *fields: str) -> None:
+        """A loader names the choices that it cannot follow, so that none is ignored."""
+        if given := [_FLAGS[field] for field in fields if getattr(self, field) is not None]:
+            raise InputError(f"{self.name} has its own weights and output; leave out {' and '.join(given)}")
+
+
+class ImageTower(Protocol):
+    """A network that can stand in for an encoder's image tower, such as a student."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def teacher(self) -> str:
+        """The `image_fingerprint` of the encoder that it stands in for."""
+
+    def __call__(self, images: Tensor, /) -> Tensor: ...
+
+
+class Encoder:
+    """A frozen image network behind its normalisation, so that it takes pixels on the [0, 1] scale."""
+
+    reads_text = False
+    text_problem = ""  # why its text tower, if it has one, cannot be used
+
+    def __init__(
+        self,
+        module: nn.Module,
+        forward: Callable[[Tensor], Tensor],
+        preprocessing: Preprocessing,
+        mean: Sequence[float],
+        std: Sequence[float],
+        device: torch.device,
+        precision: str,
+    ) -> None:
+        self.module = module.eval().requires_grad_(False).to(device)
+        self.preprocessing, self.device, self.precision = preprocessing, device, precision
+        self.set_normalisation(mean, std)
+        self.shortcut: Layer | None = None  # a faster form of `forward`
+        self.variant = ""  # tells apart two functions of the same weights, such as two poolings
+        self.facts: dict[str, str] = {}  # what the loader settled on, for the report
+        self._forward = forward
+        sizes = (layer.weight.numel() for layer in module.modules() if isinstance(layer, nn.Linear))
+        self._has_large_products = max(sizes, default=0) >= kernels.SMALLEST_TUNED_WEIGHT
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.precision == "bf16" else torch.float32
+
+    def set_normalisation(self, mean: Sequence[float], std: Sequence[float]) -> None:
+        self.mean, self.std = (torch.tensor(values, device=self.device).view(-1, 1, 1) for values in (mean, std))
+        self._digest: str | None = None
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
+
+    def tuned(self) -> AbstractContextManager[object]:
+        """For the library's own code. In bfloat16, torch chooses oneDNN by itself."""
+        gains = self._has_large_products and self.precision == "float32" and self.device.type == "cpu"
+        return kernels.OneDnnProducts() if gains and kernels.prefers_onednn() else nullcontext()
+
+    def normalise(self, images: Tensor) -> Tensor:
+        return torch.addcmul(-self.mean / self.std, images, 1 / self.std)
+
+    def encode_image(self, images: Tensor) -> Tensor:
+        """(B, 3, S, S) -> (B, d) float32, not normalised."""
+        if self.shortcut:
+            return self.shortcut(self.normalise(images))
+        with self.autocast(), self.tuned():
+            return self._forward(self.normalise(images)).float()
+
+    def encode_text(self, texts: Sequence[str]) -> Tensor:
+        raise NotImplementedError("this encoder has no text tower")
+
+    def text_tower(self) -> TextTower:
+        """For prompts in which one word is a vector."""
+        raise InputError(f"textual inversion needs a text tower: {self.text_problem or 'this model has none'}")
+
+    def truncates(self, text: str) -> bool:
+        return False
+
+    def in_float32(self) -> Self:
+        """The same weights, run by the library's own code in float32."""
+        twin = copy.copy(self)
+        twin.precision, twin.shortcut = "float32", None
+        return twin
+
+    def try_shortcut(self, make: Callable[[], Layer]) -> None:
+        """Keeps it only if it can be made, and agrees with the library's code."""
+        size = self.preprocessing.size
+        probe = torch.rand(1, 3, size, size, generator=torch.Generator().manual_seed(0)).to(self.device)
+        expected, normalised = self.in_float32().encode_image(probe), self.normalise(probe)
+        self.shortcut = if_faithful(make, lambda shortcut: shortcut(normalised), expected, self.dtype)
+
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        self.module.load_state_dict(weights)
+        self._digest = None
+
+    def digest(self) -> str:
+        if self._digest is None:  # the layers' names tell GELU from QuickGELU, which the weights do not
+            layers = [type(layer).__name__ for layer in self.module.modules()]
+            parts = [module_digest(self.module), layers, self.mean.tolist(), self.std.tolist()]
+            self._digest = digest(*parts, self.variant) if self.variant else digest(*parts)
+        return self._digest
+
+    def image_fingerprint(self) -> str:
+        """Stored students hold it, so it must not change."""
+        return digest(self.digest(), self.preprocessing.size)
+
+    def details(self) -> dict[str, str]:
+        mean, std = (", ".join(f"{value:.6g}" for value in each.flatten().tolist()) for each in (self.mean, self.std))
+        return self.facts | {"mean": mean, "std": std}
 
 
 def load_encoder(
@@ -27,3 +172,67 @@ def load_encoder(
     if loader is None:
         raise InputError(f'model "{name}" is not a folder, and the Hugging Face hub did not give it; check the name')
     return loader(EncoderSpec(name, device, pretrained, precision, size, pooling, output))
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    image: Tensor  # (1, d)
+    text: Tensor | None = None  # of PROBE_TEXT
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The library's own way from a picture to its embedding."""
+
+    processor: str  # names the preprocessing and its unusual settings, for an error
+    pixels: Callable[[Image.Image], Tensor]  # (3, H, W), as the network takes it
+    embed: Callable[[Tensor], Embeddings]  # of (1, 3, H, W)
+
+
+def probe_picture(width: int, height: int) -> Image.Image:
+    """Coloured patches under fine grain, so that a shift, another filter or another order of channels shows."""
+    generator = np.random.Generator(np.random.Philox(0))
+    patches = Image.fromarray(generator.integers(192, size=(7, 9, 3), dtype=np.uint8)).resize((width, height))
+    grain = generator.integers(64, size=(height, width, 3))
+    return Image.fromarray((np.asarray(patches) + grain).clip(0, 255).astype(np.uint8))
+
+
+@torch.no_grad()
+def require_faithful(name: str, encoder: Encoder, reference: Reference) -> None:
+    """A certificate for a model that differs slightly from its library's own would be false, so that is refused."""
+    encoder, pictures = encoder.in_float32(), [probe_picture(*size) for size in _PROBE_SIZES]
+    with refusing(f"{name} could not embed a picture"):
+        for picture in pictures:
+            _require_same_pixels(name, encoder, reference, picture)
+        theirs = reference.embed(reference.pixels(pictures[0])[None].to(encoder.device))
+        ours = encoder.encode_image(encoder.preprocessing(pictures[0])[None].to(encoder.device))
+        _require_same_direction(name, "picture", ours, theirs.image)
+        if theirs.text is not None:
+            _require_same_direction(name, "text", encoder.encode_text([PROBE_TEXT]), theirs.text)
+
+
+def _require_same_pixels(name: str, encoder: Encoder, reference: Reference, picture: Image.Image) -> None:
+    ours, theirs = encoder.preprocessing(picture), reference.pixels(picture)
+    if ours.shape != theirs.shape:
+        raise InputError(
+            f"{name}: {reference.processor} turns a {picture.width} × {picture.height} picture into an input of shape "
+            f"{tuple(theirs.shape)}; only square inputs of one size are supported. {_REMEDY}"
+        )
+    levels = 255 * float((theirs * encoder.std.cpu() + encoder.mean.cpu() - ours).abs().max())
+    if not levels <= _LEVEL_TOLERANCE:
+        raise InputError(
+            f"{name}: {reference.processor} does something that cig-audit cannot follow: its pixels differ from ours "
+            f"({encoder.preprocessing.in_words()}) by up to {levels:.0f} levels. {_REMEDY}"
+        )
+
+
+def _require_same_direction(name: str, what: str, ours: Tensor, theirs: Tensor) -> None:
+    if ours.ndim != 2 or ours.shape != theirs.shape:
+        raise InputError(f"{name} gives {tuple(theirs.shape[1:])} numbers for a {what}, not one vector. {_REMEDY}")
+    first, second = (F.normalize(each.double(), eps=1e-300) for each in (ours, theirs))
+    distance = float((first - second).norm())
+    if not distance <= _DIRECTION_TOLERANCE:
+        raise InputError(
+            f"{name}: our embedding of a {what} differs from its library's own (by {distance:.2g}, as unit vectors), "
+            f"so the audit would be of another model. It may be random, or have NaN in its weights. {_REMEDY}"
+        )

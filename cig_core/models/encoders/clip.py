@@ -16,8 +16,7 @@ from torch import Tensor
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.errors import InputError, did_you_mean, refusing
 from cig_core.models import checkpoints
-from cig_core.models.encoders.base import Encoder, EncoderSpec
-from cig_core.models.encoders.faithfulness import PROBE_TEXT, Embeddings, Reference, require_faithful
+from cig_core.models.encoders import PROBE_TEXT, Embeddings, Encoder, EncoderSpec, Reference, require_faithful
 from cig_core.models.encoders.shortcuts import VisionShortcut
 from cig_core.models.inversion.open_clip_tower import OpenClipTower
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.errors import InputError, refusing
-from cig_core.models.encoders.base import Encoder, EncoderSpec
+from cig_core.models.encoders import Encoder, EncoderSpec
 
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 _LARGEST_ROUNDING = 1e-5

@@ -6,12 +6,11 @@ from typing import Any
 import timm
 import torch
 
-from cig_core.data.model_files import ModelFiles
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.errors import InputError, refusing
 from cig_core.models import checkpoints
-from cig_core.models.encoders.base import Encoder, EncoderSpec
-from cig_core.models.encoders.faithfulness import Embeddings, Reference, require_faithful
+from cig_core.models.encoders import Embeddings, Encoder, EncoderSpec, Reference, require_faithful
+from cig_core.registry import ModelFiles
 
 _POOLINGS = {"cls": "token", "mean": "avg", "max": "max"}  # ours, and timm's
 _IN_WORDS = {"token": "the class token", "avg": "the mean of the patches", "max": "the maximum over the patches"}

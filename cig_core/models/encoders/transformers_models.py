@@ -13,15 +13,14 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from cig_core.data.model_files import ModelFiles
 from cig_core.errors import InputError, in_brief, refusing
 from cig_core.models.checkpoints import require_exact_fit
+from cig_core.models.encoders import PROBE_TEXT, Embeddings, Encoder, EncoderSpec, Reference, require_faithful
 from cig_core.models.encoders import transformers_pooling as poolings
-from cig_core.models.encoders.base import Encoder, EncoderSpec
-from cig_core.models.encoders.faithfulness import PROBE_TEXT, Embeddings, Reference, require_faithful
 from cig_core.models.encoders.transformers_processors import ImageProcessor
 from cig_core.models.encoders.transformers_shortcuts import vision_shortcut
 from cig_core.models.inversion.transformers_tower import TransformersTower
+from cig_core.registry import ModelFiles
 
 
 class Tokenizer:
@@ -197,3 +196,24 @@ def _one_tower(
     is_usual = pooling in ("pooler", "cls") and pooling == available[0]
     encoder.variant, encoder.facts = "" if is_usual else pooling, {"pooling": poolings.IN_WORDS[pooling]}
     return encoder, lambda pixels: Embeddings(forward(pixels))
+
+
+def load_sentence_model(spec: EncoderSpec) -> Encoder:
+    """modules.json lists the model, and then the layers that its embeddings pass through."""
+    files = ModelFiles(spec.name)
+    listed, config = files.json("modules.json"), files.config("config_sentence_transformers.json")
+    if changing := [key for key in ("default_prompt_name", "truncate_dim") if config.get(key)]:
+        raise InputError(
+            f"{spec.name} sets {' and '.join(changing)}, which cig-audit does not follow. Wrap it in a --retriever"
+        )
+    try:
+        subfolder = listed[0]["path"]
+        later = [module["type"].rpartition(".")[2] for module in listed[1:]]
+    except (LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"{spec.name}: modules.json is not sentence-transformers' list of modules") from error
+    if changing := [kind for kind in later if kind != "Normalize"]:
+        raise InputError(
+            f"{spec.name} passes its embeddings through {' and '.join(changing)}, which cig-audit does not follow. "
+            "Wrap it in a --retriever"
+        )
+    return load(spec, subfolder)

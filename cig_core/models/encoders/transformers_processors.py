@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.errors import InputError
-from cig_core.models.encoders.faithfulness import probe_picture
+from cig_core.models.encoders import probe_picture
 
 _FOLLOWED = {"do_resize", "do_center_crop", "do_rescale", "do_normalize", "do_convert_rgb"}
 _CONVNEXT_SQUASHES_FROM = 384

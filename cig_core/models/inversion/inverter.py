@@ -9,9 +9,8 @@ from torch import Tensor
 from cig_core.data.preprocessing import resized
 from cig_core.digests import digest, module_digest
 from cig_core.errors import InputError
-from cig_core.models.encoders.base import Encoder, ImageTower
-from cig_core.models.inversion.network import InversionNetwork, load_network
-from cig_core.models.inversion.prompts import TextTower
+from cig_core.models.encoders import Encoder, ImageTower
+from cig_core.models.inversion import InversionNetwork, TextTower, load_network
 
 
 @dataclass

@@ -10,10 +10,10 @@ from open_clip import SimpleTokenizer
 from torch import Tensor, nn
 
 from cig_core.errors import InputError
-from cig_core.models.encoders.base import Encoder
+from cig_core.models.encoders import Encoder
 from cig_core.models.encoders.blocks import KeysAndValues, if_faithful
 from cig_core.models.encoders.shortcuts import TextShortcut
-from cig_core.models.inversion.prompts import PREFIX, Prompts
+from cig_core.models.inversion import PREFIX, Prompts
 
 
 @dataclass(frozen=True)

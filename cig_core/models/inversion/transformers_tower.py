@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cig_core.errors import InputError
-from cig_core.models.inversion.prompts import PREFIX, Prompts
+from cig_core.models.inversion import PREFIX, Prompts
 from cig_core.retriever import unit
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from scipy.optimize import Bounds, LinearConstraint, brentq, milp
 from certify.deterministic import Prover
 from certify.deterministic.bounds import Box, Sphere, Tangent, Weights
 from certify.rivals import Vectors
-from cig_core.models.student_mlp import Group, Layout, Mlp
+from cig_core.students.mlp import Group, Layout, Mlp
 from tests.support.students import as_student, random_mlp
 
 GREY = torch.full((3, 1, 1), 0.5, dtype=torch.float64)

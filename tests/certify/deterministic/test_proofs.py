@@ -9,11 +9,10 @@ from PIL import Image
 from certify.deterministic import LADDER, Prover
 from certify.deterministic.bounds import Box, Sphere, Tangent, Weights
 from certify.rivals import Vectors
-from cig_core.data.linear_resize import LinearResize
-from cig_core.data.preprocessing import Preprocessing
+from cig_core.data.preprocessing import LinearResize, Preprocessing
 from cig_core.errors import QueryError
-from cig_core.models.student_mlp import Group, Layout, Mlp
-from cig_core.models.students import load_student
+from cig_core.students import load_student
+from cig_core.students.mlp import Group, Layout, Mlp
 from tests.support.students import as_student, random_mlp, save_mlp
 
 RESIZE = LinearResize(Preprocessing(16), 8)

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from certify.copies import Copies
-from certify.observed import Observed, Ranks
+from certify.evidence import Observed, Ranks
+from certify.front import NoisyFront
+from certify.noise import Stream
+from certify.rankers import exact_search
 from certify.retrievers import VOTE
 from certify.rivals import Vectors
-from certify.sampling.front import NoisyFront
-from certify.sampling.noise import Stream
-from certify.search import exact_search
 from certify.voting import Voting
 from cig_audit import certify_ranks
 from cig_core.batches import Batches

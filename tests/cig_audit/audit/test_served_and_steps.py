@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from certify.methods import METHODS, vote
+from certify.methods import METHODS
+from certify.methods import votes as vote
 from certify.methods.method import Method, RadiusBound
 from certify.retrievers import MAJORITY
 from tests.support import ramps, reference

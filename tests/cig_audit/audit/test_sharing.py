@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-from certify.sampling.front import NoisyFront
-from certify.sampling.sharing import SharedStage
+from certify.front import NoisyFront, SharedStage
 from cig_core.batches import Batches
 from cig_core.demo import FILES
-from cig_core.models.encoders.base import Encoder
+from cig_core.models.encoders import Encoder
 from cig_core.retriever import BoundQuery, Staged
 from tests.support.world import TOYS, radii, results
 

@@ -9,12 +9,12 @@ import zipfile
 
 import pytest
 
-from cig_audit.config.grouped import options_of
-from cig_audit.config.plans import run_plan
-from cig_audit.config.reading import read_toml
-from cig_audit.config.settings import Settings
-from cig_audit.config.spec import PipelineSpec
-from cig_audit.storage.store import read_run
+from cig_audit.settings import options_of
+from cig_audit.settings.plans import run_plan
+from cig_audit.settings.reading import read_toml
+from cig_audit.settings.run import Settings
+from cig_audit.settings.spec import PipelineSpec
+from cig_audit.store import read_run
 from tests.support.world import ROOT, TOYS, results
 
 STORED_STUDENT = ROOT / "tests" / "stored_students" / "v1"

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from cig_audit.config.plans import DEMO_STUDENT, demo_plan
+from cig_audit.settings.plans import DEMO_STUDENT, demo_plan
 from cig_core.demo import FILES
 from recipes.demo.judge import pseudo_target_accuracy
 from tests.support.world import final, radii, results, select

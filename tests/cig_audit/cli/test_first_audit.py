@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import cig_audit
-from cig_audit.execute.first_audit import first_audit
+from cig_audit.first_audit import first_audit
 from cig_core.demo import FILES
 from cig_core.errors import InputError
 from tests.support.world import TOYS, final, results, select
@@ -24,8 +24,8 @@ def no_model(monkeypatch):
 
 
 def test_try_attacks_proves_and_leaves_settings_to_go_on_from(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("cig_audit.execute.harden_recipe.MLP_STEPS", 20)
-    monkeypatch.setattr("cig_audit.execute.first_audit._MOST_QUERIES", 3)
+    monkeypatch.setattr("cig_audit.harden.recipe.MLP_STEPS", 20)
+    monkeypatch.setattr("cig_audit.first_audit._MOST_QUERIES", 3)
     monkeypatch.chdir(tmp_path)
     (pictures := tmp_path / 'my "shop"').mkdir()
     for file in sorted((FILES / "gallery").iterdir())[::29]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cig_audit.storage.store import Store
+from cig_audit.store import Store
 from tests.support.gated import numbered
 from tests.support.handmade import METHODS, STEP, MethodRecord, attack, result, run_of, stored, upload
 

@@ -6,7 +6,7 @@ from importlib.resources import files
 import pytest
 from lxml import etree
 
-from reports.gate_files import Check, GateVerdict
+from reports.export.gate import Check, GateVerdict
 from tests.support.handmade import result, run_of, stored
 
 GREEN = "--method quantile --radius 0.1 --min-certified-recall 1"

@@ -6,7 +6,7 @@ import pytest
 
 import cig_audit
 from cig_core.demo import FILES
-from reports.statistics.paired import Paired
+from reports.measures.numbers import Paired
 from tests.support.world import ROOT, final, results, save
 
 WEAKENED = """

@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cig_audit import certify_ranks
-from cig_audit.config.reading import read_guard
-from cig_audit.config.settings import RetrieverSettings
 from cig_audit.pipeline.base import Result
 from cig_audit.pipeline.guarded import joined
+from cig_audit.settings.reading import read_guard
+from cig_audit.settings.run import RetrieverSettings
 from tests.support.serving import audited, served_by
 from tests.support.world import TOYS, final, select
 

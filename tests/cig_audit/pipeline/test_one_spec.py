@@ -13,9 +13,9 @@ from PIL import Image
 import cig_audit
 from cig_audit import SmoothedRetriever, pipeline
 from cig_audit.pipeline.voted import Voted
-from cig_audit.storage.store import read_run
-from cig_core.indexes.addresses import is_on_this_machine
-from cig_core.models.students import Student
+from cig_audit.store import read_run
+from cig_core.indexes import is_on_this_machine
+from cig_core.students import Student
 from reports.records import PipelineRecord
 from tests.support.serving import audited, named, served_by
 from tests.support.students import untrained_student_of

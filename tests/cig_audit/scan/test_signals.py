@@ -4,11 +4,9 @@ import torch
 from torch.nn.functional import normalize
 
 from cig_audit.scan.calibration import Calibration, joined, on_scales
-from cig_audit.scan.first_places import FirstPlaces
-from cig_audit.scan.probes import Probes
-from cig_audit.scan.signals import VectorSignals
-from cig_audit.scan.spread import Spread
-from cig_core.data.task import Query
+from cig_audit.scan.probes import FirstPlaces, Probes
+from cig_audit.scan.signals import Spread, VectorSignals
+from cig_core.data.queries import Query
 
 UPLOAD = np.array([-1])
 
@@ -45,7 +43,7 @@ def test_many_copies_of_a_leaning_vector_do_not_hide_each_other():
 
 
 def test_places_are_those_of_a_full_sort_across_chunks(monkeypatch):
-    monkeypatch.setattr("cig_audit.scan.first_places._CHUNK", 16)
+    monkeypatch.setattr("cig_audit.scan.probes._CHUNK", 16)
     gallery, queries = pictures(50), pictures(30)
     order = (queries @ gallery.T).argsort(dim=1, descending=True).tolist()
     probes = probes_of(queries, excluded=[(each[1],) for each in order], targets=[(each[3],) for each in order])
@@ -62,7 +60,7 @@ def test_an_item_that_wins_one_concept_stands_out_in_its_group(monkeypatch):
     gallery, queries = normalize(torch.randn(2000, 48)), texts + 0.2 * torch.randn(480, 48)
     grouped = FirstPlaces(gallery, probes_of(queries, texts))
     planted, honest = grouped.measure(concepts[:1], UPLOAD), grouped.measure(gallery, np.arange(2000))
-    monkeypatch.setattr("cig_audit.scan.first_places._GROUP_SIZE", 480)
+    monkeypatch.setattr("cig_audit.scan.probes._GROUP_SIZE", 480)
     assert planted > honest.max() > FirstPlaces(gallery, probes_of(queries, texts)).measure(concepts[:1], UPLOAD)
 
 

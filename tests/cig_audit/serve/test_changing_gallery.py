@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from cig_core.data.preprocessing import to_tensor
-from cig_core.models.students import load_student
+from cig_core.students import load_student
 from tests.support.reference import unit
 from tests.support.served_toys import wait_until
 from tests.support.serving import SERVED_TOYS, audited, bounded_student, guard_file, post, served_by, serving

@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from certify.sampling.noise import Stream
+from certify.noise import Stream
 from cig_core.data.preprocessing import to_tensor
 from cig_core.indexes.postgres_search import PostgresSearch
 from tests.support.reference import unit

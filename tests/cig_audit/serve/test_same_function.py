@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from certify.embedding_samples import EmbeddingSamples
+from certify.noise import Stream
 from certify.rankers import VectorRanker
-from certify.sampling.noise import Stream
-from cig_audit.config.plans import run_plan
-from cig_audit.execute.runner import audit
-from cig_core.models.students import read_card
+from certify.samples import EmbeddingSamples
+from cig_audit.audit.runner import audit
+from cig_audit.settings.plans import run_plan
+from cig_core.students import read_card
 from tests.support.serving import audited, served_by
 from tests.support.students import save_student, unfrozen, untrained_student_of
 from tests.support.world import TOYS, save

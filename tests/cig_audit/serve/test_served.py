@@ -12,10 +12,10 @@ import torch
 from PIL import Image
 
 from certify.copies import Copies
+from certify.noise import Stream
 from certify.rankers import VectorRanker
-from certify.sampling.noise import Stream
 from cig_audit.audit.job import offset_name
-from cig_audit.storage.store import read_run
+from cig_audit.store import read_run
 from cig_core.data.preprocessing import to_tensor
 from cig_core.retriever import Ranker
 from tests.support import toys

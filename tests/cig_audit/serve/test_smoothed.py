@@ -8,10 +8,10 @@ import pytest
 import torch
 from PIL import Image
 
-from certify.sampling.front import NoisyFront
+from certify.front import NoisyFront
 from cig_audit import SmoothedRetriever
 from cig_audit.audit.job import offset_name
-from cig_audit.storage.store import read_run
+from cig_audit.store import read_run
 from cig_core.data.preprocessing import to_tensor
 from cig_core.errors import InputError
 from cig_core.models.denoisers import load_denoiser

@@ -7,8 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 
-from cig_core.data.linear_resize import LinearResize
-from cig_core.data.preprocessing import Preprocessing
+from cig_core.data.preprocessing import LinearResize, Preprocessing
 
 FRAMINGS = [
     Preprocessing(224),

@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch.nn.functional import normalize
 
-from certify.sampling.noise import Stream
+from certify.noise import Stream
 from cig_core.errors import InputError
 from cig_core.loading import Parts, load_model
 from cig_core.retriever import Request, fixed_generators

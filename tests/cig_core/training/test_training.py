@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.demo import FILES
-from cig_core.training.keywords import Masked, mask
+from cig_core.training.inversion import Masked, mask
 from cig_core.training.pairs import Pairs
 
 UNET = "unet/diffusion_pytorch_model.safetensors"

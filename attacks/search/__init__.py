@@ -1,1 +1,0 @@
-"""Optimisers. They know a loss and a budget, and nothing of retrievers."""

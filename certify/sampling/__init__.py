@@ -1,1 +1,0 @@
-"""Noise, the front that applies it, offsets, and when to stop drawing."""

@@ -1,0 +1,181 @@
+"""Everything that a run needs before its first query: the models, checked, and the gallery, embedded."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from certify.offsets import text_pool
+from cig_audit.audit import attack_plan
+from cig_audit.audit.attack_plan import l2_budgets, load_surrogate, surrogate_settings, surrogate_vectors, threats_of
+from cig_audit.audit.job import Job, RunContext
+from cig_audit.audit.query import work_for
+from cig_audit.checks import preflight
+from cig_audit.checks.fingerprint import REFERENCES
+from cig_audit.checks.independence import retried
+from cig_audit.checks.preflight import NO_TEXT, check_before_loading, gradient
+from cig_audit.pipeline import Parts, served_pipeline
+from cig_audit.pipeline.base import ProvedPipeline
+from cig_audit.pipeline.gallery import Catalogue
+from cig_audit.pipeline.inputs import Inputs
+from cig_audit.pipeline.models import Models
+from cig_audit.pipeline.parts import default_method
+from cig_audit.settings.run import Settings
+from cig_audit.settings.spec import PipelineSpec
+from cig_core.data.gallery import Gallery
+from cig_core.errors import InputError, QueryError, did_you_mean, refuse
+from cig_core.retriever import BoundQuery, Embedder, Model
+from reports.records import Provenance, Work
+
+_PREFLIGHT_QUERIES = 4
+TEXT_IGNORED = "This retriever ignores the text that it was given, and searches by the picture alone."
+
+
+def require_text(model: Model, inputs: Inputs) -> None:
+    if model.uses_text and not inputs.task.has_text:
+        raise InputError(NO_TEXT)
+
+
+@dataclass(frozen=True)
+class PreparedRun:
+    inputs: Inputs
+    pipeline: ProvedPipeline
+    models: Models
+    context: RunContext
+    findings: preflight.Findings
+    device: str  # the kind on which samples are drawn; the noise depends on it
+    first_references: list[Tensor]  # the proved model's inputs, by which to tell that it has not changed
+
+    @classmethod
+    def open(cls, settings: Settings, inputs: Inputs, spec: PipelineSpec | None = None) -> "PreparedRun":
+        """`spec` is a stored run's, where one is taken up again."""
+        source, spec = inputs.source, spec or PipelineSpec.of(settings)
+        plants = any(threat.plants for threat in threats_of(settings))
+        promoted = _promoted(settings.attacks.promote, source.gallery)
+        if "text" in spec.smoothing.offset and (source.gallery.pictures is None or len(source.gallery) < 2):
+            raise InputError("--offset text is computed on gallery images; give --gallery")
+        for side in filter(None, (spec.retriever, spec.guard)):
+            check_before_loading(side, inputs.task)
+        far_gpus = _only_the_cluster_has_gpus(settings)
+        models = Models.load(spec.on("cpu") if far_gpus else spec, settings.machine.batch_size)
+        require_text(models.plain, inputs)
+        require_text(models.proved, inputs)
+        examples = _examples(models, inputs)
+        findings = preflight.check(models, settings, examples, source.gallery)
+        catalogue = Catalogue.of(spec, models, source, settings.machine.cache)
+        if catalogue.proved_vectors is not None and (found := catalogue.proved_vectors.shape[1]) != findings.dimension:
+            raise InputError(f"the index has dimension {found}, but the model gives {findings.dimension}")
+        pipeline = served_pipeline(Parts(spec, models, catalogue, settings.seed))
+        _require_the_victims(settings, pipeline)
+        context = RunContext(
+            settings=settings,
+            spec=spec,
+            catalogue=catalogue,
+            methods=tuple(method.name for method in pipeline.methods),
+            default_method=default_method(settings, pipeline.methods),
+            planned=len(inputs.order),
+            budgets=l2_budgets(settings, models.smoothed.image_size),
+            differentiable=findings.differentiable,
+            promoted=promoted,
+        )
+        if other := surrogate_settings(settings.changed(device="cpu") if far_gpus else settings):
+            models = replace(models, surrogate=(surrogate := load_surrogate(other)))
+            seen = surrogate_vectors(surrogate, source, examples[0], settings)
+            context = replace(context, surrogate_vectors=seen.cpu().numpy())
+        if plants:
+            context = _ready_to_plant(pipeline.parts, context, inputs, examples[0])
+        device = "cuda" if far_gpus else models.proved.device.type
+        references = [each.request(models.proved_side()).reference for each in examples[:REFERENCES]]
+        return cls(inputs, pipeline, models, context, findings, device, references)
+
+    @property
+    def settings(self) -> Settings:
+        return self.context.settings
+
+    def continuing(self, stored: Provenance) -> "PreparedRun":
+        """A stored run keeps the methods that it began with."""
+        context = replace(self.context, methods=stored.methods, default_method=stored.headline_method)
+        return replace(self, context=context)
+
+    def attacked(self, position: int) -> bool:
+        attacks = self.settings.attacks
+        return attacks.attack != "none" and position in self.inputs.order[: attacks.attack_queries]
+
+    def job(self, position: int, work: Collection[Work] | None = None) -> Job:
+        """By default, all that the query is owed."""
+        job, attacked = _job(self.inputs, position), self.attacked(position)
+        pictures, query = self.inputs.source.gallery.pictures or (), job.query
+        rows = []
+        if "text" in self.context.spec.smoothing.offset:
+            rows = text_pool(self.settings.seed, query.texts, len(pictures), query.reference_row)
+        return replace(
+            job,
+            pool=[self.models.smoothed_input(pictures[row].load()).cpu() for row in rows],
+            attacked=attacked,
+            shares_reference=query.reference in self.inputs.shared_references,
+            work=frozenset(work_for(self.context, attacked) if work is None else work),
+        )
+
+
+def _job(inputs: Inputs, position: int) -> Job:
+    query = inputs.task.queries[position]
+    supplied = inputs.pseudo_targets.get(query.id)
+    return Job(position, query, query.reference.load(), supplied.load() if supplied else None)
+
+
+def _examples(models: Models, inputs: Inputs) -> list[preflight.CheckedQuery]:
+    examples, problems = [], []
+    for position in inputs.order[:_PREFLIGHT_QUERIES]:
+        try:
+            job = _job(inputs, position)
+            retried(models.plain_input)(job.upload)
+            examples.append(preflight.CheckedQuery(job.upload, job.query.texts, job.pseudo_target))
+        except (InputError, QueryError) as error:
+            problems.append(str(error))
+    refuse(problems)
+    return examples
+
+
+def _require_the_victims(settings: Settings, pipeline: ProvedPipeline) -> None:
+    only_served = all(method.covers_requests for method in pipeline.methods)
+    if only_served and "smoothed" in settings.attacks.attack_retriever:
+        raise InputError(f"this run has no smoothed retriever; to attack {pipeline.record.words}, say served")
+
+
+def _ready_to_plant(parts: Parts, context: RunContext, inputs: Inputs, example: preflight.CheckedQuery) -> RunContext:
+    of_galleries = {"plain gallery": _plants_by_gradient(parts.models, example)}
+    of_galleries["proved gallery"] = parts.spec.guard is not None and _plants_by_gradient(
+        parts.models.proved_side(), example
+    )
+    context = replace(context, differentiable=context.differentiable | of_galleries)
+    if context.settings.machine.dry_run:
+        return context
+    jobs = []
+    for position in inputs.order[attack_plan.MADE_FOR]:
+        with suppress(InputError):  # that query fails by itself, later
+            jobs.append(_job(inputs, position))
+    return replace(context, hub=attack_plan.make_hub(parts, context, jobs))
+
+
+def _plants_by_gradient(models: Models, example: preflight.CheckedQuery) -> bool:
+    if isinstance(model := models.plain, Embedder):
+        with suppress(QueryError):
+            as_item = BoundQuery(lambda images, _: model.embed_gallery(images))
+            return gradient(as_item, lambda images: images, models.plain_input(example.upload)) is not None
+    return False
+
+
+def _promoted(name: str | None, gallery: Gallery) -> int | None:
+    if name is None:
+        return None
+    if (row := gallery.find(name)) is None:
+        raise InputError(f'--promote "{name}" is not in the gallery{did_you_mean(name, gallery.ids)}')
+    return row
+
+
+def _only_the_cluster_has_gpus(settings: Settings) -> bool:
+    """A driver with no GPU can still send the sampling to a cluster that has some."""
+    far = settings.machine.ray not in (None, "local")
+    return far and settings.retriever.device == "cuda" and not torch.cuda.is_available()

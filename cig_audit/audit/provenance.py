@@ -1,0 +1,233 @@
+"""What a run records about itself, and whether two runs are the same run."""
+
+import os
+import platform
+import re
+import subprocess
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from certify.methods.method import Method
+from cig_audit.audit.forecast import too_few_samples
+from cig_audit.audit.prepared import TEXT_IGNORED, PreparedRun
+from cig_audit.checks.fingerprint import Probe, pipeline_differences, take_fingerprint
+from cig_audit.pipeline.inputs import Inputs
+from cig_audit.pipeline.models import Models
+from cig_audit.pipeline.parts import claims_of, voting_of
+from cig_audit.pipeline.plain import Plain
+from cig_audit.pipeline.voted import SMOOTHED
+from cig_audit.settings.reading import validated
+from cig_audit.settings.run import RetrieverSettings, Settings, locations
+from cig_audit.settings.spec import PipelineSpec, with_student
+from cig_core.credentials import published
+from cig_core.errors import InputError
+from cig_core.models.kernels import arithmetic_details
+from cig_core.retriever import Ranker
+from cig_core.students import Student
+from reports.records import MethodRecord, PipelineRecord, Provenance, Run, StudentRecord
+
+_NO_FINGERPRINT = "The retriever answered none of the test pictures, so a change to it could not have been noticed."
+_PACKAGES = ["cig-audit", "torch", "numpy", "scipy", "pillow", "open_clip_torch", "timm", "transformers", "diffusers"]
+_MAY_VOTE = (
+    "This service's results are random. If it already votes on noisy copies, as `cig-audit serve` does, this audit "
+    "adds a second layer of noise, and its certificates are not about the service as deployed. Check such a server "
+    "with a [service] table and --deployed served."
+)
+
+
+def describe(run: PreparedRun) -> Provenance:
+    """All but the fingerprint, which only a new run needs."""
+    settings, spec, models, inputs = run.settings, run.context.spec, run.models, run.inputs
+    model, smoothed_size, index = models.plain, models.smoothed.image_size, run.context.catalogue.index
+    weights, methods = models.weights_digest(), run.pipeline.methods
+    return Provenance(
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        retriever=published(_in_words(settings.retriever, model.uses_text)),
+        label=_commit(),
+        guard=published(_in_words(spec.guard, models.proved.uses_text)) if spec.guard else "",
+        weights=_kind_of_weights(settings.retriever),
+        hashes={"weights": weights, **inputs.source.hashes(), "queries": inputs.digest()},
+        spec=spec.stored(),
+        spec_digest=spec.digest(weights),
+        pipelines=_pipelines(run),
+        versions=_versions(),
+        device=run.device,
+        hardware=hardware(model.device) if settings.machine.ray in (None, "local") else "a Ray cluster",
+        image_size=model.image_size,
+        smoothed_image_size=None if smoothed_size == model.image_size else smoothed_size,
+        pixels=models.copy_pixels,
+        student=_student(models.student),
+        model_details=published(model.details() | arithmetic_details(model.device)),
+        resize_not_covered=_why_not_covered(models),
+        gallery_size=len(inputs.source.gallery),
+        gallery_digest=inputs.source.digest(),
+        planned=len(inputs.order),
+        keeps_reference=inputs.task.keeps_reference,
+        methods=run.context.methods,
+        method_properties=tuple(map(_properties, methods)),
+        headline_method=run.context.default_method,
+        serving_index=index.description if index else "",
+        budgets=run.context.budgets,
+        draws_noise=settings.draws_noise,
+        surrogate_digest=models.surrogate.weights_digest() if models.surrogate else "",
+        repeatable=run.findings.repeatable,
+        probe_texts=inputs.task.queries[inputs.order[0]].texts,
+        notices=published([*inputs.task.notices, *run.findings.notices, *_notices(run)]),
+    )
+
+
+def with_fingerprint(run: PreparedRun, record: Provenance) -> Provenance:
+    sigma, batch_size = run.context.spec.smoothing.sigma[0], run.models.proved_side().batches.size
+    probe = Probe(record.probe_texts, sigma, batch_size, run.findings.random, run.first_references)
+    fingerprint = take_fingerprint(run.models, probe)
+    notices = record.notices if fingerprint.answers else (*record.notices, _NO_FINGERPRINT)
+    return record.model_copy(update={"fingerprint": fingerprint, "notices": notices})
+
+
+def as_seen_from_here(folder: Path) -> str:
+    """For the commands that a report suggests. It never tells where the current folder lies."""
+    here = Path.cwd()
+    return folder.relative_to(here).as_posix() if folder.is_relative_to(here) else folder.name
+
+
+def _pipelines(run: PreparedRun) -> tuple[PipelineRecord, ...]:
+    has_smoothed = any(not method.covers_requests for method in run.pipeline.methods)
+    return (Plain.record, SMOOTHED, run.pipeline.record) if has_smoothed else (Plain.record, run.pipeline.record)
+
+
+def _commit() -> str:
+    """The one that is checked out in the current folder; empty without a repository, or without git."""
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=10).stdout.strip()
+    return ""
+
+
+def _kind_of_weights(settings: RetrieverSettings) -> Literal["named", "demo", "random", "user"]:
+    if settings.is_users_own:
+        return "user"
+    if settings.pretrained == "random":
+        return "random"
+    return "demo" if settings.model == "demo" else "named"
+
+
+def _properties(method: Method) -> MethodRecord:
+    return MethodRecord(name=method.name, certifies=method.retriever.name, summary=method.summary)
+
+
+def _student(student: Student | None) -> StudentRecord | None:
+    if student is None:
+        return None
+    return StudentRecord(
+        architecture=student.architecture, training_pictures=student.training_pictures, summary=student.summary
+    )
+
+
+def _why_not_covered(models: Models) -> str:
+    if models.linear_resize is not None:
+        return ""
+    if models.proved.preprocessing is None:
+        return "the retriever resizes by its own code, of which nothing is proved; --resize linear replaces that"
+    return "the model's stock resize rounds, and can enlarge a change; --resize linear replaces it"
+
+
+def _notices(run: PreparedRun) -> Iterator[str]:
+    models, spec, certificates = run.models, run.context.spec, run.settings.certificates
+    blank = sum(not "".join(run.inputs.task.queries[position].texts).strip() for position in run.inputs.order)
+    may_read_text = models.plain.uses_text or run.settings.retriever.may_read_text
+    if blank and may_read_text:
+        yield f"The text is empty in {blank:,} of the queries."
+    if blank < len(run.inputs.order) and not may_read_text:
+        yield TEXT_IGNORED
+    if models.linear_resize is not None and models.proved.preprocessing is None:
+        yield "On the proved side, a linear resize of the central square replaces the retriever's own preprocess."
+    if isinstance(models.proved, Ranker) and run.findings.random:
+        yield _MAY_VOTE
+    if not run.pipeline.record.votes:
+        return
+    if certificates.certify:
+        method = next(each for each in run.pipeline.methods if each.name == run.context.default_method)
+        yield from too_few_samples(
+            claims_of(spec, certificates.alpha), certificates.n, method, run.findings.dimension or 2
+        )
+    if hopeless := [str(k) for k in certificates.k if voting_of(spec).counted_depth(k) < 1]:
+        yield f"At K = {', '.join(hopeless)}, planted items could take all of a copy's votes, so served proves nothing."
+
+
+def _in_words(settings: RetrieverSettings, uses_text: bool) -> str:
+    if settings.service:
+        name, own = settings.service.in_words(), ""
+    elif settings.retriever:
+        name, own = Path(settings.retriever).name, ""
+    else:
+        name = "the demo model" if settings.model == "demo" else _short(settings.model)
+        name += f" ({_short(settings.pretrained)})" if settings.pretrained else ""
+        own = settings.composer or ("sum" if uses_text else "image")
+    if settings.composer in ("cig", "cig-frozen"):
+        frozen = ", frozen pseudo-target" if settings.composer == "cig-frozen" else ""
+        name += f" with CIG ({'' if settings.retriever else f'on {settings.base}, '}{settings.fusion} fusion{frozen})"
+    elif own:
+        name += f" with the {own} composer"
+    return name + (f", behind the denoiser {Path(settings.denoiser).name}" if settings.denoiser else "")
+
+
+def _short(name: str) -> str:
+    return Path(name).name if os.path.isabs(name) else name
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": ".".join(platform.python_version_tuple()[:2])}
+    for package in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    return versions
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = platform.processor() or platform.machine()
+    with suppress(OSError, IndexError):
+        name = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    return f"{name}, {torch.get_num_threads()} threads"
+
+
+def content_differences(before: Provenance, now: Provenance, run: PreparedRun) -> list[str]:
+    found = [f"the {name} changed" for name, value in before.hashes.items() if now.hashes.get(name) != value]
+    if before.device != now.device:
+        found.append(f"the device was {before.device}, and is now {now.device}; they draw different noise")
+    return found or pipeline_differences(run.context.spec, run.models, before, run.first_references)
+
+
+def version_differences(before: Provenance, now: Provenance) -> list[str]:
+    shared = [name for name in now.versions if name in before.versions and before.versions[name] != now.versions[name]]
+    return [f"{name} was {before.versions[name]}, and is now {now.versions[name]}" for name in shared]
+
+
+def resumed(asked: Settings, inputs: Inputs, earlier: Run) -> tuple[PreparedRun, Provenance]:
+    """It keeps its methods, its vote, and what a student or a time limit chose for it."""
+    before = earlier.provenance
+
+    def refuse_mixing(differences: list[str]) -> None:
+        if differences:
+            raise InputError(f"{asked.machine.out} holds another run: {'; '.join(differences)}. Choose another --out")
+
+    refuse_mixing(asked.differences(validated(Settings, earlier.settings | before.asked_for)))
+    chosen = {*before.asked_for, "serve_samples"}.difference(locations(Settings))
+    settings = with_student(asked).changed(**{key: earlier.settings[key] for key in chosen & earlier.settings.keys()})
+    inputs = inputs.first(settings.data.subset)
+    run = PreparedRun.open(settings, inputs, PipelineSpec.of(settings).as_audited(before.spec))
+    now = describe(run)
+    found = content_differences(before, now, run)
+    if before.surrogate_digest != now.surrogate_digest:
+        found.append("the model of --transfer-from changed")
+    refuse_mixing(found + version_differences(before, now))
+    planned = len(inputs.order)
+    reopened = {"planned": planned, "untried": before.planned + before.untried - planned}
+    return run.continuing(before), before.model_copy(update=reopened)

@@ -1,0 +1,249 @@
+"""The audit of one query: the plain ranking, then each proved retriever's certificates, and the attacks on both."""
+
+import time
+from dataclasses import replace
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from attacks.canvas import as_npy
+from certify.estimates import agreement
+from certify.front import SharedStage
+from certify.noise import Stream, seeded
+from certify.rankers import QueryRanker, VectorRanker, places
+from certify.rivals import Rivals, Vectors
+from certify.samples import EmbeddingSamples, Samples
+from cig_audit import thumbnails
+from cig_audit.audit.attacker import Attacker
+from cig_audit.audit.job import Done, Job, RunContext, failed, offset_name, query_record
+from cig_audit.audit.recorder import Recorder, Variant
+from cig_audit.pipeline import Parts, served_pipeline
+from cig_audit.pipeline.base import ProvedBound, ProvedPipeline, Sampling, Smoothing
+from cig_audit.pipeline.models import Models
+from cig_audit.pipeline.parts import Question, TextReader, offset_search
+from cig_audit.pipeline.plain import Plain, PlainBound
+from cig_core.data.preprocessing import to_image
+from cig_core.errors import OutOfTime, QueryError
+from reports.records import (
+    Agreement,
+    AttackRecord,
+    QueryRecord,
+    QueryResult,
+    RankingRecord,
+    ServedAnswers,
+    Work,
+    pseudo_picture,
+)
+
+
+class QueryAudit:
+    def __init__(self, pipeline: ProvedPipeline, shared: SharedStage, recorder: Recorder, attacker: Attacker) -> None:
+        self.pipeline, self.shared, self.recorder, self.attacker = pipeline, shared, recorder, attacker
+        self.parts, self.models = pipeline.parts, pipeline.parts.models
+        self.job, self.settings = recorder.job, recorder.context.settings
+        self.reader = TextReader(self.models, self.job.upload, self.job.pseudo_target)
+
+    def run(self) -> None:
+        questions = {scope: self._plain(scope) for scope in self.job.query.scopes}
+        if self.settings.draws_noise and self.job.work != {"plain attacks"}:
+            smoothing = self.parts.spec.smoothing
+            for sigma, offset in product(smoothing.sigma, smoothing.offset):
+                self._proved(questions, sigma, offset)
+
+    def _plain(self, scope: str) -> Question:
+        """Gives the question that the other retrievers get. Where it has no target, the first result here is that."""
+        query, plain, guarded = self.job.query, Plain(self.parts), self.parts.spec.guarded
+        question = Question(query.texts, self.reader, query.excluded, query.scopes[scope], query.targets)
+        bound = plain.bind(question, through_index=guarded)
+        if isinstance(bound.ranker, VectorRanker):
+            clean = self._ranked_by_vectors(scope, bound, bound.ranker, question)
+        else:
+            clean = self._ranked_by_service(scope, bound, question)
+        if not query.targets:
+            question = replace(question, targets=(self.parts.catalogue.gallery.rows[clean.target],))
+        self.attacker.plain(clean, plain.bind(question))
+        return question
+
+    def _ranked_by_vectors(
+        self, scope: str, bound: PlainBound, ranker: VectorRanker, question: Question
+    ) -> RankingRecord:
+        query, g = ranker.query, bound.image_part(self.job.upload).double()
+        self.recorder.notice = query.notice
+        self.recorder.explanation = bound.explanation(self.job.upload)
+        if query.pseudo_target is not None:
+            self.recorder.blobs[pseudo_picture(self.job.position)] = thumbnails.encode(to_image(query.pseudo_target))
+        top = bound.listed(g)
+        rank, target = min((ranker.rivals(row).rank(g), row) for row in question.targets or _first_of(top))
+        baseline = self._text_only_rank(question, ranker)
+        more = {
+            "conditional": query.conditional,
+            "text_only_rank": baseline,
+            "index_agrees": self._index_agrees(ranker, g),
+        }
+        return self.recorder.ranking(scope, None, target, rank, top, **more)
+
+    def _ranked_by_service(self, scope: str, bound: PlainBound, question: Question) -> RankingRecord:
+        ranker = bound.ranker
+        top = bound.answer(self.job.upload, ranker.depth).rows
+        rank, target = min(
+            (int(places([top], row, ranker.twins(row))[0]), row) for row in question.targets or _first_of(top)
+        )
+        baseline = self._text_only_rank(question, ranker)
+        return self.recorder.ranking(scope, None, target, rank, top, text_only_rank=baseline)
+
+    def _text_only_rank(self, question: Question, ranker: QueryRanker) -> int | None:
+        """Ignoring the picture is infinitely robust, so a certificate is worth only what it proves beyond this."""
+        model = self.models.plain
+        if self.parts.spec.guard is not None:
+            model, ranker = self.models.proved, self.parts.proved_ranker(question, index=None)
+        if not (isinstance(ranker, VectorRanker) and question.targets and "".join(question.texts).strip()):
+            return None
+        if (guide := ranker.query.guide) is None or not (model.uses_text or ranker.query.w is not None):
+            return None
+        each = (Rivals(ranker.gallery, row, ranker.scope.rivals_of(row), guide) for row in question.targets)
+        return min(rivals.rank(torch.zeros_like(guide)) for rivals in each)
+
+    def _index_agrees(self, ranker: VectorRanker, g: Tensor) -> dict[int, bool]:
+        """The mean's certificates assume exact search, so an approximate index is compared with that."""
+        if (index := self.parts.catalogue.index) is None:
+            return {}
+        exact, found = ranker.top(g), replace(ranker, index=index).of_embeddings(g[None])[0]
+        return {k: set(exact[:k]) == set(found[:k]) for k in self.parts.spec.smoothing.k}
+
+    def _proved(self, questions: dict[str, Question], sigma: float, offset: str) -> None:
+        recorder, x = self.recorder, self.models.smoothed_input(self.job.upload)
+        for scope, question in questions.items():
+            if (row := self.job.stored_targets.get((scope, sigma, offset))) is not None:
+                questions = questions | {scope: replace(question, targets=(row,))}
+        ranker = self.pipeline.bind(next(iter(questions.values())), Smoothing(sigma)).ranker
+        frozen = isinstance(ranker, VectorRanker) and ranker.query.conditional
+        variant = Variant(sigma, offset, conditional=frozen or offset == "query")
+        smoothing = Smoothing(sigma, self._offset(ranker, x, variant))
+        bound = {scope: self.pipeline.bind(question, smoothing) for scope, question in questions.items()}
+        samples, served = self._certified(bound, x, variant)
+        for scope, each in bound.items():
+            ranking = samples.ranking(scope)
+            clean = recorder.ranking(
+                scope,
+                variant,
+                samples.targets[scope],
+                ranking.rank,
+                ranking.top,
+                agreement=self._agreement(samples, scope),
+                offset_norm=None if smoothing.offset is None else float(smoothing.offset.norm()),
+                served=served[scope],
+            )
+            self.attacker.proved(clean, each, samples, recorder.certificates)
+
+    def _certified(
+        self, bound: dict[str, ProvedBound], x: Tensor, variant: Variant
+    ) -> tuple[Samples, dict[str, tuple[ServedAnswers, ...]]]:
+        """The samples behind the certificates, and each scope's real requests."""
+        recorder, front = self.recorder, self.models.front(variant.sigma, self.parts.seed)
+        sampling = Sampling(self.shared if self.job.shares_reference else None, recorder.leads_with_votes)
+        rankers = {scope: each.ranker for scope, each in bound.items()}
+        saved_before = self.shared.seconds_saved
+        with seeded(front.stream(x, "bound")):  # so that attacks, which draw too, cannot change a certificate
+            samples = next(iter(bound.values())).observe(x, rankers, sampling)
+            recorder.certify(samples, variant)
+            noise, record = front.stream(x, "request"), self.pipeline.record
+            served = {scope: recorder.served_answers(each, noise, record) for scope, each in bound.items()}
+        # The report gives this as the cost of serving, where nothing is shared.
+        recorder.sampling_seconds += self.shared.seconds_saved - saved_before
+        return samples, served
+
+    def _offset(self, ranker: QueryRanker, x: Tensor, variant: Variant) -> Tensor | None:
+        if variant.offset == "none" or not isinstance(ranker, VectorRanker) or not ranker.reads_image:
+            return None
+        seed, texts = self.parts.seed, ranker.prepared_texts
+        search, front = offset_search(self.parts.spec), self.models.front(variant.sigma, seed)
+        with seeded(Stream.of(seed, texts, variant.sigma, variant.offset)):  # nothing of the reference
+            if variant.offset == "query":
+                e = search.for_query(ranker.query, front, x)
+            else:
+                e = search.for_text(ranker.query, front, texts, [each.to(x) for each in self.job.pool])
+        self.recorder.blobs[offset_name(self.job.position, variant.sigma, variant.offset)] = as_npy(e)
+        return e
+
+    def _agreement(self, samples: Samples, scope: str) -> tuple[Agreement, ...]:
+        if not (self.attacker.has_mean and isinstance(samples, EmbeddingSamples)) or samples.h.isnan().any():
+            return ()
+        ranker = samples.rankers[scope]
+        rivals, ks = ranker.rivals(samples.targets[scope]), self.parts.spec.smoothing.k
+        return tuple(
+            Agreement(**tally._asdict()) for tally in agreement(samples.h, rivals, ranker.scope.candidates, ks)
+        )
+
+
+def _first_of(top: list[int]) -> tuple[int]:
+    if not top or top[0] < 0:
+        raise QueryError("the retriever's top result is not in the gallery")
+    return (top[0],)
+
+
+class Auditor:
+    def __init__(self, models: Models, context: RunContext) -> None:
+        self.models, self.context = models, context
+        self.pipeline = served_pipeline(Parts(context.spec, models, context.catalogue, context.settings.seed))
+        self.methods = [method for method in self.pipeline.methods if method.name in context.methods]
+        self.surrogate_gallery = None
+        if context.surrogate_vectors is not None:
+            self.surrogate_gallery = Vectors(torch.as_tensor(context.surrogate_vectors, device=models.plain.device))
+        self.shared = SharedStage()
+
+    def audit(self, job: Job) -> Done | None:
+        """None if the job's deadline passed first."""
+        start = time.perf_counter()
+        record = query_record(job.query, job.position, job.attacked, self.context.ids)
+        recorder = Recorder(self.context, job, self.methods, self.models.covers_resize(job.upload))
+        attacker = Attacker(self.pipeline, self.methods, self.context, job, self.surrogate_gallery)
+        self.models.stop_at(job.deadline)
+        try:
+            with torch.no_grad(), seeded(Stream.of(self.context.settings.seed, job.query.id)):
+                self.models.batches.keep_deadline()
+                QueryAudit(self.pipeline, self.shared, recorder, attacker).run()
+        except OutOfTime:
+            return None
+        except (QueryError, FloatingPointError) as error:
+            return Done(failed(record, error))
+        finally:
+            self.models.stop_at(None)
+        if job.earlier is not None and "certificates" not in job.work:  # it was only attacked
+            result, blobs = job.earlier, attacker.found.blobs
+        else:
+            result, blobs = self._audited(record, job, recorder), attacker.found.blobs | recorder.blobs
+        return Done(self._with_progress(result, job, attacker.found.records, time.perf_counter() - start), blobs)
+
+    def _audited(self, record: QueryRecord, job: Job, recorder: Recorder) -> QueryResult:
+        learned = {
+            "notice": recorder.notice,
+            "explanation": recorder.explanation,
+            "trained_on": self.models.student is not None and self.models.student.saw(job.upload),
+            "samples": recorder.drawn,
+            "sampling_seconds": recorder.sampling_seconds,
+        }
+        return QueryResult(
+            query=record.model_copy(update=learned),
+            rankings=tuple(recorder.rankings),
+            certificates=tuple(recorder.certificates),
+            estimates=tuple(recorder.estimates),
+        )
+
+    def _with_progress(self, result: QueryResult, job: Job, attacks: list[AttackRecord], seconds: float) -> QueryResult:
+        """Adds this job's attacks and time to those of the earlier ones, and strikes its work off what is owed."""
+        owed = work_for(self.context, job.attacked)
+        if job.earlier is not None:
+            owed = job.earlier.query.pending
+            attacks = [*job.earlier.attacks, *attacks]
+            seconds += job.earlier.query.seconds
+        pending = tuple(work for work in owed if work not in job.work)
+        query = result.query.model_copy(update={"pending": pending, "seconds": seconds})
+        return result.model_copy(update={"query": query, "attacks": tuple(attacks)})
+
+
+def work_for(context: RunContext, attacked: bool) -> tuple[Work, ...]:
+    """All that one query is owed."""
+    if not context.settings.draws_noise:
+        return ("plain attacks",) if attacked else ()
+    return ("plain attacks", "certificates", "other attacks") if attacked else ("certificates",)

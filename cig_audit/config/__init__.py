@@ -1,1 +1,0 @@
-"""Settings, from flags and audit.toml."""

@@ -1,0 +1,183 @@
+"""A student's recipe with every default filled in, the trainer that it makes, and the folder that `harden` writes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from io import BytesIO
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from certify.front import NoisyFront
+from certify.noise import Stream, seeded
+from cig_audit.settings.commands import DEFAULT_MINUTES, MLP_AGAINST_STEPS, MLP_STEPS, StudentSettings
+from cig_audit.store import write_whole
+from cig_core.batches import Batches
+from cig_core.errors import InputError
+from cig_core.models.kernels import cpu_has_bf16
+from cig_core.students import CARD, DTYPES, MLP, WEIGHTS, Card, Precision, read_card, same_answers
+from cig_core.students.examples import Example
+from cig_core.students.mlp import Mlp
+from cig_core.students.mlp_training import MLP_SIZE, MlpTrainer
+from cig_core.students.voting import ARCHITECTURES, StudentNetwork
+from cig_core.students.voting_training import StudentTrainer
+
+_PIXELS_PER_SIGMA = 200  # one step has the length side·√3/255, which this makes 1.36 σ
+CHECKPOINT = "checkpoint.pt"
+
+
+class Trainer(Protocol):
+    """A step's randomness depends only on the seed and the step, so a resumed run goes on as an unbroken one would."""
+
+    steps: int
+
+    def step(self, share: float) -> float:
+        """One step, when `share` of the training is done. Returns the loss."""
+
+    def state(self) -> dict[str, Any]: ...
+
+    def restore(self, state: dict[str, Any]) -> None: ...
+
+    def finished(self) -> StudentNetwork | Mlp: ...
+
+
+@dataclass(frozen=True)
+class Recipe:
+    architecture: str
+    size: int
+    against_steps: float
+    sigma: float | None  # None for an mlp
+    precision: Precision | None  # None: float32, though the training may use bf16
+    seconds: float | None  # one of these two is given
+    steps: int | None
+    seed: int
+    augmentation: float | None
+
+    @classmethod
+    def of(cls, wanted: StudentSettings) -> "Recipe":
+        if wanted.student == MLP:
+            size, against_steps, sigma = (
+                wanted.student_size or MLP_SIZE,
+                wanted.against_steps or MLP_AGAINST_STEPS,
+                None,
+            )
+            steps = wanted.steps or (None if wanted.minutes else MLP_STEPS)
+        else:
+            size, steps = wanted.student_size or ARCHITECTURES[wanted.student].size, wanted.steps
+            sigma = wanted.sigma or (wanted.against_steps or 1) * size / _PIXELS_PER_SIGMA
+            against_steps = wanted.against_steps or float(f"{sigma * _PIXELS_PER_SIGMA / size:.2g}")
+        return cls(
+            architecture=wanted.student,
+            size=size,
+            against_steps=against_steps,
+            sigma=sigma,
+            precision=wanted.student_precision,
+            seconds=None if steps else 60 * (wanted.minutes or DEFAULT_MINUTES),
+            steps=steps,
+            seed=wanted.seed,
+            augmentation=wanted.augmentation,
+        )
+
+    @property
+    def bounded(self) -> bool:
+        return self.architecture == MLP
+
+    def trainer(self, examples: Sequence[Example], gallery: Tensor, with_text: bool, resumed: bool) -> Trainer:
+        with seeded(Stream.of(self.seed, "student")):
+            if self.bounded:
+                return MlpTrainer(examples, gallery, self.against_steps, self.seed, self.augmentation, with_text)
+            network = StudentNetwork(self.architecture, gallery.shape[1], pretrained=not resumed).to(gallery.device)
+        return StudentTrainer(
+            network,
+            examples,
+            gallery,
+            self._noise,
+            training_dtype=DTYPES[self.precision or fastest_precision(gallery.device)],
+            stored_dtype=DTYPES[self.precision or "float32"],
+            seed=self.seed,
+            augmentation=1.0 if self.augmentation is None else self.augmentation,
+            keeps_codes=with_text,
+        )
+
+    def _noise(self, images: Tensor, share: float, draw: int) -> Tensor:
+        assert self.sigma is not None
+        front = NoisyFront(share * self.sigma, self.seed, Batches(len(images)))
+        return front.one_copy_each(images, Stream.of(self.seed, "training", draw))
+
+
+def fastest_precision(device: torch.device) -> Precision:
+    native = cpu_has_bf16() if device.type == "cpu" else torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bf16" if native else "float32"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    recipe: str
+    pictures_read: int
+    pictures_digest: str
+    seconds: float | None  # that the whole training may take; None with --steps
+    share: float = 0  # of the training that is done
+    trainer: dict[str, Any] | None = None
+    teacher_answers: Sequence[float] = ()
+
+
+@dataclass(frozen=True)
+class StudentFolder:
+    path: Path
+    recipe: str  # what the folder holds must have been made by this one
+    teacher_answers: Sequence[float]  # and by a teacher that answers like this
+
+    def finished(self) -> Card | None:
+        card = read_card(self.path) if (self.path / CARD).exists() else None
+        if card and not self._made(card):
+            raise self.another_recipe()
+        return card
+
+    def checkpoint(self) -> Checkpoint | None:
+        file = self.path / CHECKPOINT
+        if not file.exists():
+            return None
+        try:
+            checkpoint = Checkpoint(**torch.load(file, "cpu", weights_only=True))
+        except Exception as error:  # unpickling raises many types for a damaged file
+            raise InputError(f"{file} is damaged, or not a student's; delete it, or choose another --out") from error
+        if not self._made(checkpoint):
+            raise self.another_recipe()
+        return checkpoint
+
+    def first_checkpoint(self, pictures_read: int, pictures_digest: str, seconds: float | None) -> Checkpoint:
+        return Checkpoint(self.recipe, pictures_read, pictures_digest, seconds, teacher_answers=self.teacher_answers)
+
+    def save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        content = BytesIO()
+        torch.save(vars(checkpoint), content)
+        write_whole(self.path / CHECKPOINT, content.getvalue())
+
+    def save_student(self, card: Card, weights: bytes) -> None:
+        """The card comes last, since it says that the student is finished."""
+        write_whole(self.path / WEIGHTS, weights)
+        write_whole(self.path / CARD, card.model_dump_json(indent=1) + "\n")
+        (self.path / CHECKPOINT).unlink(missing_ok=True)
+
+    def another_recipe(self) -> InputError:
+        return InputError(f"{self.path} holds a student of other pictures, settings or teacher; choose another --out")
+
+    def _made(self, stored: Card | Checkpoint) -> bool:
+        return stored.recipe == self.recipe and same_answers(stored.teacher_answers, self.teacher_answers)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Makes the folder, and keeps other processes from writing a student to it."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path / ".lock", blocking=False).acquire()
+    except Timeout as error:
+        raise InputError(f"another `cig-audit harden` is writing to {path}") from error
+    except OSError as error:
+        raise InputError(f"{path}: --out needs a folder that can be written to ({error.strerror})") from error
+    with lock:
+        yield

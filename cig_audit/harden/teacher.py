@@ -1,0 +1,205 @@
+"""What a student learns from and is judged on: the pictures, the teacher's features for them, and its gallery."""
+
+import re
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from certify.noise import Stream, seeded
+from cig_audit.checks.index import check_compressed, spot_check
+from cig_audit.pipeline.inputs import GallerySource
+from cig_audit.progress import Progress, say
+from cig_audit.settings.run import BatchSettings, RetrieverSettings
+from cig_core.batches import Batches
+from cig_core.data.gallery import scan
+from cig_core.data.pictures import Picture
+from cig_core.digests import digest, tensor_digest
+from cig_core.embeddings import Cache, embed, probe_images
+from cig_core.errors import InputError
+from cig_core.loading import load_model
+from cig_core.retriever import Embedder
+from cig_core.students import Thumbnails, thumbnail
+from cig_core.students.examples import Example, ExampleMaker
+from cig_core.students.teacher import teacher_of
+
+_MOST_BYTES = 4 * 2**30  # of small copies, in memory
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 200
+_FEWEST = 4
+_MOST_GALLERY_VECTORS = 4096
+_FEWEST_IN_A_HURRY = 16
+
+
+@dataclass(frozen=True)
+class Split:
+    training: list[Example]
+    held_out: list[Example]
+    gallery: list[Example]  # those of either kind that are gallery items
+    withheld: int  # how many are held out as references of the audit, or copies of those
+    gallery_only: bool  # there was no picture but the gallery's
+
+    def digest(self) -> str:
+        return digest([example.hash for example in self.training])
+
+
+class StudentPictures:
+    """`order` is random, and takes turns between the gallery and the others, so that any start of it is a fair one."""
+
+    def __init__(
+        self, source: GallerySource, folders: Sequence[Path], withheld: Collection[Picture], size: int, seed: int
+    ) -> None:
+        self.index, self.seed = source.index, seed
+        self.withheld = sorted(_thumbnails(withheld))
+        gallery = list(source.gallery.pictures or ())
+        self.in_gallery = set(gallery)
+        found = dict.fromkeys(chain.from_iterable(_pictures_in(each, source.gallery.background) for each in folders))
+        others = [picture for picture in found if picture not in self.in_gallery]
+        if not gallery and not (others and source.index):
+            raise InputError("a student needs pictures: give --gallery, or --index with --images")
+        rng = np.random.default_rng(seed)
+        shuffled = ([group[row] for row in rng.permutation(len(group))] for group in (gallery, others))
+        in_turns = [picture for picture in chain.from_iterable(zip_longest(*shuffled)) if picture]
+        self.available = len(in_turns)
+        self.order = in_turns[: _MOST_BYTES // (3 * (2 * size) ** 2)]
+
+    def digest(self) -> str:
+        """Of everything here that shapes a student: the files' content, what is withheld, and the index."""
+        files = [(_content(picture), picture in self.in_gallery) for picture in self.order]
+        index = tensor_digest(torch.from_numpy(self.index.vectors)) if self.index else None
+        return digest(files, [each.hex() for each in self.withheld], index)
+
+    def split(self, examples: Sequence[Example]) -> Split:
+        """Holds out what is withheld, and a share of the pictures outside the gallery if there are any."""
+        gallery = _distinct([each for each in examples if each.picture in self.in_gallery])
+        distinct, references = _distinct([*gallery, *examples]), Thumbnails(self.withheld)
+        withheld = {each.hash for each in distinct if references.has_copy_of(each.thumbnail)}
+        if len(distinct) - len(withheld) < _FEWEST:
+            raise InputError(
+                f"a student needs {_FEWEST} different pictures at the very least, beside the queries' references; give "
+                "more with --images"
+            )
+        others = [each for each in distinct[len(gallery) :] if each.hash not in withheld]
+        candidates = others or [each for each in gallery if each.hash not in withheld]
+        at_random = candidates[-min(_MOST_HELD_OUT, max(1, round(_HELD_OUT_SHARE * len(candidates)))) :]
+        unseen = withheld | {each.hash for each in at_random}
+        held_out = [*at_random, *(each for each in distinct if each.hash in withheld)][:_MOST_HELD_OUT]
+        training = [each for each in distinct if each.hash not in unseen]
+        if torch.stack([each.feature for each in training]).std(dim=0).max() == 0:
+            raise InputError("the retriever gives every picture the same embedding, so there is nothing to learn")
+        shuffled = [training[row] for row in np.random.default_rng(self.seed).permutation(len(training))]
+        return Split(shuffled, held_out, gallery, len(withheld), not others)
+
+
+def _pictures_in(folder: Path, background: str) -> Sequence[Picture]:
+    found = scan(folder, background, strict=False)
+    for notice in found.notices:
+        say(notice)
+    return found.pictures or ()
+
+
+def _thumbnails(pictures: Collection[Picture]) -> Iterator[bytes]:
+    for picture in pictures:
+        with suppress(InputError):  # the audit names a reference that cannot be read
+            yield thumbnail(picture.load())
+
+
+def _content(picture: Picture) -> str | None:
+    try:
+        return picture.digest()
+    except InputError:  # it is named when it is left out
+        return None
+
+
+def _distinct(examples: Sequence[Example]) -> list[Example]:
+    first: dict[str, Example] = {}
+    for example in examples:
+        first.setdefault(example.hash, example)
+    return list(first.values())
+
+
+@dataclass(frozen=True)
+class GallerySample:
+    """The gallery, or a random part of a large one."""
+
+    vectors: Tensor  # (G, d), of unit length
+    rows: dict[Picture, int]  # where the items' pictures are known
+
+
+class Teaching:
+    """Raises QueryError where the user's model fails."""
+
+    def __init__(self, spec: RetrieverSettings, machine: BatchSettings, bounded: bool) -> None:
+        with seeded(Stream.of("load")):  # as an audit loads it, so that random weights are the same ones
+            model = load_model(spec)
+        self.teacher, self.bounded = teacher_of(model), bounded
+        assert isinstance(model, Embedder)
+        self.model, self.name = model, re.split(r"[/\\]", spec.retriever or spec.model)[-1]
+        self.batches = Batches(machine.batch_size or Batches.size_for(model.image_size, model.device))
+        with torch.no_grad():
+            probe = self.teacher.features(probe_images(model)).clone()
+            self.has_one_tower = not model.may_change or torch.equal(probe, model.embed_gallery(probe_images(model)))
+        # No digest sees all of a plug-in, whose answers may depend on a helper file or a service.
+        self.answers: list[float] = probe.flatten().tolist() if model.may_change else []
+        self.gallery_cache = self.cache = Cache(model, spec.precision) if machine.cache else None
+        if self.gallery_cache and not self.has_one_tower:
+            self.cache = self.gallery_cache.apart("a teacher's features", tensor_digest(probe))
+
+    def digest(self) -> str:
+        return digest(self.teacher.fingerprint, self.teacher.framing, type(self.model).__name__)
+
+    def check_index(self, source: GallerySource) -> None:
+        """As `run` and `search` check it."""
+        index, pictures = source.index, source.gallery.pictures
+        if index is None or pictures is None:
+            return
+
+        def embed_some(some: Sequence[Picture]) -> Tensor:
+            return self._as_gallery_items(some).cpu()
+
+        spot_check(index, source.gallery, embed_some)
+        if index.lossy:
+            check_compressed(index, source.gallery, embed_some(pictures), embed_some)
+
+    def examples(self, pictures: Sequence[Picture], size: int, deadline: float) -> tuple[int, list[Example]]:
+        """How many of `pictures` were read before the deadline, and their examples."""
+        maker = ExampleMaker(
+            self.teacher, size, not self.bounded, self.batches, self.cache, skip=lambda why: say(f"Left out {why}")
+        )
+        read, examples = 0, []
+        with Progress("Teacher", len(pictures), "pictures") as progress:
+            for count, batch in maker.batches_of(pictures):
+                read += count
+                examples += batch
+                progress.advance(count)
+                if time.monotonic() > deadline and read >= _FEWEST_IN_A_HURRY:
+                    break
+        return read, examples
+
+    def gallery(self, source: GallerySource, items: Sequence[Example], dimension: int, seed: int) -> GallerySample:
+        """`items` are the examples that are in the gallery, in random order."""
+        if source.index is not None:
+            rows = np.random.default_rng(seed).permutation(len(source.index.vectors))[:_MOST_GALLERY_VECTORS]
+            vectors = torch.from_numpy(source.index.vectors[rows]).float()
+            pictures = [source.gallery.pictures[row] for row in rows] if source.gallery.pictures else []
+        elif not items:
+            raise InputError("no picture of the gallery could be read")
+        else:
+            items = items[:_MOST_GALLERY_VECTORS]
+            pictures, features = [each.picture for each in items], torch.stack([each.feature for each in items])
+            vectors = features if self.has_one_tower else self._as_gallery_items(pictures)
+        if vectors.shape[1] != dimension:
+            what = "index" if source.index else "gallery"
+            raise InputError(f"the {what} has dimension {vectors.shape[1]}, but the model gives {dimension}")
+        rows_by_picture = {picture: row for row, picture in enumerate(pictures)}
+        return GallerySample(F.normalize(vectors, dim=1).to(self.model.device), rows_by_picture)
+
+    def _as_gallery_items(self, pictures: Sequence[Picture]) -> Tensor:
+        files = [picture.digest() for picture in pictures]
+        return embed(self.model, pictures, files, self.batches, self.gallery_cache).vectors

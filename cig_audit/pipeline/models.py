@@ -1,0 +1,111 @@
+"""The models that a spec names, loaded, with all that stands in front of each."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+
+from PIL import Image
+from torch import Tensor
+
+from certify.front import NoisyFront
+from certify.noise import Stream, seeded
+from cig_audit.settings.spec import PipelineSpec
+from cig_core.batches import Batches
+from cig_core.connectors.plugins import EmbeddingPlugin
+from cig_core.data.preprocessing import LinearResize, Preprocessing, valid
+from cig_core.digests import digest
+from cig_core.loading import load_model
+from cig_core.models.composers.simple import ImageOnly
+from cig_core.models.denoisers import Denoiser, load_denoiser
+from cig_core.retriever import Embedder, Model
+from cig_core.students import Student, load_student
+from cig_core.students.teacher import hardened
+
+
+@dataclass(frozen=True)
+class Models:
+    plain: Model  # as the user has it
+    proved: Model  # whose gallery vectors and text the proved side uses: the guard's own model, or else the same
+    smoothed: Model  # what reads the proved side's input: that model, with the student for its image tower
+    batches: Batches
+    smoothed_batches: Batches
+    copy_pixels: str
+    linear_resize: LinearResize | None = None
+    denoiser: Denoiser | None = None
+    student: Student | None = None
+    surrogate: Embedder | None = None  # --transfer-from. It is the attacker's, and no part of the retriever
+    one_at_a_time: Callable[[Model], AbstractContextManager[object]] = nullcontext  # where threads share them
+
+    @classmethod
+    def load(cls, spec: PipelineSpec, batch_size: int | None = None) -> "Models":
+        settings = spec.retriever
+        with seeded(Stream.of("load")):  # a factory that makes random weights makes the same ones every time
+            plain = proved = load_model(settings)
+            denoiser = load_denoiser(settings.denoiser, plain.device) if settings.denoiser else None
+        with seeded(Stream.of("load")):  # and the same as when `harden` loaded it
+            proved = load_model(spec.guard) if spec.guard else plain
+            student = load_student(settings.hardened, proved.device) if settings.hardened else None
+            smoothed = hardened(proved, student) if student else proved
+
+        def batches(model: Model) -> Batches:
+            side_by_side = model.thread_safe and denoiser is None and model.device.type == "cpu"
+            return Batches(batch_size or Batches.size_for(model.image_size, model.device), side_by_side)
+
+        resize = None
+        if student or settings.resize == "linear":
+            # Where the framing is the user's own code, it takes the central square.
+            resize = LinearResize(proved.preprocessing or Preprocessing(proved.image_size), smoothed.image_size)
+        pixels = spec.copy_pixels or smoothed.pixels
+        return cls(plain, proved, smoothed, batches(plain), batches(smoothed), pixels, resize, denoiser, student)
+
+    def proved_side(self) -> "Models":
+        """As if the guard's own model were the deployed one."""
+        if self.proved is self.plain:
+            return self
+        size = min(self.smoothed_batches.size, Batches.size_for(self.proved.image_size, self.proved.device))
+        return replace(self, plain=self.proved, batches=Batches(size))
+
+    @property
+    def may_change(self) -> bool:
+        """Whether what is proved runs the user's code or calls a service."""
+        return self.proved.may_change or self.denoiser is not None
+
+    @property
+    def adds_text(self) -> bool:
+        """Whether the proved side's query is the student's answer plus a vector of the text alone."""
+        return self.student is not None and isinstance(self.proved, ImageOnly | EmbeddingPlugin)
+
+    def turn_of(self, model: Model) -> AbstractContextManager[object]:
+        """Around a call of the model."""
+        with_denoiser = model is self.smoothed and self.denoiser is not None
+        return nullcontext() if model.thread_safe and not with_denoiser else self.one_at_a_time(model)
+
+    def front(self, sigma: float, seed: int = 0) -> NoisyFront:
+        """The one place where the noisy front is put together."""
+        batches, resize = self.smoothed_batches, self.smoothed_input
+        return NoisyFront(sigma, seed, batches, None, resize, self.denoiser, self.copy_pixels)
+
+    def plain_input(self, upload: Image.Image) -> Tensor:
+        with self.turn_of(self.plain):
+            return self.plain.preprocess(upload).to(self.plain.device)
+
+    def smoothed_input(self, upload: Image.Image) -> Tensor:
+        if self.linear_resize is not None:
+            return self.linear_resize(upload).to(self.smoothed.device)
+        with self.turn_of(self.proved):
+            return self.proved.preprocess(upload).to(self.smoothed.device)
+
+    def covers_resize(self, upload: Image.Image) -> bool:
+        """Whether one step in this upload moves each value of the proved side's input by at most 1/255."""
+        stock = self.proved.preprocessing
+        return self.linear_resize is not None or (stock is not None and stock.only_crops(*upload.size))
+
+    def as_plain_input(self, images: Tensor) -> Tensor:
+        return valid(images, self.plain.pixels)
+
+    def stop_at(self, deadline: float | None) -> None:
+        self.batches.deadline = self.smoothed_batches.deadline = deadline
+
+    def weights_digest(self) -> str:
+        of_proved = digest(self.smoothed.weights_digest(), self.denoiser.digest if self.denoiser else None)
+        return of_proved if self.proved is self.plain else digest(of_proved, self.plain.weights_digest())

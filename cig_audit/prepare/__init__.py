@@ -1,1 +1,0 @@
-"""From settings to checked inputs and a loaded, checked retriever."""

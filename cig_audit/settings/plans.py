@@ -1,0 +1,107 @@
+"""From a command's flags and file to the runs that it asks for."""
+
+import re
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from cig_audit.settings.commands import HardenSettings, harden_settings
+from cig_audit.settings.reading import combine, given, read_toml
+from cig_audit.settings.run import Settings
+from cig_audit.settings.spec import PipelineSpec, with_student
+from cig_core.demo import FILES
+from cig_core.errors import InputError
+
+_DEMO = {"model": "demo", "gallery": FILES / "gallery", "queries": FILES / "queries.csv", "subset": 40}
+_DEMO |= {"attack_queries": 16, "attack_steps": 10, "attack_draws": 4}  # lighter attacks than a real audit's
+_DEMO_CIG = {"subset": 12, "n": 1000, "k": 5, "attack_queries": 3}
+_DEMO_HARDENED = {"composer": "sum", "text_weight": 2, "k": 5, "threat": "upload", "attack_upload_steps": 4}
+_DEMO_HARDENED |= {"attack_queries": 40}
+DEMO_STUDENT = {"student": "mlp", "against_steps": 12, "steps": 500}
+_OF_NOISE_OR_CIG = {"sigma", "offset", "resize", "stop_at_radius", "fusion", "fusion_weight", "dry_run"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    runs: list[Settings]
+    folder: Path | None  # of the report
+    hardening: HardenSettings | None = None  # makes the student that the runs need
+    config: Path | None = None
+    flags: tuple[str, ...] | None = None  # the settings that the command line gave, rather than that file
+    service_file: Path | None = None  # where the [service] table is
+    notices: tuple[str, ...] = ()  # for its reports, of how it came by its inputs
+    started: float = field(default_factory=time.time)
+
+
+def run_plan(config: Path | None, flags: Mapping[str, Any]) -> Plan:
+    """One run or, for a file with [[runs]], one for each in a folder of its name."""
+    started, service = time.time(), flags.get("service")
+    service_file = Path(service).expanduser() if isinstance(service, str | Path) else None if service else config
+    plan = _runs_of(config, flags)
+    return replace(plan, config=config, flags=tuple(given(flags)), service_file=service_file, started=started)
+
+
+def search_settings(config: Path | None, flags: Mapping[str, Any], only: Collection[str]) -> Settings:
+    """For the plain retriever alone. --model demo by itself means the demo's gallery and queries too."""
+    chosen = given(flags)
+    if config is None and chosen.get("model") == "demo" and not chosen.keys() & {"gallery", "index", "dataset"}:
+        chosen = {key: _DEMO[key] for key in ("gallery", "queries") if key in only} | chosen
+    return combine(Settings, config, chosen, only=only)
+
+
+def _runs_of(config: Path | None, flags: Mapping[str, Any]) -> Plan:
+    if config is None or "runs" not in read_toml(config):
+        settings = _run_settings(config, flags)
+        return Plan([settings], settings.machine.out)
+    variants = read_toml(config)["runs"]
+    if not isinstance(variants, list) or not variants or not all(isinstance(each, dict) for each in variants):
+        raise InputError(f"{config.name}: runs should be a list of [[runs]] tables")
+    names = [str(each.pop("name", "")) for each in variants]
+    if len(set(names)) < len(names) or not all(re.fullmatch(r"\w[\w.-]*", name) for name in names):
+        raise InputError(f"{config.name}: each [[runs]] needs a name of its own, made of letters, digits, - and _")
+    if any("out" in each or "dry_run" in each or "dry-run" in each for each in variants):
+        raise InputError(f"{config.name}: out and dry-run belong above the [[runs]]")
+    runs = [_run_settings(config, flags, each) for each in variants]
+    folder = runs[0].machine.out
+    return Plan([run.changed(out=folder and folder / name) for run, name in zip(runs, names, strict=True)], folder)
+
+
+def demo_plan(flags: Mapping[str, Any]) -> Plan:
+    chosen = given(flags)
+    composer = chosen.get("composer", "cig" if chosen.keys() & _OF_NOISE_OR_CIG else None)
+    if composer is not None:
+        defaults = _DEMO | (_DEMO_CIG if composer == "cig" else {}) | {"out": Path("runs", f"demo-{composer}")}
+        settings = _run_settings(None, defaults | chosen | {"composer": composer})
+        return Plan([settings], settings.machine.out)
+    settings = _run_settings(None, _DEMO | _DEMO_HARDENED | {"out": Path("runs", "demo")} | chosen)
+    out = settings.machine.out
+    assert out is not None
+    teacher = {"model": "demo", "gallery": _DEMO["gallery"], "device": settings.retriever.device}
+    hardening = harden_settings(None, teacher | DEMO_STUDENT | {"out": out / "student"})
+    keep = min(1, min(settings.certificates.k) - 1)  # the first result, if that leaves a place to guard
+    return Plan([settings.changed(hardened=out / "student", keep=keep)], out, hardening=hardening)
+
+
+def _run_settings(config: Path | None, flags: Mapping[str, Any], variant: Mapping[str, Any] | None = None) -> Settings:
+    settings = combine(Settings, config, flags, variant)
+    settings.data.require_queries()
+    if not settings.machine.out and not settings.machine.dry_run:
+        raise InputError("give --out, a folder for the run")
+    if not settings.retriever.checks_a_server:
+        _require_a_pipeline(settings, flags)
+    return settings
+
+
+def _require_a_pipeline(settings: Settings, flags: Mapping[str, Any]) -> None:
+    """A student wins over the file, but a flag that contradicts it is a mistake."""
+    spec = PipelineSpec.of(with_student(settings))
+    if spec.retriever.hardened is None:
+        return
+    (sigma,) = spec.smoothing.sigma
+    if flags.get("sigma") and settings.certificates.sigma != (sigma,):
+        trained = f"was trained for σ = {sigma:g}" if sigma else "takes no noise"
+        raise InputError(f"the student {trained}; leave out --sigma, or harden for another")
+    if flags.get("resize") == "stock":
+        raise InputError("a student reads linearly resized pictures; leave out --resize")

@@ -1,0 +1,449 @@
+"""The settings of a run, in the groups that its stages take. Each is both a flag and a key of audit.toml."""
+
+import re
+from math import log
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, NonNegativeFloat, PlainSerializer, model_validator
+
+from cig_audit.settings import Grouped, options_of
+from cig_core.credentials import published
+from cig_core.data.decoding import WHITE, checked_background
+from cig_core.errors import InputError
+from cig_core.indexes import holds_password, is_database
+from cig_core.options import Options, location, option, role
+from cig_core.spec import ModelSpec
+
+Positive = Annotated[float, Field(gt=0)]
+Offset = Literal["none", "text", "query"]
+
+_LARGEST_USUAL_SIGMA = 2.0
+_WEAKEST = 3
+_DURATION_PART = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(h|hours?|m|mins?|minutes?|s|secs?|seconds?)(?![a-z])\s*", re.I)
+_DURATION = re.compile(f"(?:{_DURATION_PART.pattern})+", re.I)
+_SECONDS_IN = {"h": 3600, "m": 60, "s": 1}
+
+
+def _in_order(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(sorted(set(values)))
+
+
+def _plain_if_one(paths: tuple[Any, ...]) -> list[str] | str | None:
+    """Readers of results.json know these keys as one path or null."""
+    if len(paths) > 1:
+        return [str(path) for path in paths]
+    return str(paths[0]) if paths else None
+
+
+_SORTED = AfterValidator(_in_order)
+_PLAIN_IF_ONE = PlainSerializer(_plain_if_one, when_used="json")
+
+
+class RetrieverSettings(ModelSpec):
+    """The model, and what stands in front of it on the smoothed side."""
+
+    deployed: Literal["plain", "smoothed", "served"] = option(
+        "plain", "The served retriever", "Which retriever your users reach. served is the one that `serve` runs."
+    )
+    denoiser: str | None = location(
+        None, "The served retriever", "Runs on noisy images: file.py:factory, or diffusers:FOLDER_OR_ID."
+    )
+    hardened: Path | None = location(
+        None, "The served retriever", "A student from `cig-audit harden`. It brings its own σ, and --resize linear."
+    )
+    resize: Literal["stock", "linear"] = option(
+        "stock",
+        "The served retriever",
+        "How the smoothed side resizes. Only linear gives radii in the upload's own pixels.",
+    )
+    keep: int = option(0, "The served retriever", "Keep this many of your retriever's first results as they are.", ge=0)
+    guard: Path | None = location(
+        None, "The served retriever", "A TOML file with a model and a student that guard your retriever's results."
+    )
+
+    @model_validator(mode="after")
+    def _consistent_retriever(self) -> Self:
+        with_cig = self.composer in ("cig", "cig-frozen")
+        if self.retriever and self.composer and not with_cig:
+            raise ValueError("--retriever does its own composing; leave out --composer, or use cig to add to it")
+        if self.retriever and not with_cig and self.precision != "float32":
+            raise ValueError("--precision cannot reach inside --retriever; set the precision in your factory")
+        if self.pseudo_targets and self.composer != "cig-frozen":
+            raise ValueError("--pseudo-targets are fixed pictures, so they need --composer cig-frozen")
+        if self.inversion_weights and not with_cig and self.composer != "inversion":
+            raise ValueError("--inversion-weights needs --composer inversion, cig or cig-frozen")
+        if (self.generator or self.generator_path or self.unet) and not with_cig:
+            raise ValueError("a generator needs --composer cig or cig-frozen")
+        if self.hardened and self.denoiser:
+            raise ValueError("a student reads noisy pictures as they are; leave out --denoiser")
+        return self
+
+    @model_validator(mode="after")
+    def _service_stands_alone(self) -> Self:
+        if self.service is None or self.checks_a_server:
+            return self
+        for key in ("retriever", "model", "pretrained", "composer", "image_size", "precision", "hardened"):
+            if getattr(self, key) != type(self).model_fields[key].default and not (key == "hardened" and self.guard):
+                raise ValueError(
+                    f"a [service] is the whole retriever, so leave out {key.replace('_', '-')}. To check a running "
+                    "`cig-audit serve` against this run, add --deployed served"
+                )
+        return self
+
+    @property
+    def checks_a_server(self) -> bool:
+        """Such a command audits nothing: the service votes already, and must get no second layer of noise."""
+        return self.service is not None and self.deployed == "served"
+
+
+class GallerySettings(Options):
+    gallery: Path | None = location(None, "Data", "A folder of images.")
+    background: Annotated[str, AfterValidator(checked_background)] = option(
+        WHITE, "Data", "What transparent pictures are put on: a colour, or none to drop the alpha channel."
+    )
+    keep_reference: bool = option(False, "Data", "Let a reference that is in the gallery take part in its own ranking.")
+
+    index: Annotated[tuple[Path | str, ...], _PLAIN_IF_ONE] = location(
+        (),
+        "Your index",
+        "Your gallery vectors: .npy, .safetensors or FAISS files, clip-retrieval's folder, or postgresql://user@host/db.",
+    )
+    ids: Annotated[tuple[Path, ...], _PLAIN_IF_ONE] = location(
+        (), "Your index", "The id of each row of the index: one a line, or JSON, .npy or parquet."
+    )
+    index_parameter: Annotated[tuple[str, ...], _SORTED] = option(
+        (), "Your index", "A search setting as your service has it, such as nprobe=16 or hnsw.ef_search=100."
+    )
+    index_table: str | None = option(
+        None, "Your index", "The database's table. Default: the only one with vectors.", may_change=True
+    )
+    index_id_column: str | None = option(
+        None, "Your index", "Its column of ids. Default: id, or else the primary key.", may_change=True
+    )
+    index_vector_column: str | None = option(
+        None, "Your index", "Its column of vectors. Default: the only one.", may_change=True
+    )
+    index_distance: Literal["cosine", "inner-product", "l2"] | None = option(
+        None, "Your index", "What the database ranks by. Default: what its index is built for, or else cosine."
+    )
+
+    @model_validator(mode="after")
+    def _consistent_index(self) -> Self:
+        if self.database and holds_password(self.database):
+            raise ValueError("--index is stored with the run, so give its password in PGPASSWORD or ~/.pgpass")
+        if self.database and (len(self.index) > 1 or self.ids):
+            raise ValueError("a database holds the whole gallery and its ids; give one --index, and no --ids")
+        of_table = (self.index_table, self.index_id_column, self.index_vector_column, self.index_distance)
+        if any(of_table) and not self.database:
+            raise ValueError("--index-table, its columns and --index-distance need --index postgresql://…")
+        if self.index_parameter and not self.index:
+            raise ValueError("--index-parameter needs --index")
+        if len(self.search_parameters) < len(self.index_parameter) or not all(self.search_parameters.values()):
+            raise ValueError("each --index-parameter is NAME=VALUE, with a name of its own")
+        return self
+
+    @property
+    def database(self) -> str | None:
+        return next((str(each) for each in self.index if is_database(each)), None)
+
+    @property
+    def search_parameters(self) -> dict[str, str]:
+        pairs = (each.partition("=") for each in self.index_parameter)
+        return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+class DataSettings(GallerySettings):
+    """The gallery, and the queries that the retriever is judged on."""
+
+    queries: Path | None = location(None, "Data", "A folder of photos, or a file: CSV, TSV, JSON, JSON Lines or xlsx.")
+    encoding: str | None = option(
+        None, "Data", "The queries file's text encoding, if it is not UTF-8.", may_change=True
+    )
+    dataset: Literal["cirr", "circo", "fashioniq", "genecis"] | None = option(
+        None, "Benchmarks", "A benchmark, in place of --gallery and --queries."
+    )
+    data_root: Path | None = location(None, "Benchmarks", "The benchmark's folder.")
+    split: str = option("val", "Benchmarks", "The benchmark's split.")
+    category: tuple[str, ...] = option((), "Benchmarks", "Only these FashionIQ categories or GeneCIS tasks.")
+    subset: int | None = option(None, "Data", "Only this many queries, drawn by the seed.", gt=0)
+    skip_missing: bool = option(
+        False, "Benchmarks", "Leave out a benchmark's missing images, and the queries that need them."
+    )
+    seed: int = option(0, "Machine", "Seeds the noise and the order of the queries.", ge=0)
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.dataset:
+            if not self.data_root:
+                raise ValueError("--dataset needs --data-root")
+            if self.gallery or self.queries or self.index or self.ids or self.keep_reference:
+                raise ValueError(
+                    "--dataset brings its own gallery, queries and rule for the reference; leave those out"
+                )
+        elif self.data_root or self.category or self.skip_missing:
+            raise ValueError("--data-root, --category and --skip-missing need --dataset")
+        return self
+
+    def require_queries(self) -> None:
+        if not self.dataset and not (self.queries and (self.gallery or self.index or self.ids)):
+            raise InputError("give --gallery and --queries, or --dataset and --data-root")
+
+
+class SmoothingSettings(Options):
+    """Those of the certificates' settings that decide what the proved retriever answers."""
+
+    sigma: Annotated[tuple[NonNegativeFloat, ...], _SORTED] = option(  # an mlp student brings 0
+        (0.25,), "Certificates", "The noise's size on the [0, 1] scale.", min_length=1
+    )
+    k: Annotated[tuple[Annotated[int, Field(ge=1)], ...], _SORTED] = option(
+        (1, 5), "Certificates", "The K of top K.", min_length=1
+    )
+    offset: Annotated[tuple[Offset, ...], _SORTED] = option(
+        ("none",), "Offsets", "Noise optimisation. query is conditional.", min_length=1
+    )
+    offset_rate: float = option(0.1, "Offsets", "The offset's step size, η.", gt=0)
+    offset_steps: int = option(200, "Offsets", "The offset's steps.", ge=1)
+    offset_cap: float | None = option(None, "Offsets", "The offset's largest ℓ2 norm.", gt=0)
+
+    serve_samples: int = option(
+        32, "The served retriever", "m: the most noisy copies that vote on a request. With a student: 512.", ge=1
+    )
+    serve_votes: int | None = option(
+        None,
+        "The served retriever",
+        "j: the items that each copy votes for, at most K. Default: K/2, rounded up.",
+        ge=1,
+    )
+    beta: float = option(
+        0.001, "The served retriever", "The chance that a request loses a certified target.", gt=0, lt=1
+    )
+    planted: int = option(0, "The served retriever", "Also allow for this many gallery items of the attacker's.", ge=0)
+
+
+class CertificateSettings(SmoothingSettings):
+    certify: bool = option(True, "Certificates", "--no-certify runs the attacks alone, and proves nothing.")
+    n: int = option(10_000, "Certificates", "Noisy samples for each query, σ and offset.", ge=1)
+    alpha: float = option(0.001, "Certificates", "The chance that one certificate is wrong.", gt=0, lt=1)
+    stop_at_radius: float | None = option(
+        None, "Certificates", "Decide only this radius, and stop sampling early.", gt=0
+    )
+    stop_method: str | None = option(
+        None, "Certificates", "The method that decides it. Default: quantile, or the served retriever's own."
+    )
+    allow_large_sigma: bool = option(
+        False, "Certificates", f"Accept a σ above {_LARGEST_USUAL_SIGMA:g}.", may_change=True
+    )
+    serve_requests: int | None = option(
+        None,
+        "The served retriever",
+        "Real requests that measure each query's clean recall. Default: 1 to 8, by n.",
+        ge=1,
+    )
+
+    @model_validator(mode="after")
+    def _worth_running(self) -> Self:
+        if (sigma := max(self.sigma)) > _LARGEST_USUAL_SIGMA and not self.allow_large_sigma:
+            raise ValueError(
+                f"σ = {sigma:g} looks like the 0–255 scale, but pixels here lie in [0, 1]: did you mean "
+                f"{sigma / 255:.3g}? If not, add --allow-large-sigma"
+            )
+        if self.certify and self.alpha ** (1 / self.n) <= 0.5:
+            raise ValueError(
+                f"n = {self.n} is too small to certify anything at α = {self.alpha:g}. It takes "
+                f"{int(log(self.alpha, 0.5)) + 1} at the very least; use 100 or more"
+            )
+        if self.stop_method and not self.stop_at_radius:
+            raise ValueError("--stop-method needs --stop-at-radius")
+        if self.planted and "text" in self.offset:
+            raise ValueError("a planted item could change a text offset, so --planted cannot go with --offset text")
+        return self
+
+
+class AttackSettings(Options):
+    attack: Literal["none", "pgd", "minimal"] = option("pgd", "Attacks", "Fixed budgets, or a search for the smallest.")
+    threat: Annotated[tuple[str, ...], _SORTED] = option(
+        ("pixels",), "Attacks", "What the attacker controls: pixels, upload, everyday, text or gallery.", min_length=1
+    )
+    attack_retriever: Annotated[tuple[Literal["plain", "smoothed", "served"], ...], _SORTED] = option(
+        (), "Attacks", "Attack only these. Default: all that are certified or deployed."
+    )
+    attack_radius: Annotated[tuple[Positive, ...], _SORTED] = option(
+        (), "Attacks", "ℓ2 budgets. Default: σ/4 to 8σ, doubling; with no noise, ½ to 16 steps."
+    )
+    attack_linf: Annotated[tuple[Positive, ...], _SORTED] = option(
+        (1.0, 2.0, 4.0, 8.0), "Attacks", "ℓ∞ budgets, in steps of 1/255."
+    )
+    attack_upload_steps: int = option(
+        16, "Attacks", "upload, gallery: the most 8-bit steps by which a value of the file may move.", ge=1, le=255
+    )
+    attack_edits: int = option(2, "Attacks", "text: the most edits.", ge=1)
+    attack_planted: int | None = option(
+        None, "Attacks", "gallery: the most pictures planted for one query. Default: --planted, or else K.", ge=1
+    )
+    attack_steps: int = option(20, "Attacks", "Gradient steps for each budget.", ge=1)
+    attack_draws: int = option(8, "Attacks", "Noise draws behind each gradient of the smoothed retriever.", ge=1)
+    attack_samples: int | None = option(
+        None, "Attacks", "The most fresh samples that confirm one win. Default: n, and at most 256 for pgd.", ge=32
+    )
+    attack_queries: int | None = option(None, "Attacks", "Attack a sample of this many, drawn by the seed.", ge=1)
+    attack_weakest: int | None = option(
+        None,
+        "Attacks",
+        "Also attack this many of the least certified queries. Default: 3.",
+        ge=0,
+    )
+    promote: str | None = option(None, "Attacks", "Also try to push this gallery item into the top K.")
+    ranks_only: bool = option(False, "Attacks", "Also attack as an outsider who sees only the ranked ids.")
+    transfer_from: str | None = location(
+        None, "Attacks", "Also attack with the gradients of this local model, as --model names one, or file.py:factory."
+    )
+    attack_requests: int = option(1000, "Attacks", "The most requests that one black-box attack may send.", ge=1)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.attack == "none":
+            asked = {"--promote": self.promote, "--ranks-only": self.ranks_only, "--transfer-from": self.transfer_from}
+            for flag, value in asked.items():
+                if value:
+                    raise ValueError(f"{flag} is an attack; leave out --attack none")
+        return self
+
+
+class BatchSettings(Options):
+    batch_size: int | None = option(
+        None, "Machine", "Images at a time. Default: by image size and device.", may_change=True, gt=0
+    )
+    cache: bool = option(True, "Machine", "Keep gallery embeddings between runs.", may_change=True)
+
+
+class MachineSettings(BatchSettings):
+    """Where the work is done, and where its results go."""
+
+    out: Path | None = option(None, "Machine", "The run's folder. The same command resumes it.", may_change=True)
+    export: bool = option(
+        False, "Machine", "Also write every figure and table to the run's exports folder.", may_change=True
+    )
+    label: str | None = option(
+        None, "Machine", "Names the run in a report's trend. Default: the git commit.", may_change=True, max_length=200
+    )
+    ray: str | None = option(
+        None, "Machine", "Spread queries over Ray: local, or a cluster's address.", may_change=True
+    )
+    ray_workers: int | None = option(
+        None, "Machine", "Ray actors. Default: one for each GPU, or else each CPU.", may_change=True, gt=0
+    )
+    ray_file: tuple[Path, ...] = option(
+        (), "Machine", "Further files or folders that a plug-in needs on the workers.", may_change=True
+    )
+    dry_run: bool = option(
+        False, "Machine", "Only check the inputs, and estimate the duration and the recall.", may_change=True
+    )
+    time_limit: str | None = option(
+        None, "Machine", "Such as 90s, 10m or 1h30m. What is not done by then is left out.", may_change=True
+    )
+
+    @model_validator(mode="after")
+    def _readable_limit(self) -> Self:
+        if self.time_limit is not None and not (_DURATION.fullmatch(self.time_limit) and self.seconds_allowed):
+            raise ValueError(f'--time-limit "{self.time_limit}" should be a duration such as 90s, 10m or 1h30m')
+        return self
+
+    @property
+    def seconds_allowed(self) -> float | None:
+        if self.time_limit is None:
+            return None
+        parts = _DURATION_PART.findall(self.time_limit)
+        return sum(float(number) * _SECONDS_IN[unit[0].lower()] for number, unit in parts)
+
+
+class Settings(Grouped):
+    retriever: RetrieverSettings
+    data: DataSettings
+    certificates: CertificateSettings
+    attacks: AttackSettings
+    machine: MachineSettings
+
+    @model_validator(mode="after")
+    def _does_something(self) -> Self:
+        if not self.certificates.certify and self.attacks.attack == "none":
+            raise ValueError("--no-certify with --attack none leaves nothing to do")
+        return self
+
+    @model_validator(mode="after")
+    def _possible_student(self) -> Self:
+        if min(self.certificates.sigma) == 0:
+            if not self.retriever.hardened:
+                raise ValueError("sigma should be greater than 0")
+            if self.certificates.offset != ("none",) or self.retriever.deployed == "smoothed":
+                raise ValueError("an mlp student adds no noise, so it takes no --offset and no --deployed smoothed")
+        return self
+
+    @model_validator(mode="after")
+    def _possible_guard(self) -> Self:
+        own, least_k = self.retriever, min(self.certificates.k)
+        if own.keep >= least_k:
+            raise ValueError(f"--keep {own.keep} leaves no place to guard at K = {least_k}; give a larger --k")
+        if self.guarded and (self.certificates.offset != ("none",) or own.deployed == "smoothed"):
+            raise ValueError("--keep and --guard take no --offset and no --deployed smoothed")
+        if self.guarded and own.composer == "cig-frozen":
+            raise ValueError("a guard runs your retriever as it is; use --composer cig")
+        return self
+
+    @property
+    def guarded(self) -> bool:
+        return bool(self.retriever.keep or self.retriever.guard)
+
+    @property
+    def serves(self) -> bool:
+        """Whether the run is about the retriever that `serve` runs."""
+        return self.retriever.deployed == "served" or self.retriever.hardened is not None or self.guarded
+
+    @property
+    def seed(self) -> int:
+        return self.data.seed
+
+    @property
+    def draws_noise(self) -> bool:
+        """A smoothed retriever that is not certified, deployed or named as a victim is left out of the run."""
+        in_use = self.retriever.deployed != "plain" or self.serves
+        return self.certificates.certify or in_use or bool(set(self.attacks.attack_retriever) - {"plain"})
+
+    @property
+    def weakest(self) -> int:
+        """How many queries are attacked for their small certificates, apart from the random sample."""
+        attacks = self.attacks
+        if attacks.attack == "none" or attacks.attack_queries is None or not self.certificates.certify:
+            return 0
+        return _WEAKEST if attacks.attack_weakest is None else attacks.attack_weakest
+
+    def stored(self) -> dict[str, Any]:
+        """As the run store and results.json hold them: flat, and with no absolute path and no credential."""
+        return published_settings(self.flat("json"))
+
+    def differences(self, earlier: "Settings") -> list[str]:
+        """What makes these the settings of another run."""
+        before, now = earlier.stored(), self.stored()
+        if self.retriever.hardened and earlier.retriever.hardened:  # the student's hash stands for what it brings
+            now |= {"sigma": before["sigma"], "resize": before["resize"]}
+        return [
+            f"{key} was {before[key]}, and is now {now[key]}"
+            for key, field in options_of(Settings).items()
+            if not role(field).may_change and before[key] != now[key]
+        ]
+
+
+def locations(*kinds: type[Options]) -> list[str]:
+    """The keys that say where an input lies."""
+    return [key for key, field in options_of(*kinds).items() if role(field).is_location]
+
+
+def published_settings(values: dict[str, Any]) -> dict[str, Any]:
+    may_hold_paths = {*locations(Settings), "out", "ray", "ray_file", "promote"}
+    return values | published({key: values[key] for key in values.keys() & may_hold_paths})
+
+
+SEARCH_KEYS = tuple(options_of(ModelSpec, GallerySettings, BatchSettings))  # what one plain search takes
+EVALUATION_KEYS = tuple(options_of(ModelSpec, DataSettings, BatchSettings))
+MOVABLE_KEYS = (*locations(Settings), "batch_size")  # what may be said again about a stored run
+SERVING_KEYS = (*MOVABLE_KEYS, "index_table", "index_id_column", "index_vector_column", "device", "cache")

@@ -1,1 +1,0 @@
-"""The run store, and the files beside it."""

@@ -1,0 +1,95 @@
+"""The files beside a run's store. All of them can be made again from it."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from cig_audit.settings.reading import read_toml
+from cig_audit.store import STORE, as_toml, read_run, write_whole
+from cig_core.credentials import redact
+from cig_core.digests import digest
+from cig_core.errors import InputError, RunError
+from reports.findings import findings_of
+from reports.records import EVIDENCE_FILE, LOCAL_SETTINGS, Run
+
+REPORT, RESULTS, EXPORTS = "report.html", "results.json", "exports"
+_FILE = "refused.json"
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    """Runs whose folders have the same name are told apart by number."""
+    runs = [read_run(folder) for folder in folders]
+    own = [run.name for run in runs]
+    names = [name if own.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(own, 1)]
+    return [replace(run, name=name) for run, name in zip(runs, names, strict=True)]
+
+
+def results_of(run: Run) -> dict[str, Any]:
+    """What results.json holds."""
+    return run.as_json() | {"findings": [finding.model_dump(mode="json") for finding in findings_of(run)]}
+
+
+def write_outputs(run: Run, folder: Path, report: bool = True) -> None:
+    write_whole(folder / RESULTS, json.dumps(results_of(run), ensure_ascii=False, allow_nan=False))
+    if run.local and not (folder / LOCAL_SETTINGS).exists():
+        write_whole(folder / LOCAL_SETTINGS, as_toml(run.local))
+    for attack in (attack for result in run.results for attack in result.attacks):
+        # The pattern keeps a store from elsewhere from naming a file outside its folder.
+        if attack.file and re.fullmatch(EVIDENCE_FILE, attack.file) and (data := run.blob(attack.file)):
+            write_whole(folder / attack.file, data)
+    if report:
+        write_report([run], folder / REPORT, folder / EXPORTS if run.options.export else None)
+
+
+def write_report(runs: Sequence[Run], page: Path, exports: Path | None = None) -> None:
+    from reports.export.paper import export_files
+    from reports.html.report import render
+
+    write_whole(page, render(runs))
+    for name, data in export_files(runs) if exports else ():
+        assert exports is not None
+        write_whole(exports / name, data)
+
+
+class Refusal(BaseModel):
+    config: str  # a digest of the file's settings
+    reason: str
+
+
+def config_digest(config: Path) -> str:
+    return digest({key: value for key, value in read_toml(config).items() if key != "gate"})
+
+
+@contextmanager
+def refusals_kept(config: Path | None, folders: Sequence[Path]) -> Iterator[None]:
+    """Word is left first and taken back on success, so that it also stands after a kill."""
+    earlier = [folder for folder in folders if (folder / STORE).is_file()]
+
+    def leave(reason: str) -> None:
+        if config is not None:
+            for folder in earlier:
+                write_whole(folder / _FILE, Refusal(config=config_digest(config), reason=reason).model_dump_json())
+
+    leave("it did not finish")
+    try:
+        yield
+    except (InputError, RunError) as error:
+        with suppress(RunError):
+            leave(redact(str(error)))
+        raise
+    for folder in folders:
+        (folder / _FILE).unlink(missing_ok=True)
+
+
+def read_refusal(folder: Path) -> Refusal | None:
+    path = folder / _FILE
+    try:
+        return Refusal.model_validate_json(path.read_bytes()) if path.exists() else None
+    except (OSError, ValidationError) as error:
+        raise InputError(f"{path} is damaged; run the audit's command again") from error

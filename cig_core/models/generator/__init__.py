@@ -1,1 +1,0 @@
-"""The latent diffusion pipelines that draw pseudo-targets."""

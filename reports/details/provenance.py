@@ -1,0 +1,107 @@
+"""How a run was made: only the settings that applied, and nothing about the author's disk."""
+
+import re
+from collections.abc import Iterator
+from pathlib import PureWindowsPath
+from typing import Any
+
+from reports.measures.views import is_sampled
+from reports.records import Run
+
+_PIXELS = {"float": "not clipped", "clip": "clipped to the 0–1 range", "8bit": "clipped and rounded to 8 bits"}
+_OF_THE_MACHINE = "out cache batch_size device ray ray_workers ray_file export dry_run allow_large_sigma"
+_OF_ONE_THREAT = {"pixels": "attack_linf", "upload": "attack_upload_steps", "text": "attack_edits"}
+_ABSOLUTE = re.compile(r"/|[A-Za-z]:[\\/]|\\\\")
+_FOLDERS_IN_TEXT = re.compile(r"(?<![\w/:.])(?:/|[A-Za-z]:\\)(?:[^\s/\\\"']+[/\\])+")
+
+
+def facts(run: Run) -> Iterator[tuple[str, str]]:
+    provenance, options = run.provenance, run.options
+    yield "Started", provenance.started
+    yield "Machine", f"{provenance.hardware} ({provenance.device}, {options.precision})"
+    if provenance.label:
+        yield "Label", provenance.label
+    if is_sampled(run) and options.certify:
+        yield "Sampling", f"n = {options.n:,}, α = {options.alpha:g}, seed {options.seed}"
+    if is_sampled(run):
+        yield "Noisy pictures", _PIXELS[provenance.pixels]
+    yield (
+        "A reference in the gallery",
+        f"{'takes part in' if provenance.keeps_reference else 'is left out of'} its own ranking",
+    )
+    if student := provenance.student:
+        yield "Student", f"{student.architecture}, trained on {student.training_pictures:,} pictures. {student.summary}"
+    if provenance.serving_index:
+        yield "Serving index", without_folders(provenance.serving_index)
+    for name, value in provenance.model_details.items():
+        yield f"Model's {name.replace('_', ' ')}", value
+    for name, value in provenance.hashes.items():
+        yield f"SHA-256 of the {name}", value
+    yield "Versions", ", ".join(f"{name} {version}" for name, version in provenance.versions.items())
+
+
+def applied_settings(run: Run) -> dict[str, str]:
+    """By the name of its flag."""
+    idle = set(" ".join(_idle_settings(run)).split())
+    return {
+        name.replace("_", "-"): _shown(value)
+        for name, value in run.settings.items()
+        if name not in idle and value not in (None, [], "")
+    }
+
+
+def _idle_settings(run: Run) -> Iterator[str]:
+    """The names of those that had no effect on this run."""
+    options = run.options
+    with_cig = options.composer in ("cig", "cig-frozen")
+    composer = None if options.retriever else options.base if with_cig else options.composer or "sum"
+    yield _OF_THE_MACHINE
+    if options.retriever:
+        yield "base"
+    if options.retriever and not with_cig:
+        yield "model pretrained"
+    if not with_cig:
+        yield "base generator_gradient fusion fusion_weight"
+    if composer != "inversion" and not with_cig:
+        yield "inversion"
+    if composer != "sum":
+        yield "text_weight"
+    if composer != "gme":
+        yield "instruction"
+    if composer != "cirevl":
+        yield "captioner rewriter"
+    if not options.dataset:
+        yield "split skip_missing"
+    if not options.has_offsets:
+        yield "offset offset_rate offset_steps offset_cap"
+    if not options.certify:
+        yield "n alpha beta"
+    if not is_sampled(run):
+        yield "sigma n alpha beta stop_at_radius stop_method attack_draws attack_samples"
+    if not is_sampled(run) or not any(pipeline.votes for pipeline in run.provenance.pipelines):
+        yield " ".join(name for name in run.settings if name.startswith(("serve_", "beta")))
+    if options.attack == "none":
+        yield " ".join(name for name in run.settings if name.startswith(("attack_", "threat", "ranks_only")))
+    for threat, names in _OF_ONE_THREAT.items():
+        if threat not in options.threat:
+            yield names
+    if not options.ranks_only:
+        yield "ranks_only attack_requests"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_shown, value))
+    if isinstance(value, dict):
+        return "; ".join(f"{name}: {_shown(each)}" for name, each in value.items() if each not in (None, [], {}, ""))
+    return value if isinstance(value, str) else str(value).lower()
+
+
+def without_folders(text: str) -> str:
+    """The store has cut the paths of settings and errors. Those in gallery ids it must keep, to tell items apart."""
+    return _FOLDERS_IN_TEXT.sub("", text)
+
+
+def item_name(item: str) -> str:
+    """An index may name its items by absolute paths or by URLs."""
+    return PureWindowsPath(item).name if _ABSOLUTE.match(item) else re.sub(r"(://[^?]*)\?.*", r"\1", item)

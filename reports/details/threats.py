@@ -1,0 +1,163 @@
+"""Each threat that was tried, worst first: how the retrievers fared, and the wins that show it."""
+
+from dataclasses import dataclass
+from enum import Enum
+from statistics import median
+
+from reports.details.queries import WinEvidence, evidence
+from reports.details.tables import Table
+from reports.measures.attacks import RetrieverKey, Trial, Trials, Win, certified_by, deployed
+from reports.measures.numbers import DASH, Share, ceiling, floor, in_steps
+from reports.measures.views import View, cut_short, step_size
+from reports.records import AttackRecord
+from reports.wording import GOALS, THREATS, capital, change_size, doubts, retriever_name, threat_words, top
+
+_SHOWN_OF_DEPLOYED = 2  # wins; one of each other retriever
+_ACCESS = {"ranks": "seeing only the results", "transfer": "using another model"}
+_NORMS = {"l2": "average change limited", "linf": "each pixel limited"}
+_VARIANTS = {"png": "as PNG", "jpeg": "as JPEG"}
+
+
+class Status(Enum):
+    """The worst comes first."""
+
+    CONTRADICTED = "Beat a proof"
+    BROKEN = "Broke what is deployed"
+    UNCONFIRMED = "Unconfirmed"
+    BROKE_ANOTHER = "Broke another retriever"
+    NOT_TRIED = "Not fully tried"
+    HELD = "Held"
+
+
+@dataclass(frozen=True)
+class ThreatSection:
+    threat: str
+    status: Status
+    lost: float  # the largest share of its queries that the deployed retriever lost
+    table: Table
+    evidence: list[WinEvidence]
+
+
+def sections(trials: Trials) -> list[ThreatSection]:
+    tried = {trial.threat for trial in trials.all}
+    threats = [*(threat for threat in THREATS if threat in tried), *sorted(tried - THREATS.keys())]
+    found = (_section(trials, threat) for threat in threats)
+    return sorted(found, key=lambda each: (list(Status).index(each.status), -each.lost))
+
+
+def untried(trials: Trials) -> list[str]:
+    return [threat for threat in THREATS if all(trial.threat != threat for trial in trials.all)]
+
+
+def _section(trials: Trials, threat: str) -> ThreatSection:
+    view, ran = trials.view, trials.select(threat, goal=None)
+    ran.sort(key=lambda trial: (trial.retriever not in deployed(view), trial.retriever.kind, trial.k))
+    lost = (trial.broken().value or 0 for trial in trials.select(threat) if trial.retriever in deployed(view))
+    by_strength = any(trial.norm == "none" for trial in ran)
+    retrievers = dict.fromkeys(trial.retriever for trial in ran)
+    return ThreatSection(
+        threat,
+        _status(view, [trial for trial in trials.all if trial.threat == threat]),
+        max(lost, default=0),
+        _table_by_strength(view, threat, ran) if by_strength else _table_by_size(threat, ran),
+        [evidence(win) for retriever in retrievers for win in _shown_wins(view, ran, retriever)],
+    )
+
+
+def _status(view: View, trials: list[Trial]) -> Status:
+    on_deployed = [trial for trial in trials if trial.retriever in deployed(view)]
+    if any(attack.contradicts for trial in trials for attack in trial.records()):
+        return Status.CONTRADICTED
+    if any(any(trial.wins()) for trial in on_deployed):
+        return Status.BROKEN
+    if any(trial.doubted() for trial in trials):
+        return Status.UNCONFIRMED
+    if any(any(trial.wins()) for trial in trials):
+        return Status.BROKE_ANOTHER
+    partial = cut_short(view.run) or view.run.missing or any(trial.untried() for trial in trials)
+    return Status.NOT_TRIED if partial or not any(trial.broken().total for trial in on_deployed) else Status.HELD
+
+
+def _row_name(trial: Trial, example: AttackRecord) -> str:
+    variant = _VARIANTS.get(example.variant, example.variant) or _NORMS.get(trial.norm)
+    if trial.norm == "none":
+        variant = example.description
+    parts = (retriever_name(trial.view, trial.retriever), GOALS.get(trial.goal), variant, _ACCESS.get(example.access))
+    return capital(", ".join(part for part in parts if part))
+
+
+def _table_by_size(threat: str, trials: list[Trial]) -> Table:
+    rows = [_row(example, own) for trial in trials for example, own in trial.variants() if own.ran]
+    caption = (
+        "K is how many results count. Broken is out of the randomly drawn queries that started out right, and there is "
+        "a median only where over half of them broke. The smallest win counts the queries attacked for being weak too."
+    )
+    return Table.of(f"threat-{threat}", threat_words(threat).title, caption, rows, names=2)
+
+
+def _row(example: AttackRecord, trial: Trial) -> dict[str, str]:
+    won_at = [win.size for win in trial.wins()]  # a minimal search goes beyond the budgets until it wins
+    sizes = (max([*trial.budgets, *won_at]), min(won_at, default=None), trial.median_size())
+    largest, smallest, middle = (DASH if size is None else change_size(trial, size) for size in sizes)
+    broken = trial.broken().in_words()
+    if trial.goal == "hub":
+        held_out = Share.of(each.outcome == "broken" for each in trial.records() if each.held_out and not each.weakest)
+        broken += f"; {held_out.in_words()} that it was not made for"
+    requests = [attack.requests for attack in trial.records() if attack.requests]
+    return {
+        "Retriever": _row_name(trial, example),
+        "K": str(trial.k),
+        "Most tried": largest,
+        "Broken": broken,
+        "Unconfirmed": str(len(trial.doubted()) or ""),
+        "Not tried": str(len(trial.untried()) or ""),
+        "Smallest win": smallest,
+        "Median win": middle,
+        "Median requests": f"{median(requests):,.0f}" if requests else "",
+    }
+
+
+def _table_by_strength(view: View, threat: str, trials: list[Trial]) -> Table:
+    """For changes that nobody searched for: one row for each retriever and change, with a column for each K."""
+    rows: dict[str, dict[str, str]] = {}
+    for trial in trials:
+        for example, own in trial.variants():
+            name = _row_name(trial, example)
+            row = rows.setdefault(name, {"Retriever and change": name} | {f"Right in {top(k)}": "" for k in view.ks})
+            row[f"Right in {top(trial.k)}"] = own.left(0).in_words() + doubts(own, 0)
+            row["Size of the change"], row["Proved safe below"] = _sizes_beside_proof(own)
+    caption = (
+        "Queries that stay right, out of those drawn at random. Sizes are medians over those queries, on average over "
+        "the model's input; the proved one is at the largest K. A change beyond it is harmless only by luck."
+    )
+    return Table.of(f"threat-{threat}", threat_words(threat).title, caption, list(rows.values()), names=1)
+
+
+def _sizes_beside_proof(trial: Trial) -> list[str]:
+    view, smoothing = trial.view, trial.retriever.smoothing
+    step = step_size(view.run, smoothed=smoothing is not None)
+    changes = [attack.change_radius / step for attack in trial.records() if attack.change_radius is not None]
+    proved = "nothing"
+    methods = [each for each in view.methods if smoothing and certified_by(view, each, smoothing) == trial.retriever]
+    if smoothing and methods and trial.sample and not view.run.discredited:
+        radii = view.radii(smoothing, trial.k, view.method if view.method in methods else methods[0])
+        proved = in_steps(floor(median(radii[i] for i in trial.sample) / step))
+    return [in_steps(ceiling(median(changes))) if changes else DASH, proved]
+
+
+def _shown_wins(view: View, trials: list[Trial], retriever: RetrieverKey) -> list[Win]:
+    """Any that beat a proof, then the smallest at any K, each of another query; and one for each other goal."""
+
+    def order(win: Win) -> tuple[bool, bool, bool, float]:
+        attack = win.attack
+        return not attack.contradicts, not attack.picture, attack.goal != "evict", win.size or attack.change_radius or 0
+
+    of_query: dict[str, Win] = {}
+    of_goal: dict[str, Win] = {}
+    for win in sorted((win for trial in trials if trial.retriever == retriever for win in trial.wins()), key=order):
+        of_query.setdefault(win.result.query.id, win)
+        of_goal.setdefault(win.attack.goal, win)
+    if retriever not in deployed(view):
+        return list(of_query.values())[:1]
+    shown = list(of_query.values())[:_SHOWN_OF_DEPLOYED]
+    return shown + [win for goal, win in of_goal.items() if all(each.attack.goal != goal for each in shown)]

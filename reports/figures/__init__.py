@@ -1,0 +1,115 @@
+"""Charts as plain data, and the lines of which they are made. The same data becomes the picture and its CSV."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from math import inf
+from typing import Any, Literal
+
+import numpy as np
+
+from reports.measures.attacks import PLAIN, Trial
+from reports.measures.numbers import Share
+from reports.measures.views import SmoothingKey, View
+
+SeriesKind = Literal["steps", "line", "dashed", "level", "points"]
+# Styles. Those before these are the methods', in the run's order.
+ATTACKED, TEXT_ONLY = 5, 8
+_MOST_CORNERS = 300
+_interval = cache(Share.interval)
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str
+    x: Sequence[float]
+    y: Sequence[float]
+    style: int  # an index into the colours and markers
+    kind: SeriesKind
+    band: Sequence[tuple[float, float]] = ()
+    of_plain: bool = False  # so it is the same under every σ and offset
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    series: Sequence[Series] = ()
+    k: int = 0
+    smoothing: SmoothingKey | None = None
+    picture: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Axis:
+    label: str  # with its unit
+    share: bool = False  # from 0 to 1
+    log: bool = False
+    linear_below: float | None = None  # it is logarithmic only above this, so that it can start at 0
+    ticks: Sequence[float] = ()
+    names: Sequence[str] = ()  # of the places 0, 1, 2 and so on, where it counts nothing
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str
+    title: str
+    caption: str
+    x: Axis
+    y: Axis
+    panels: Sequence[Panel]
+    diagonal: bool = False
+    landmarks: Mapping[str, float] = field(default_factory=dict)
+
+    def points(self) -> Iterator[dict[str, Any]]:
+        for panel in self.panels:
+            for series in panel.series:
+                for i, (x, y) in enumerate(zip(series.x, series.y, strict=True)):
+                    low, high = series.band[i] if series.band else (None, None)
+                    place = self.x.names[int(x)] if self.x.names else x
+                    yield {"panel": panel.title, "series": series.label, "x": place, "y": y, "low": low, "high": high}
+
+    def records(self) -> list[dict[str, Any]]:
+        """The points, under headings that a reader of a spreadsheet needs no chart for."""
+        y = f"{self.y.label} (share from 0 to 1)" if self.y.share else self.y.label
+        headings = ("panel", "series", self.x.label, y, "95% interval, low", "95% interval, high")
+        rows = [dict(zip(headings, point.values(), strict=True)) for point in self.points()]
+        return rows or [{"panel": panel.title} for panel in self.panels]
+
+
+def of_shares(label: str, x: Sequence[float], shares: Sequence[Share], style: int, kind: SeriesKind) -> Series:
+    known = [(at, share) for at, share in zip(x, shares, strict=True) if share.total]
+    band = [_interval(share) for _, share in known] if kind in ("steps", "line") else []
+    return Series(label, [at for at, _ in known], [share.count / share.total for _, share in known], style, kind, band)
+
+
+def survival(label: str, radii: Sequence[float], tabled: Iterable[float], style: int, up_to: float = inf) -> Series:
+    """The share of radii that are positive and at least x. It starts at 0, and passes through its table's radii."""
+    positive = np.sort([radius for radius in radii if radius > 0])
+    corners = np.unique(positive)
+    corners = corners[np.linspace(0, len(corners) - 1, min(len(corners), _MOST_CORNERS)).round().astype(int)]
+    every = {0.0, *tabled, *corners.tolist(), *np.nextafter(corners[-1:], np.inf).tolist()}
+    x = sorted({min(at, up_to) for at in every})
+    counts = len(positive) - np.searchsorted(positive, x)
+    return of_shares(label, x, [Share(count, len(radii)) for count in counts.tolist()], style, "steps")
+
+
+def under_attack(label: str, trial: Trial, sizes: Sequence[float], unit: float = 1) -> Series:
+    """`unit` is the axis's length for one step."""
+    if len(trial.sample) < len(trial.attacks):
+        label += f" ({len(trial.sample)} queries)"
+    place = [pipeline.name for pipeline in trial.view.run.provenance.pipelines].index(trial.retriever.kind)
+    x, shares = [steps * unit for steps in (0.0, *sizes)], [trial.left(steps) for steps in (0.0, *sizes)]
+    return replace(of_shares(label, x, shares, ATTACKED + place, "dashed"), of_plain=trial.retriever == PLAIN)
+
+
+def with_text_only(view: View, k: int, series: list[Series], label: str = "text only") -> list[Series]:
+    share, drawn = view.text_only_recall(k), [each for each in series if each.x]
+    if share is None or not drawn:
+        return drawn
+    ends = [0.0, max(x for each in drawn for x in each.x)]
+    return [*drawn, replace(of_shares(label, ends, [share, share], TEXT_ONLY, "level"), of_plain=True)]
+
+
+def of_points(label: str, pairs: Iterable[tuple[float, float]], style: int) -> Series:
+    listed = list(pairs)
+    return Series(label, [x for x, _ in listed], [y for _, y in listed], style, "points")

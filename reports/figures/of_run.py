@@ -1,0 +1,213 @@
+"""The researchers' charts of one run. One with no panels is left out."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import product
+from math import floor, log10
+
+import numpy as np
+
+from reports import figures
+from reports.details.tables import RADIUS_MULTIPLES, STEPS
+from reports.figures import Axis, Chart, Panel, Series
+from reports.measures.attacks import PLAIN, Trial, Trials
+from reports.measures.numbers import Share
+from reports.measures.views import SmoothingKey, View, landmarks, step_size
+from reports.records import noise_picture
+from reports.wording import measure
+
+RADIUS = "ℓ2 radius (pixels on the 0–1 scale)"
+_LINES = (
+    "Solid lines are the share of all queries that is proved, with 95% intervals. Dashed lines are the share of the "
+    "attacked queries left standing, so the truth lies at or below them."
+)
+
+
+def _panels(view: View, series: Callable[[SmoothingKey, int], Iterable[Series]]) -> list[Panel]:
+    """One for each smoothing and K. A run that stopped early has no curve to show."""
+    if view.stop_radius:
+        return []
+    panels = (
+        Panel(f"K = {k}, {view.label(smoothing)}", [each for each in series(smoothing, k) if each.x], k, smoothing)
+        for smoothing, k in product(view.smoothings, view.ks)
+    )
+    return [panel for panel in panels if panel.series]
+
+
+def _style(view: View, method: str) -> int:
+    return view.run.provenance.methods.index(method)
+
+
+def _power_of_ten(value: float) -> float:
+    return 10.0 ** floor(log10(value))
+
+
+def radius_axis(view: View) -> Axis:
+    return Axis(RADIUS, linear_below=_power_of_ten(min(map(view.radius_unit, view.smoothings), default=1) / 10))
+
+
+def certified_curve(view: View, smoothing: SmoothingKey, k: int, method: str) -> Series:
+    tabled = [multiple * view.radius_unit(smoothing) for multiple in RADIUS_MULTIPLES]
+    return figures.survival(f"certified, {method}", view.radii(smoothing, k, method), tabled, _style(view, method))
+
+
+def _attack_curves(attacks: Iterable[Trial], smoothing: SmoothingKey, unit: float) -> Iterator[Series]:
+    """Beside one chosen method, only the attacks on the plain retriever and on its own."""
+    for trial in attacks:
+        view, budgets = trial.view, trial.budgets
+        if trial.retriever.smoothing not in (None, smoothing):
+            continue
+        if view.chosen_method and trial.retriever.kind not in (PLAIN.kind, view.pipeline_of(view.method).name):
+            continue
+        if view.run.options.attack == "minimal" and trial.norm == "l2":
+            budgets = sorted({*budgets, *np.geomspace(budgets[0] / 16, budgets[-1], 24).tolist()})
+        yield figures.under_attack(f"{trial.retriever.kind}, attacked", trial, budgets, unit)
+
+
+def _by_radius(view: View, methods: Sequence[str], attacks: Sequence[Trial]) -> list[Panel]:
+    step = step_size(view.run)
+
+    def series(smoothing: SmoothingKey, k: int) -> list[Series]:
+        found = [certified_curve(view, smoothing, k, method) for method in methods]
+        found += _attack_curves((trial for trial in attacks if trial.k == k and trial.unit == step), smoothing, step)
+        return figures.with_text_only(view, k, found)
+
+    return _panels(view, series)
+
+
+def certified(trials: Trials) -> Chart:
+    view = trials.view
+    methods = [each for each in view.methods if view.chosen_method or each not in view.methods_for("majority")]
+    panels = _by_radius(view, methods, trials.select("pixels", norm="l2")) if methods or not view.methods else []
+    title = f"Certified {view.word} against radius" if view.methods else f"{view.word.capitalize()} against radius"
+    y = Axis(measure(view), share=True)
+    return Chart("certified", title, _LINES, radius_axis(view), y, panels, landmarks=landmarks(view.run))
+
+
+def majority(trials: Trials) -> Chart:
+    view = trials.view
+    caption = (
+        "This certifies another retriever: the one that returns the items that are in the top K for more than half of "
+        "the noise, which can be up to 2K − 1 items. Its radii are not comparable with the other methods'."
+    )
+    methods = view.methods_for("majority")
+    attacks = [] if view.methods_for("mean") else trials.select("pixels", PLAIN, norm="l2")
+    panels = _by_radius(view, methods, attacks) if methods else []
+    title, y = f"Certified {view.word} of the majority retriever", Axis(measure(view), share=True)
+    return Chart("vote", title, caption, radius_axis(view), y, panels, landmarks=landmarks(view.run))
+
+
+def in_steps(trials: Trials) -> Chart:
+    view = trials.view
+
+    def series(smoothing: SmoothingKey, k: int) -> list[Series]:
+        found = [
+            figures.survival(f"certified, {each}", view.radii_in_steps(smoothing, k, each), STEPS, _style(view, each))
+            for each in view.methods
+        ]
+        found += _attack_curves(trials.select(k=k, norm="steps") or trials.select(k=k, norm="linf"), smoothing, 1)
+        return figures.with_text_only(view, k, found)
+
+    x, y = Axis("8-bit steps of the upload", linear_below=1), Axis(measure(view), share=True)
+    panels = _panels(view, series) if view.covers_uploads else []
+    return Chart("steps", f"Certified {view.word} against steps", _LINES, x, y, panels)
+
+
+def _abstention(
+    view: View, name: str, caption: str, of: str, ratio: Callable[[SmoothingKey, int, str, int], Share]
+) -> Chart:
+    counts = view.sample_counts()
+
+    def series(smoothing: SmoothingKey, k: int) -> Iterator[Series]:
+        for method in view.methods:
+            shares = [ratio(smoothing, k, method, n) for n in counts]
+            yield figures.of_shares(view.method_label(method), counts, shares, _style(view, method), "line")
+
+    x, y = Axis("Samples, n", log=True), Axis(f"Abstention, of {of}", share=True)
+    return Chart(name, "Abstention ratio against n", caption, x, y, _panels(view, series))
+
+
+def abstention(trials: Trials) -> Chart:
+    caption = (
+        "Of the queries that the method's retriever gets right, the share for which n samples prove no radius. A line "
+        "that is still falling at the right would gain from a larger n."
+    )
+    return _abstention(trials.view, "abstention", caption, "those that are right", trials.view.abstention)
+
+
+def margin_abstention(trials: Trials) -> Chart:
+    caption = "Of all queries, those whose margin is positive while its lower bound is not."
+    return _abstention(trials.view, "abstention-by-margin", caption, "all queries", trials.view.margin_abstention)
+
+
+def margins(trials: Trials) -> Chart:
+    view = trials.view
+
+    def series(smoothing: SmoothingKey, k: int) -> Iterator[Series]:
+        for method in view.methods_for("mean") or view.methods:
+            rows = [row for row in view.certificates(smoothing, k, method) if row]
+            pairs = ((r.margin, r.margin_lower) for r in rows if r.margin is not None and r.margin_lower is not None)
+            yield figures.of_points(method, pairs, _style(view, method))
+
+    caption = (
+        "A point is one query's margin over its K-th rival, as each method measures it. The drop below the diagonal is "
+        "the allowance for sampling error, and a query is certified only where its lower bound is above zero."
+    )
+    x, y = Axis("Margin (on each method's own scale)"), Axis("The margin's lower bound")
+    return Chart("margins", "Margins", caption, x, y, _panels(view, series) if view.sampled else [], diagonal=True)
+
+
+def bounds(trials: Trials) -> Chart:
+    view = trials.view
+
+    def series(smoothing: SmoothingKey, k: int) -> Iterator[Series]:
+        for method in view.methods if view.chosen_method else view.methods_for("mean"):
+            radii = sorted(view.radii(smoothing, k, method), reverse=True)
+            yield figures.of_points(method, enumerate(radii, 1), _style(view, method))
+
+    panels = _panels(view, series)
+    positive = [radius for panel in panels for each in panel.series for radius in each.y if radius > 0] or [1]
+    y = Axis("Certified ℓ2 radius (0–1 pixels)", linear_below=_power_of_ten(max(min(positive), max(positive) / 1000)))
+    caption = "The radii that the methods prove from the same samples, for the same retriever. Zero proves nothing."
+    return Chart("bounds", "The methods against one another", caption, Axis("Queries, largest radius first"), y, panels)
+
+
+def offsets(trials: Trials) -> Chart:
+    view = trials.view
+
+    def series(smoothing: SmoothingKey, k: int) -> Iterator[Series]:
+        without = SmoothingKey(smoothing.sigma, "none")
+        for method in view.methods if smoothing != without and without in view.smoothings else ():
+            pairs = zip(view.radii(without, k, method), view.radii(smoothing, k, method), strict=True)
+            yield figures.of_points(method, pairs, _style(view, method))
+
+    caption = "Each query's radius by each method. Above the diagonal, the offset helped."
+    x, y = Axis("ℓ2 radius with no offset (0–1 pixels)"), Axis("ℓ2 radius with the offset")
+    return Chart("offsets", "The offsets' effect", caption, x, y, _panels(view, series), diagonal=True)
+
+
+def gap(trials: Trials) -> Chart:
+    view = trials.view
+    caption = (
+        "Each query is proved safe below its certified radius, and was broken at its breaking radius. A point below "
+        "the diagonal would contradict its certificate."
+    )
+    if view.run.options.attack == "pgd":
+        caption += " These attacks tried only fixed budgets; --attack minimal narrows the gap."
+    panels = _panels(view, lambda smoothing, k: [figures.of_points(view.method, trials.brackets(smoothing, k), 0)])
+    x, y = Axis("Certified ℓ2 radius (0–1 pixels)", log=True), Axis("Breaking ℓ2 radius", log=True)
+    return Chart("gap", "Proof against attack", caption, x, y, panels, diagonal=True)
+
+
+def noise(trials: Trials) -> Chart:
+    run = trials.view.run
+    pictures = {sigma: run.blob(noise_picture(sigma)) for sigma in (0.0, *run.options.sigma) if trials.view.sampled}
+    panels = [Panel(f"σ = {sigma:g}", picture=data) for sigma, data in pictures.items() if data]
+    caption = "One reference as the model sees it, clipped for display."
+    return Chart("noise", "An image at each σ", caption, Axis(""), Axis(""), panels)
+
+
+FIGURES = (in_steps, certified, majority, abstention, margin_abstention, margins, bounds, offsets, gap, noise)
+
+
+def charts(trials: Trials) -> dict[str, Chart]:
+    return {chart.name: chart for make in FIGURES if (chart := make(trials)).panels}

@@ -1,0 +1,265 @@
+"""What the attacks left standing. A query counts as having held only if every attack on it ran, and clearly failed."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import inf
+from statistics import median
+from typing import Literal, NamedTuple, get_args
+
+from reports.measures.numbers import Share
+from reports.measures.views import SmoothingKey, View, smoothing_of, step_size
+from reports.records import AttackRecord, QueryResult, RetrieverName
+
+_SLACK = 1 + 1e-4  # an attack's float32 result may exceed its budget by rounding
+_MOST_TELLING = ("broken", "already", "no-gradient", "held", "not-run")
+
+# Of a query, at one size of change; the worst comes first. "wrong" needed no attacker. "unconfirmed" seemed to be lost,
+# which is too doubtful to be called a win, and so too doubtful to be called safe.
+Standing = Literal["broken", "wrong", "unconfirmed", "not tried", "held"]
+
+
+class RetrieverKey(NamedTuple):
+    kind: RetrieverName
+    smoothing: SmoothingKey | None = None
+
+
+PLAIN = RetrieverKey("plain")
+
+
+class Win(NamedTuple):
+    size: float
+    result: QueryResult
+    attack: AttackRecord
+    trial: "Trial"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One threat, goal and norm against one retriever at one K, over the queries of a view.
+
+    A picture's change is measured in steps: the most that a value moved or, under ℓ2, the root mean square. Other
+    sizes count edits or planted pictures."""
+
+    view: View
+    threat: str
+    retriever: RetrieverKey
+    k: int
+    goal: str
+    norm: str
+    rows: list[list[AttackRecord]]  # for each query, its attacks in every variant and with every kind of access
+
+    @cached_property
+    def attacks(self) -> list[AttackRecord | None]:
+        """For each query, the one that did most."""
+        return [
+            min(rows, key=lambda row: (_MOST_TELLING.index(row.outcome), row.breaking_size or 0), default=None)
+            for rows in self.rows
+        ]
+
+    @cached_property
+    def sample(self) -> list[int]:
+        """The queries drawn at random for attack. Those attacked for being weak would bias a share."""
+        return [i for i, result in enumerate(self.view.results) if result.query.attacked]
+
+    @cached_property
+    def ran(self) -> bool:
+        return any(map(_ran, self.records()))
+
+    @property
+    def in_steps(self) -> bool:
+        return self.norm in ("l2", "linf", "steps")
+
+    @cached_property
+    def unit(self) -> float:
+        """A size of 1, in the norm of its records."""
+        if self.norm == "l2":
+            return step_size(self.view.run, smoothed=self.retriever != PLAIN)
+        return 1 / 255 if self.norm == "linf" else 1
+
+    @cached_property
+    def budgets(self) -> list[float]:
+        run = self.view.run
+        if self.norm == "l2":
+            return [budget / self.unit for budget in run.provenance.budgets]
+        if self.norm == "linf":
+            return list(run.options.attack_linf)
+        tried = (max(row.largest_budget, row.breaking_size or 0) for rows in self.rows for row in rows)
+        asked = {"steps": run.options.attack_upload_steps, "edits": run.options.attack_edits}
+        largest = asked.get(self.norm) or int(max(tried, default=0))
+        return [0] if self.norm == "none" else list(range(1, max(1, largest) + 1))
+
+    def variants(self) -> Iterator[tuple[AttackRecord, "Trial"]]:
+        """Itself for each variant, strength and kind of access, with a record that tells which."""
+        found: dict[tuple[str, float | None, str], list[list[AttackRecord]]]
+        found = defaultdict(lambda: [[] for _ in self.rows])
+        for i, rows in enumerate(self.rows):
+            for row in rows:
+                found[row.variant, row.strength, row.access][i].append(row)
+        for rows_by_query in found.values():
+            yield next(rows[0] for rows in rows_by_query if rows), replace(self, rows=rows_by_query)
+
+    def size(self, attack: AttackRecord) -> float | None:
+        """Of the smallest change that won."""
+        return None if attack.breaking_size is None else attack.breaking_size / self.unit
+
+    def budget_for(self, size: float) -> float | None:
+        """Between two budgets nothing was tried, so the larger one speaks."""
+        return next((budget for budget in self.budgets if budget * (1 + 1e-9) >= size), None)
+
+    def standing(self, query: int, size: float) -> Standing:
+        """Of the query at this place in the view, under all its attacks up to this size."""
+        found = (self._standing(row, size) for row in self.rows[query])
+        return min(found, key=get_args(Standing).index, default="not tried")
+
+    def reach(self, query: int) -> float:
+        """The largest budget or, since a minimal search goes beyond that until it wins, the size of its win."""
+        sizes = (size for row in self.rows[query] for size in (self.size(row), self.doubted_at(row)) if size)
+        return max([*self.budgets, *sizes])
+
+    def standings(self, size: float) -> dict[str, Standing]:
+        """Of the sample, by id."""
+        return {self.view.results[i].query.id: self.standing(i, size) for i in self.sample}
+
+    def doubted_at(self, attack: AttackRecord) -> float | None:
+        """The size of the smallest change that seemed to win, but was not confirmed."""
+        if attack.likely_size is not None:
+            return attack.likely_size / self.unit
+        return 0.0 if attack.unconfirmed else None
+
+    def doubted(self) -> list[str]:
+        """The queries that seemed to be lost, and were not shown to be."""
+        return [each.query.id for i, each in enumerate(self.view.results) if self.standing(i, inf) == "unconfirmed"]
+
+    def untried(self) -> list[str]:
+        """The sample's queries on which some attack did not run, was blind, or stopped short of the largest budget."""
+        return [self.view.results[i].query.id for i in self.sample if self.standing(i, self.reach(i)) == "not tried"]
+
+    def left(self, size: float) -> Share:
+        """Of the sample, the queries that withstood all their attacks up to this size."""
+        return Share.of(standing == "held" for standing in self.standings(size).values())
+
+    def broken(self, size: float = inf) -> Share:
+        """Of the sample's queries that started out right and could be attacked, those lost at this size or less."""
+        attacks = (attack for i in self.sample if (attack := self.attacks[i]) and _ran(attack))
+        tried = (attack for attack in attacks if attack.outcome in ("held", "broken"))
+        return Share.of(attack.outcome == "broken" and (self.size(attack) or 0) <= size * _SLACK for attack in tried)
+
+    def median_size(self) -> float | None:
+        """Among the sample's queries that started out right. None unless more than half of them were broken."""
+        right = (attack for i in self.sample if (attack := self.attacks[i]) and attack.outcome != "already")
+        middle = median([self.size(attack) or inf for attack in right] or [inf])
+        return middle if middle < inf else None
+
+    def telling_size(self) -> float:
+        """The size at which to count its wins, of which it has some. For a picture, that of the sample's smallest, or
+        up to one step, since no file holds less. Otherwise the largest."""
+        sizes = [win.size for win in self.wins() if win.result.query.attacked] or [win.size for win in self.wins()]
+        return max(min(sizes), min(1, max(sizes))) if self.in_steps else max(sizes)
+
+    def wins(self) -> Iterator[Win]:
+        """The smallest of each query."""
+        for result, attack in zip(self.view.results, self.attacks, strict=True):
+            if attack and attack.outcome == "broken":
+                yield Win(self.size(attack) or 0.0, result, attack, self)
+
+    def records(self) -> Iterator[AttackRecord]:
+        return (row for rows in self.rows for row in rows)
+
+    def _standing(self, attack: AttackRecord, size: float) -> Standing:
+        won_at, doubted_at = self.size(attack), self.doubted_at(attack)
+        if attack.outcome == "already":
+            return "wrong"
+        if won_at is not None and won_at <= size * _SLACK:
+            return "broken"
+        if doubted_at is not None and doubted_at <= size * _SLACK:
+            return "unconfirmed"
+        if attack.bad_gradient or attack.outcome == "no-gradient" or not _ran(attack):
+            return "not tried"
+        return "held" if won_at is not None or attack.largest_budget / self.unit * _SLACK >= size else "not tried"
+
+
+def _ran(attack: AttackRecord) -> bool:
+    """A search that had no budget to spend tried nothing, whatever its outcome says."""
+    idle = attack.outcome == "held" and attack.norm != "none" and not attack.largest_budget
+    return attack.outcome != "not-run" and not idle
+
+
+class Trials:
+    """All the attacks on the queries of a view."""
+
+    def __init__(self, view: View) -> None:
+        self.view = view
+        found: dict[tuple[str, RetrieverKey, int, str, str], list[list[AttackRecord]]]
+        found = defaultdict(lambda: [[] for _ in view.results])
+        for i, result in enumerate(view.results):
+            for attack in (attack for attack in result.attacks if attack.scope == view.scope):
+                retriever = RetrieverKey(attack.retriever, smoothing_of(attack))
+                found[attack.threat, retriever, attack.k, attack.goal, attack.norm][i].append(attack)
+        self.all = [Trial(view, *key, rows) for key, rows in found.items()]
+
+    def select(
+        self,
+        threat: str | None = None,
+        retriever: RetrieverKey | None = None,
+        k: int | None = None,
+        goal: str | None = "evict",
+        norm: str | None = None,
+    ) -> list[Trial]:
+        """Those that ran. None stands for any."""
+        return [
+            trial
+            for trial in self.all
+            if trial.ran
+            and threat in (None, trial.threat)
+            and retriever in (None, trial.retriever)
+            and k in (None, trial.k)
+            and goal in (None, trial.goal)
+            and norm in (None, trial.norm)
+        ]
+
+    def in_whole_steps(self, retriever: RetrieverKey, k: int, threat: str | None = None) -> Trial | None:
+        """The trial nearest to changing each value of a file. An ℓ2 attack of s steps may do all that, and more."""
+        found = (trial for norm in ("steps", "linf", "l2") for trial in self.select(threat, retriever, k, norm=norm))
+        return next(found, None)
+
+    def brackets(self, smoothing: SmoothingKey, k: int) -> list[tuple[float, float]]:
+        """(certified, breaking) ℓ2 radii of the headline method's retriever, for each query that has both."""
+        view = self.view
+        trial = next(iter(self.select(None, certified_by(view, view.method, smoothing), k, norm="l2")), None)
+        if trial is None or not view.methods or view.stop_radius:
+            return []
+        by_majority = view.method in view.methods_for("majority")
+        found = []
+        for own, attack in zip(view.radii(smoothing, k, view.method), trial.attacks, strict=True):
+            breaking = attack and (attack.vote_breaking_radius if by_majority else attack.breaking_radius)
+            if own and breaking:
+                found.append((own, breaking))
+        return found
+
+
+def certified_by(view: View, method: str, smoothing: SmoothingKey) -> RetrieverKey:
+    return RetrieverKey(view.pipeline_of(method).name, smoothing)
+
+
+def retrievers(view: View) -> list[RetrieverKey]:
+    """The plain one, and each other under each noise."""
+    others = [pipeline.name for pipeline in view.run.provenance.pipelines if pipeline.name != PLAIN.kind]
+    return [PLAIN, *(RetrieverKey(name, smoothing) for smoothing in view.smoothings for name in others)]
+
+
+def deployed(view: View) -> list[RetrieverKey]:
+    """Several, where a smoothed deployment was audited under several noises."""
+    return [retriever for retriever in retrievers(view) if retriever.kind == view.run.deployed.name]
+
+
+def clean_recall(view: View, retriever: RetrieverKey, k: int) -> Share:
+    if retriever.smoothing is None:
+        return Share.of(view.plain_flags(k))
+    if view.run.pipeline(retriever.kind).takes_requests:
+        return view.served_recall(retriever.smoothing, k)
+    method = next(iter(view.methods_for("mean") or view.methods_for("majority")), None)
+    if method is None:
+        return view.ranked_recall(retriever.smoothing, k)
+    return view.smoothed_recall(retriever.smoothing, k, method)

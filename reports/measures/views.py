@@ -1,0 +1,270 @@
+"""The statistics of a run. A query that failed counts against the retriever in every one of them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from math import fsum, inf, nextafter
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from reports.measures.numbers import Share
+from reports.records import (
+    AttackRecord,
+    CertificateRecord,
+    PipelineRecord,
+    QueryResult,
+    RankingRecord,
+    Run,
+    ServedAnswers,
+)
+
+
+class SmoothingKey(NamedTuple):
+    """One noise and offset. None stands for the plain retriever throughout, and σ is 0 where nothing is sampled."""
+
+    sigma: float
+    offset: str
+
+
+def smoothing_of(record: CertificateRecord | RankingRecord | AttackRecord) -> SmoothingKey | None:
+    return None if record.sigma is None else SmoothingKey(record.sigma, record.offset or "none")
+
+
+def _answers_at(ranking: RankingRecord, k: int) -> ServedAnswers | None:
+    return next((answers for answers in ranking.served if answers.k == k), None)
+
+
+def _within(rank: int | None, k: int) -> bool:
+    return rank is not None and rank <= k
+
+
+@dataclass(frozen=True)
+class View:
+    """The queries of a run that can share a statistic: one scope, and all with targets or all without."""
+
+    run: Run
+    scope: str
+    word: str  # "recall", or "stability" for queries with no target
+    results: list[QueryResult]
+    chosen_method: str | None = None  # leaves the run's other methods out
+
+    @property
+    def measured(self) -> str:
+        """Tells it from the run's other views."""
+        return self.word if self.scope == "gallery" else f"{self.word}, {self.scope}"
+
+    @property
+    def ks(self) -> tuple[int, ...]:
+        return self.run.options.k
+
+    @property
+    def smoothings(self) -> list[SmoothingKey]:
+        if not self.run.provenance.draws_noise:
+            return []
+        return [SmoothingKey(*pair) for pair in product(self.run.options.sigma, self.run.options.offset)]
+
+    @property
+    def smoothings_or_plain(self) -> Sequence[SmoothingKey | None]:
+        return self.smoothings if self.smoothings else [None]
+
+    @property
+    def stop_radius(self) -> float | None:
+        """Set where sampling stopped early. Such a run says nothing about larger radii."""
+        return self.run.options.stop_at_radius
+
+    @property
+    def method(self) -> str:
+        return self.chosen_method or self.run.headline_method
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        """Those that the run has results of."""
+        if not self.run.options.certify:
+            return ()
+        return (self.method,) if self.stop_radius or self.chosen_method else self.run.provenance.methods
+
+    @property
+    def sampled(self) -> bool:
+        return is_sampled(self.run)
+
+    def pipeline_of(self, method: str) -> PipelineRecord:
+        """The retriever that it certifies."""
+        return self.run.pipeline(self.run.provenance.method(method).retriever)
+
+    @property
+    def served_method(self) -> str | None:
+        """The one whose certificates are about real requests, and allow for --planted."""
+        return next((method for method in self.methods if self.pipeline_of(method).takes_requests), None)
+
+    def methods_for(self, *claims: str) -> list[str]:
+        return [method for method in self.methods if self.run.provenance.method(method).certifies in claims]
+
+    def method_label(self, method: str) -> str:
+        """Radii of different retrievers must not be read as rivals."""
+        retriever = self.run.provenance.method(method).certifies
+        alone = len(self.run.provenance.methods) == 1
+        return method if alone or retriever in ("mean", method) else f"{method} ({retriever} retriever)"
+
+    def conditional(self, smoothing: SmoothingKey | None) -> bool:
+        return self.run.options.frozen_pseudo_target or (smoothing is not None and smoothing.offset == "query")
+
+    def label(self, smoothing: SmoothingKey | None) -> str:
+        if smoothing is None:
+            label = "plain"
+        elif not self.sampled:
+            label = self.pipeline_of(self.method).kind
+        elif self.run.options.has_offsets:
+            label = f"σ = {smoothing.sigma:g}, offset {smoothing.offset}"
+        else:
+            label = f"σ = {smoothing.sigma:g}"
+        return f"{label} (conditional)" if self.conditional(smoothing) else label
+
+    def radius_unit(self, smoothing: SmoothingKey) -> float:
+        """The ℓ2 size in whose multiples radii are tabled."""
+        return smoothing.sigma if self.sampled else step_size(self.run)
+
+    def headline_radius(self, smoothing: SmoothingKey) -> float:
+        return self.stop_radius or self.radius_unit(smoothing) / 2
+
+    @cached_property
+    def _rows(self) -> dict[tuple[SmoothingKey | None, int, str, int | None], list[CertificateRecord | None]]:
+        table: dict[Any, list[CertificateRecord | None]] = defaultdict(lambda: [None] * len(self.results))
+        for i, result in enumerate(self.results):
+            for row in sorted(result.certificates, key=lambda row: row.n):
+                if row.scope == self.scope:
+                    case = (smoothing_of(row), row.k, row.method)
+                    table[*case, row.n][i] = table[*case, None][i] = row
+        return dict(table)
+
+    def certificates(
+        self, smoothing: SmoothingKey, k: int, method: str, n: int | None = None
+    ) -> list[CertificateRecord | None]:
+        """One for each query: its result, which is the row with the largest n, or else its row at `n`."""
+        return self._rows.get((smoothing, k, method, n)) or [None] * len(self.results)
+
+    def sample_counts(self) -> list[int]:
+        return sorted({n for *_, n in self._rows if n})
+
+    def radii(self, smoothing: SmoothingKey, k: int, method: str) -> list[float]:
+        return [row.radius if row else 0.0 for row in self.certificates(smoothing, k, method)]
+
+    def mean_radius(self, smoothing: SmoothingKey, k: int, method: str) -> float:
+        return fmean(self.radii(smoothing, k, method))
+
+    def certified_flags(self, smoothing: SmoothingKey, k: int, method: str, radius: float) -> list[bool]:
+        return [own > 0 and own >= radius for own in self.radii(smoothing, k, method)]
+
+    def certified(self, smoothing: SmoothingKey, k: int, method: str, radius: float) -> Share:
+        return Share.of(self.certified_flags(smoothing, k, method, radius))
+
+    def smoothed_recall(self, smoothing: SmoothingKey, k: int, method: str) -> Share:
+        """With no attacker, of the retriever that the method certifies."""
+        if self.pipeline_of(method).takes_requests:
+            return self.served_recall(smoothing, k)
+        if not self.run.options.certify:
+            return self.ranked_recall(smoothing, k)
+        return Share.of(row is not None and row.status != "miss" for row in self.certificates(smoothing, k, method))
+
+    def ranked_recall(self, smoothing: SmoothingKey, k: int) -> Share:
+        return Share.of(_within(each.rank if each else None, k) for each in self.rankings(smoothing))
+
+    def served_answers(self, smoothing: SmoothingKey, k: int) -> list[ServedAnswers | None]:
+        return [_answers_at(each, k) if each else None for each in self.rankings(smoothing)]
+
+    def served_recall(self, smoothing: SmoothingKey, k: int) -> Share:
+        """By real requests. The served retriever's bound is one-sided, so a certificate's status cannot tell."""
+        answers = self.served_answers(smoothing, k)
+        return Share(fsum(each.hits / each.requests for each in answers if each and each.requests), len(answers))
+
+    def text_only_recall(self, k: int) -> Share | None:
+        ranks = [each.text_only_rank if each else None for each in self.rankings(None)]
+        return Share.of(_within(rank, k) for rank in ranks) if any(ranks) else None
+
+    def steps(self, smoothing: SmoothingKey, k: int, method: str) -> list[float | None]:
+        """Each radius in steps of the upload; None where the resize is not covered, or the query failed."""
+        return [row.upload_steps if row else None for row in self.certificates(smoothing, k, method)]
+
+    def radii_in_steps(self, smoothing: SmoothingKey, k: int, method: str) -> list[float]:
+        """The largest change that is proved: of the upload where that is covered, or else of the model's input."""
+        if self.covers_uploads:  # just under each radius, since a change of exactly that size is outside it
+            return [nextafter(steps or 0.0, 0) for steps in self.steps(smoothing, k, method)]
+        return [radius / step_size(self.run) for radius in self.radii(smoothing, k, method)]
+
+    @cached_property
+    def covers_uploads(self) -> bool:
+        """Whether some certificate is given in steps of the upload."""
+        return any(row and row.upload_steps is not None for rows in self._rows.values() for row in rows)
+
+    def step_flags(self, smoothing: SmoothingKey, k: int, method: str, steps: float) -> list[bool]:
+        """A radius is an open ball, and a file can hold a change of exactly one step, so equality is not enough."""
+        return [own is not None and own > steps for own in self.steps(smoothing, k, method)]
+
+    def proved_at(self, smoothing: SmoothingKey, k: int, method: str, steps: float) -> Share | None:
+        """In steps of the upload where that is covered, or else of the model's input. None if it was not decided."""
+        radius = steps * step_size(self.run)
+        if not self.methods or (self.stop_radius and radius > self.stop_radius * (1 + 1e-9)):
+            return None
+        if self.covers_uploads:
+            return Share.of(self.step_flags(smoothing, k, method, steps))
+        return self.certified(smoothing, k, method, radius)
+
+    def without_rivals(self, k: int) -> list[str]:
+        """The queries that rank so few items that no retriever could get them wrong at this K."""
+        queries = (result.query for result in self.results)
+        return [each.id for each in queries if each.candidates.get(self.scope, inf) - max(1, len(each.targets)) < k]
+
+    def abstention(self, smoothing: SmoothingKey, k: int, method: str, n: int | None = None) -> Share:
+        rows = self.certificates(smoothing, k, method, n)
+        return Share.of(row is None or row.status == "abstain" for row in rows if row is None or row.status != "miss")
+
+    def margin_abstention(self, smoothing: SmoothingKey, k: int, method: str, n: int | None = None) -> Share:
+        """The supplement's ratio: of all queries, those whose margin is positive while its lower bound is not."""
+        rows = self.certificates(smoothing, k, method, n)
+        return Share.of(row is None or (row.margin or 0) > 0 >= (row.margin_lower or 0) for row in rows)
+
+    def ranking(self, result: QueryResult, smoothing: SmoothingKey | None) -> RankingRecord | None:
+        in_scope = (each for each in result.rankings if each.scope == self.scope)
+        return next((each for each in in_scope if smoothing_of(each) == smoothing), None)
+
+    def rankings(self, smoothing: SmoothingKey | None) -> list[RankingRecord | None]:
+        return [self.ranking(result, smoothing) for result in self.results]
+
+    def plain_flags(self, k: int) -> list[bool]:
+        return [_within(each.rank if each else None, k) for each in self.rankings(None)]
+
+
+def is_sampled(run: Run) -> bool:
+    """Whether σ, n and α have any part in it."""
+    return run.provenance.draws_noise and any(pipeline.sampled for pipeline in run.provenance.pipelines)
+
+
+def cut_short(run: Run) -> bool:
+    """Whether a time limit left some of the work undone."""
+    return bool(run.provenance.untried) or any(result.query.pending for result in run.results)
+
+
+def guard_keeps(run: Run) -> int | None:
+    """How many of the plain retriever's first results are kept; None unless the run is of a guard."""
+    return next((pipeline.keeps for pipeline in run.provenance.pipelines if pipeline.keeps is not None), None)
+
+
+def views(run: Run) -> Iterator[View]:
+    scopes = dict.fromkeys(scope for result in run.results for scope in result.query.scopes)
+    for scope, word in product(scopes, ("recall", "stability")):
+        results = [r for r in run.results if scope in r.query.scopes and bool(r.query.targets) == (word == "recall")]
+        if results:
+            yield View(run, scope, word, results)
+
+
+def step_size(run: Run, smoothed: bool = True) -> float:
+    """The ℓ2 size of moving every value of the model's input by one 8-bit step."""
+    provenance = run.provenance
+    side = (smoothed and provenance.smoothed_image_size) or provenance.image_size
+    return (3 * side**2) ** 0.5 / 255
+
+
+def landmarks(run: Run) -> dict[str, float]:
+    """ℓ2 sizes that give a radius meaning. Rounding errors are even over one step, so each has the size 1/√12."""
+    return {"8-bit rounding": step_size(run) / 12**0.5, "one step": step_size(run)}

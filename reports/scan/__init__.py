@@ -1,1 +1,0 @@
-"""What a scan for planted pictures found: its records, its findings and its page."""

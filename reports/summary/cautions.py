@@ -1,0 +1,197 @@
+"""What a reader must know before trusting a run's figures."""
+
+from collections import Counter
+from collections.abc import Iterator
+from math import ceil
+
+from reports.findings.frequent_winners import frequent_winners
+from reports.measures.numbers import counted, listed
+from reports.measures.views import View, is_sampled, step_size, views
+from reports.records import AttackRecord, PipelineRecord, Run
+
+_MAJORITY = "the majority retriever, which returns what is in the top K for over half of the noise"
+
+
+def why_void(run: Run) -> str | None:
+    """Why nothing may be concluded from the run, if that is so."""
+    return next(_voiding(run), None)
+
+
+def _voiding(run: Run) -> Iterator[str]:
+    if run.contradictions:
+        cases = [_case(attack) for attack in run.contradictions]
+        yield (
+            f"CONTRADICTION: {counted(len(cases), 'attack')} won inside a certified radius: {listed(cases, 3)}. Do not "
+            "rely on any certificate of this run. Either the retriever is not one fixed function, or cig-audit has a "
+            "bug."
+        )
+    if run.changed:
+        yield f"Not to be relied on: {run.changed}."
+    if run.missing:
+        yield (
+            f"Incomplete: {run.missing:,} of {run.provenance.planned:,} queries have not been audited. The same "
+            "command resumes the run."
+        )
+
+
+def _case(attack: AttackRecord) -> str:
+    noise = f", σ = {attack.sigma:g}" if attack.sigma else ""
+    return f'query "{attack.query}" at K = {attack.k}{noise} ({", ".join(attack.contradicts)})'
+
+
+def alarms(run: Run) -> Iterator[str]:
+    """What a reader must see before anything else."""
+    yield from _voiding(run)
+    if run.failed:
+        first = run.failed[0]
+        count = len(run.failed)
+        yield f'{count:,} of the queries failed, and count as not certified. Query "{first.id}": {first.error}'
+    if untried := run.provenance.untried:
+        asked = untried + run.provenance.planned
+        yield f"The time limit left {untried:,} of {asked:,} queries untried. Nothing here says that they are safe."
+    yield from (winner.warning for winner in frequent_winners(run))
+    if run.provenance.weights == "random":
+        yield "The model has random weights, so these figures say nothing about any trained model."
+
+
+def cautions(run: Run) -> Iterator[str]:
+    yield from run.provenance.notices
+    yield from run.provenance.given_up
+    yield from _of_queries(run)
+    yield from _of_attacks(run)
+
+
+def _of_queries(run: Run) -> Iterator[str]:
+    queries = [result.query for result in run.results]
+    untargeted = [query.id for query in queries if not query.targets]
+    if 0 < len(untargeted) < len(queries):
+        yield f"These queries have no target, so only their top result's stability is audited: {listed(untargeted)}."
+    if untargeted and run.provenance.unlabelled_target == "own" and run.provenance.draws_noise:
+        yield (
+            "For a query with no target, this run protected each retriever's own first result. That result need not "
+            "be the plain retriever's, or a good one."
+        )
+    if seen := [query.id for query in queries if query.trained_on]:
+        yield (
+            f"The hardened model was trained on the pictures of {counted(len(seen), 'query', 'queries')}, which "
+            f"flatters it: {listed(seen, 10)}."
+        )
+    for view in views(run):
+        for k in view.ks:
+            if names := view.without_rivals(k):
+                yield (
+                    f"At K = {k}, {len(names):,} of {len(view.results):,} queries rank so few items in the "
+                    f"{view.scope} that any retriever gets them right. Their results there mean nothing."
+                )
+    for notice, count in Counter(query.notice for query in queries if query.notice).items():
+        yield f"{notice} That concerns {count:,} of the queries."
+
+
+def _of_attacks(run: Run) -> Iterator[str]:
+    attacks = [attack for result in run.results for attack in result.attacks]
+    kinds = Counter((attack.retriever, attack.outcome == "not-run", attack.note) for attack in attacks)
+    for (retriever, not_run, note), count in kinds.items():
+        which = f"{counted(count, 'attack')} on the {retriever} retriever"
+        if not_run:
+            yield f"{which} could not run: {note}."
+        elif note:
+            yield f"In {which}, {note}; success was judged on the true pipeline."
+    if count := sum(attack.bad_gradient for attack in attacks):
+        yield (
+            f"{counted(count, 'attack')} met a zero or NaN gradient. Their queries are not counted as having "
+            "withstood anything."
+        )
+    if count := sum(attack.masked_gradients for attack in attacks):
+        yield (
+            f"In {counted(count, 'case')}, an attack without the retriever's gradients beat the one with them. Its "
+            "gradients are masked, so it is weaker than the gradient attacks make it look."
+        )
+    if count := sum(attack.unconfirmed for attack in attacks):
+        yield (
+            f"{counted(count, 'attack')} seemed to win inside a certified radius, but the samples could not confirm "
+            "it. Repeat the audit with a larger n."
+        )
+
+
+def methods(view: View) -> dict[str, str]:
+    """A line on each."""
+    lines = {}
+    for name in view.methods:
+        retriever = _MAJORITY if name in view.methods_for("majority") else view.pipeline_of(name).words
+        lines[name] = f"{view.run.provenance.method(name).summary} It certifies {retriever}."
+    return lines
+
+
+def limits(run: Run) -> Iterator[str]:
+    options, provenance = run.options, run.provenance
+    side = provenance.smoothed_image_size or provenance.image_size
+    yield (
+        f"Radii are ℓ2 norms at the model's input of {side}×{side} pixels, on the 0–1 scale. Moving every value by one "
+        f"step (ℓ∞ 1/255) is a change of {step_size(run):.4g}."
+    )
+    if side != provenance.image_size:
+        yield (
+            f"The plain retriever's input is {provenance.image_size}×{provenance.image_size}, where a step is "
+            f"{step_size(run, smoothed=False):.4g}. Its ℓ2 sizes are not comparable with the hardened one's; steps are."
+        )
+    if not options.certify:
+        yield "This run has no certificates. Attack results bound robustness from above, and prove nothing safe."
+        return
+    if provenance.resize_not_covered:
+        yield f"The resize before that input is not covered: {provenance.resize_not_covered}."
+    else:
+        yield "The resize is linear, so a radius in steps covers any upload of the same width and height."
+    yield "No radius covers the plain retriever. It gets only attack results, which prove nothing safe."
+    yield "The attacker changes the reference image only: not the text, and not the gallery."
+    for name in dict.fromkeys(provenance.method(method).retriever for method in provenance.methods):
+        yield from _of_pipeline(run, run.pipeline(name))
+    if is_sampled(run):
+        yield (
+            f"Each certificate is wrong with probability at most α = {options.alpha:g}. Picking the best σ, method, "
+            "offset, n, K, target or seed for each query afterwards voids that."
+        )
+        yield (
+            "It assumes exact cosine search unless the ranks came from the search that serves, and ideal Gaussian "
+            "noise that the attacker does not know, which floating-point sampling only approximates. The model's "
+            f"precision ({options.precision}) is part of it."
+        )
+    else:
+        yield "Each certificate is computed outright, and leaves nothing to chance. It assumes exact search."
+    yield from _conditions(run)
+
+
+def _of_pipeline(run: Run, pipeline: PipelineRecord) -> Iterator[str]:
+    options = run.options
+    if not pipeline.takes_requests:
+        yield "The mean and the majority are exact over the noise. A deployment that samples only approximates them."
+    if pipeline.keeps is not None:
+        yield (
+            f"The guard keeps the plain retriever's first {pipeline.keeps} results, which an attacker may choose. The "
+            "proof is about the other places: it says that the target is among the K, and nothing of its place."
+        )
+    if pipeline.votes:
+        places = {k: k - (pipeline.keeps or 0) for k in options.k}
+        votes = ", ".join(f"{min(options.serve_votes or ceil(own / 2), own)} at K = {k}" for k, own in places.items())
+        yield (
+            f"The service takes up to m = {options.serve_samples} fresh noisy copies, each voting for its best j items "
+            f"(j is {votes}). Inside the radius, a request loses the target with probability at most "
+            f"β = {options.beta:g}, so an attacker who sends N requests wins with at most N·β."
+        )
+    if pipeline.takes_requests and options.planted:
+        yield f"The service's certificates, and no others, also allow for {options.planted} planted pictures."
+
+
+def _conditions(run: Run) -> Iterator[str]:
+    options = run.options
+    if "query" in options.offset:
+        yield (
+            "Results with offset query are conditional: they hold only while the offset stays frozen, and a live "
+            "service would recompute it. So an attack with the offset recomputed may win inside their radii."
+        )
+    if options.frozen_pseudo_target:
+        yield (
+            "All results are conditional: they hold only while the pseudo-target stays frozen, and a live service "
+            "would generate it again."
+        )
+    if options.stop_at_radius:
+        yield f"Sampling stopped early, so the run says nothing about radii above {options.stop_at_radius:g}."
