@@ -37,7 +37,7 @@ _PACKAGES = ["cig-audit", "torch", "numpy", "scipy", "pillow", "open_clip_torch"
 _MAY_VOTE = (
     "This service's results are random. If it already votes on noisy copies, as `cig-audit serve` does, this audit "
     "adds a second layer of noise, and its certificates are not about the service as deployed. Check such a server "
-    "with a [service] table and --deployed served."
+    "with `cig-audit verify RUN --server URL`."
 )
 
 

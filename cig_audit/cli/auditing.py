@@ -10,9 +10,8 @@ from cig_audit.cli.flags import BROKEN, resumable, with_flags
 from cig_audit.settings.plans import Plan, demo_plan, run_plan
 from cig_audit.settings.reading import combine
 from cig_audit.settings.run import RetrieverSettings, Settings
-from cig_audit.store import STORE, read_run, write_whole
+from cig_audit.store import write_whole
 from cig_audit.store.outputs import REPORT, read_runs, write_outputs, write_report
-from cig_core.errors import InputError
 from reports import part
 from reports.export.sarif import as_sarif, source_of
 from reports.records import Run
@@ -66,11 +65,7 @@ def run(
 
     Most audits need only the first dozen options. The rest follow by task, and each is also a key of audit.toml.
     """
-    plan = run_plan(config, flags)
-    if any(map(_checks_a_server, plan.runs)):
-        _check_server(plan)
-    else:
-        _carry_out(plan)
+    _carry_out(run_plan(config, flags))
 
 
 def report(
@@ -92,28 +87,6 @@ def report(
     if sarif:
         write_whole(sarif, as_sarif([source_of(each) for each in loaded]))
     _finish(loaded, page)
-
-
-def _check_server(plan: Plan) -> None:
-    from cig_audit.serve.outside_check import check_deployment
-
-    if len(plan.runs) > 1 or plan.runs[0].machine.dry_run:
-        raise InputError("--deployed served with a [service] checks one server; leave out [[runs]] and --dry-run")
-    checked = check_deployment(plan.runs[0])
-    for line in [*checked.lines()][:-1]:
-        typer.echo(line)
-    typer.echo(f"The server {'passed' if checked.passed else 'FAILED'} the check against {checked.run}.")
-    raise typer.Exit(0 if checked.passed else BROKEN)
-
-
-def _checks_a_server(settings: Settings) -> bool:
-    """A service with a guard is audited, unless --out holds a run that has asked some other service, or none."""
-    if not (settings.retriever.checks_a_server and settings.guarded):
-        return settings.retriever.checks_a_server
-    folder = settings.machine.out
-    return bool(
-        folder and (folder / STORE).is_file() and read_run(folder).settings["service"] != settings.stored()["service"]
-    )
 
 
 def _carry_out(plan: Plan) -> None:

@@ -91,17 +91,34 @@ def gate(
 def verify(
     folder: Folder,
     query: Annotated[list[str] | None, typer.Option(help="A query's id. May be repeated.")] = None,
-    count: Annotated[int, typer.Option(min=1, help="With no --query, check this many, drawn at random.")] = 3,
+    count: Annotated[
+        int | None, typer.Option(min=1, help="With no --query, check this many, drawn at random. Default: 3.")
+    ] = None,
+    server: Annotated[
+        str | None, typer.Option(metavar="URL", help="Check this running `cig-audit serve` against the run instead.")
+    ] = None,
+    serve_requests: Annotated[
+        int | None, typer.Option(min=1, help="With --server, how often each picture is sent. Default: 4.")
+    ] = None,
     **flags: Any,
 ) -> None:
-    """Recompute some of a run's certificates from its seed and hashes.
+    """Recompute some of a run's certificates from its seed and hashes, or check a server that should keep them.
 
     The other flags say where the run's inputs lie on this machine.
     """
-    from cig_audit.gate.verify import verify as recompute
+    if server is not None:
+        from cig_audit.serve.outside_check import check_server
 
-    verdict = recompute(folder, query or [], count, flags)
+        verdict = check_server(folder, server, serve_requests, given(flags | {"query": query, "count": count}))
+        conclusion = f"The server {'passed' if verdict.passed else 'FAILED'} the check against {verdict.run}."
+    elif serve_requests:
+        raise InputError("--serve-requests needs --server")
+    else:
+        from cig_audit.gate.verify import verify as recompute
+
+        verdict = recompute(folder, query or [], count or 3, flags)
+        conclusion = "The certificates are confirmed." if verdict.passed else "The certificates are NOT confirmed."
     for line in [*verdict.lines()][:-1]:
         typer.echo(line)
-    typer.echo("The certificates are confirmed." if verdict.passed else "The certificates are NOT confirmed.")
+    typer.echo(conclusion)
     raise typer.Exit(0 if verdict.passed else BROKEN)

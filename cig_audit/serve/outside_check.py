@@ -4,7 +4,8 @@ Pictures are sent as a user would send them, with no noise of ours. So this prov
 the server does not keep the run's promise.
 """
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import log, log2
 from pathlib import Path
@@ -26,15 +27,17 @@ from cig_audit.pipeline.parts import voting_of
 from cig_audit.progress import Progress
 from cig_audit.serve.audited import Choice
 from cig_audit.serve.guarantee import Answer, Guarantee, identity_of
-from cig_audit.settings.run import DataSettings, Settings, locations
+from cig_audit.settings.commands import TOKEN_VARIABLE, Limits
+from cig_audit.settings.reading import combine
+from cig_audit.settings.run import DataSettings, RetrieverSettings, locations
 from cig_audit.settings.spec import PipelineSpec, settings_of
-from cig_audit.store import STORE, read_run, write_whole
+from cig_audit.store import read_run, write_whole
 from cig_core.connectors.service import as_png, votes
 from cig_core.connectors.service_client import ServiceClient, ServiceRequest
 from cig_core.data.pictures import read_picture
 from cig_core.data.queries import Query
 from cig_core.errors import InputError, QueryError, RunError
-from cig_core.service_spec import VOTING_HEADER, ServiceSpec
+from cig_core.service_spec import VOTING_HEADER
 from reports.export.gate import Check, GateVerdict
 from reports.measures.numbers import listed
 from reports.records import CertificateRecord, Run
@@ -45,8 +48,19 @@ _REQUESTS = 4  # for each picture, unless --serve-requests says otherwise
 
 
 class RemoteServer:
-    def __init__(self, spec: ServiceSpec) -> None:
-        self.spec, self.client = spec, ServiceClient(spec)
+    def __init__(self, address: str) -> None:
+        """`address` is the server's URL, or a file with a [service] table, as a gateway in front of it may need."""
+        table: str | dict[str, Any] = address
+        if not address.endswith(".toml"):
+            table = {
+                "url": address.rstrip("/").removesuffix("/search") + "/search",
+                "token_env": TOKEN_VARIABLE if os.environ.get(TOKEN_VARIABLE) else None,
+                "timeout": Limits().answer_seconds,
+            }
+        spec = combine(RetrieverSettings, None, {"service": table}).service
+        assert spec is not None
+        self.spec = spec
+        self.client = ServiceClient(spec)
 
     def guarantee(self, upload: bytes) -> Guarantee:
         """What the server says that it serves. First, a search with `upload` shows whether it votes at all."""
@@ -56,7 +70,7 @@ class RemoteServer:
         ):
             raise InputError(
                 f"{spec.in_words()} does not vote or guard, so no certificate is about it. To audit it as it is, "
-                "leave out --deployed served and choose another --out; `cig-audit serve` can then guard it"
+                "describe it in a [service] table for `cig-audit run`; `cig-audit serve` can then guard it"
             )
         response = self.client.request("GET", urljoin(spec.url, "guarantee"))
         try:
@@ -96,21 +110,18 @@ class SentPicture:
         return sum(self.targets.isdisjoint(found.id for found in answer.results) for answer in self.answers)
 
 
-def check_deployment(settings: Settings) -> GateVerdict:
-    """`settings` name the server, the run as --out, and where its queries lie. The verdict is saved in the run."""
-    folder, service = settings.machine.out, settings.retriever.service
-    assert service is not None
-    if folder is None or not (folder / STORE).exists():
-        raise InputError(
-            "--deployed served with a [service] checks a running `cig-audit serve`, so --out must be the run that it "
-            "serves. To audit a service that does not vote, leave out --deployed served"
-        )
+def check_server(folder: Path, address: str, repeats: int | None, moved: Mapping[str, Any]) -> GateVerdict:
+    """`moved` says where the run's queries and gallery lie now. The verdict is saved in the run."""
     run = read_run(folder)
     _save(GateVerdict.unjudged(run.name, "The check ended before it reached a verdict."), folder)
+    for key in moved.keys() - set(locations(DataSettings)):
+        raise InputError(
+            f"--server sends every certified query and loads no model; leave out --{key.replace('_', '-')}"
+        )
     try:
-        verdict = _judge(run, settings, RemoteServer(service))
+        verdict = _judge(run, settings_of(run, moved).data, RemoteServer(address), repeats or _REQUESTS)
     except QueryError as error:
-        raise RunError(f"the deployment could not be checked: {error}") from error
+        raise RunError(f"the server could not be checked: {error}") from error
     _save(verdict, folder)
     return verdict
 
@@ -119,9 +130,8 @@ def _save(verdict: GateVerdict, folder: Path) -> None:
     write_whole(folder / DEPLOYMENT, verdict.as_json())
 
 
-def _judge(run: Run, given: Settings, server: RemoteServer) -> GateVerdict:
-    stored = settings_of(run, {key: getattr(given.data, key) or None for key in locations(DataSettings)})
-    inputs = read_inputs(stored.data)
+def _judge(run: Run, data: DataSettings, server: RemoteServer, repeats: int) -> GateVerdict:
+    inputs = read_inputs(data)
     if inputs.digest() != run.provenance.hashes["queries"]:
         raise InputError(f"these are not the queries of {run.name}; give the --queries and --gallery that it had")
     claimed = server.guarantee(as_png(inputs.task.queries[inputs.order[0]].reference.load()))
@@ -139,7 +149,7 @@ def _judge(run: Run, given: Settings, server: RemoteServer) -> GateVerdict:
 
     certified = [each for each in choice.certificates(run) if each.radius > 0]
     queries, ids = {query.id: query for query in inputs.task.queries}, inputs.source.gallery.ids
-    repeats, trials = given.certificates.serve_requests or _REQUESTS, []
+    trials = []
     with Progress("Checking the server", len(certified), "queries") as progress:
         for certificate in certified:
             query = queries[certificate.query]

@@ -89,8 +89,7 @@ def _run_settings(config: Path | None, flags: Mapping[str, Any], variant: Mappin
     settings.data.require_queries()
     if not settings.machine.out and not settings.machine.dry_run:
         raise InputError("give --out, a folder for the run")
-    if not settings.retriever.checks_a_server:
-        _require_a_pipeline(settings, flags)
+    _require_a_pipeline(settings, flags)
     return settings
 
 

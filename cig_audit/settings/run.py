@@ -81,20 +81,15 @@ class RetrieverSettings(ModelSpec):
 
     @model_validator(mode="after")
     def _service_stands_alone(self) -> Self:
-        if self.service is None or self.checks_a_server:
+        if self.service is None:
             return self
         for key in ("retriever", "model", "pretrained", "composer", "image_size", "precision", "hardened"):
             if getattr(self, key) != type(self).model_fields[key].default and not (key == "hardened" and self.guard):
                 raise ValueError(
                     f"a [service] is the whole retriever, so leave out {key.replace('_', '-')}. To check a running "
-                    "`cig-audit serve` against this run, add --deployed served"
+                    "`cig-audit serve`, use `cig-audit verify RUN --server URL`"
                 )
         return self
-
-    @property
-    def checks_a_server(self) -> bool:
-        """Such a command audits nothing: the service votes already, and must get no second layer of noise."""
-        return self.service is not None and self.deployed == "served"
 
 
 class GallerySettings(Options):

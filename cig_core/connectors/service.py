@@ -88,8 +88,7 @@ class Service(Model):
         if votes(response):
             raise InputError(
                 f"{self.spec.in_words()} already votes on noisy copies, so an audit would add a second layer of noise "
-                "and certify another retriever. To check it against the run that it serves, give that run as --out, "
-                "with --deployed served"
+                "and certify another retriever. Check it with `cig-audit verify RUN --server URL`"
             )
         try:
             return self._path.search(response.json())

@@ -66,7 +66,9 @@ class ServiceClient:
             return self._http.request(method, url, **content).raise_for_status()
         except httpx.HTTPStatusError as error:
             status = error.response.status_code
-            hint = "; check the variable that token-env names" if status in (401, 403) else ""
+            hint = ""
+            if status in (401, 403):
+                hint = f"; check the token in {self.spec.token_env}" if self._token else "; no token was sent"
             failure = self.error(f"answered HTTP {status}{hint}", error.response.text)
             raise (PictureError(str(failure)) if status in _REFUSES_THE_PICTURE else failure) from None
         except (httpx.HTTPError, httpx.InvalidURL) as error:

@@ -1,4 +1,4 @@
-"""--deployed served, against honest servers and faulty ones."""
+"""verify --server, against honest servers and faulty ones."""
 
 import json
 import runpy
@@ -29,11 +29,9 @@ def retriever(world, monkeypatch):
 
 
 @pytest.fixture
-def check(cli, world, tmp_path):
-    def run(client, *flags, path="/search", lines=(), deployed="served", out="run"):
-        file = service_file(tmp_path, f"{client.base_url}{path}", "retries = 0", *lines)
-        data = ["--gallery", world.gallery, "--queries", world.queries, "--out", world.root / out]
-        return cli("run --service", file, data, f"--deployed {deployed}", *flags)
+def check(cli, world):
+    def run(client, *flags, out="run"):
+        return cli("verify", world.root / out, f"--server {client.base_url}", *flags)
 
     return run
 
@@ -52,9 +50,9 @@ def test_an_honest_server_passes_and_gets_no_noise(check, retriever, world, monk
     monkeypatch.setattr(
         retriever, "answer", lambda *request, **named: sent.append((*request, named)) or answer(*request, **named)
     )
-    monkeypatch.setenv("SHOP", "s3cret")
+    monkeypatch.setenv("CIG_AUDIT_TOKEN", "s3cret")
     with serving(retriever, "s3cret") as client:
-        ran = check(client, world.flags("with_text")[6:8], lines=['token-env = "SHOP"'])
+        ran = check(client, "--queries", world.queries)
     assert (ran.code, ran.out.count("PASS")) == (0, 4), ran.err + ran.out
     certified = [row for row in final(world.results(), method="served", k=5) if row["radius"]]
     pictures = len(certified) + sum(row["upload_steps"] >= 1 for row in certified)
@@ -144,19 +142,26 @@ def test_a_server_with_fixed_noise_fails(check, retriever, monkeypatch):
         assert failed(check(client)) == ["the noise is fresh"]
 
 
-def test_a_check_that_cannot_be_made_never_passes(check, retriever, world):
+def test_a_check_that_cannot_be_made_never_passes(check, retriever, world, cli, tmp_path):
     with running(ToyService(world.gallery).app) as client:
-        ran = check(client, path="/form")
+        ran = cli("verify", world.root / "run", "--server", service_file(tmp_path, f"{client.base_url}/form"))
     assert (ran.code, "does not vote" in ran.err) == (2, True)
+    for flags in ("--server 127.0.0.1:1", "--server http://127.0.0.1:1 --count 1", "--serve-requests 2"):
+        assert cli("verify", world.root / "run", flags).code == 2
     with serving(retriever, "s3cret") as client:
         assert (check(client).code, check(client, out="nothing").code) == (3, 2)
     assert not json.loads((world.root / "run" / "deployment.json").read_text())["passed"]
 
 
-def test_an_audit_of_a_server_that_votes_refuses_or_says_so(check, retriever, world, cli, monkeypatch):
+def test_an_audit_of_a_server_that_votes_refuses_or_says_so(retriever, world, cli, monkeypatch, tmp_path):
+    before = (world.root / "run" / "results.json").read_bytes()
     with serving(retriever) as client:
-        ran = check(client, deployed="plain", out="twice")
-    assert (ran.code, "already votes" in ran.err) == (2, True)
+        service = ["--service", service_file(tmp_path, f"{client.base_url}/search"), "--deployed served"]
+        data = ["--gallery", world.gallery, "--queries", world.queries]
+        ran = cli("run", *service, data, "--out", tmp_path / "twice")
+        assert (ran.code, "verify RUN --server URL" in ran.err) == (2, True)
+        assert cli("run", *service, data, "--out", world.root / "run").code == 2
+    assert (world.root / "run" / "results.json").read_bytes() == before
     monkeypatch.setenv("TOY_RUN", str(world.root / "run"))
     ran = cli("run", world.flags(f"{SERVED_TOYS}:Voter", "hidden"), "--subset 1 --n 20 --k 5 --serve-samples 4")
     assert "second layer of noise" in ran.err
