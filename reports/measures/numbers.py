@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
+from math import sqrt
+from statistics import NormalDist, fmean, stdev
 
 DASH = "–"
 
@@ -69,6 +71,62 @@ def counted(count: int, one: str, several: str = "") -> str:
 def listed(names: Sequence[str], most: int = 30) -> str:
     shown = ", ".join(names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+@dataclass(frozen=True)
+class Change:
+    """The mean of each query's change from one condition to another, with a 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+    rose: int
+    fell: int
+
+    @classmethod
+    def of_values(cls, before: Sequence[float], after: Sequence[float]) -> "Change | None":
+        """With the paired t interval, which takes two queries."""
+        from scipy.special import stdtrit
+
+        changes = [new - old for old, new in zip(before, after, strict=True)]
+        if len(changes) < 2:
+            return None
+        mean = fmean(changes)
+        reach = float(stdtrit(len(changes) - 1, 0.975)) * stdev(changes) / sqrt(len(changes))
+        return cls(mean, mean - reach, mean + reach, sum(c > 0 for c in changes), sum(c < 0 for c in changes))
+
+    @classmethod
+    def of_flags(cls, before: Sequence[bool], after: Sequence[bool]) -> "Change":
+        """Of a share. Agresti and Min's interval adds half a query to each of the four outcomes, so it has a width
+        even where no query changed."""
+        pairs = list(zip(before, after, strict=True))
+        rose = pairs.count((False, True))
+        fell = pairs.count((True, False))
+        total = len(pairs) + 2
+        centre = (rose - fell) / total
+        reach = NormalDist().inv_cdf(0.975) * sqrt(rose + fell + 1 - total * centre**2) / total
+        mean = (rose - fell) / max(1, len(pairs))
+        return cls(mean, max(-1.0, centre - reach), min(1.0, centre + reach), rose, fell)
+
+    @property
+    def direction(self) -> int:
+        """1 or −1 where more queries rose, or fell, than chance explains by the exact sign test at 5%. Otherwise 0."""
+        if self.low > 0 and _p(self.rose, self.fell) <= 0.025:
+            return 1
+        return -1 if self.high < 0 and _p(self.fell, self.rose) <= 0.025 else 0
+
+    def in_points(self) -> str:
+        """For a share."""
+        mean, low, high = (_signed(round(100 * each, 1)) for each in (self.mean, self.low, self.high))
+        return f"{mean} points ({low} to {high}); {self.rose} rose, {self.fell} fell"
+
+    def __str__(self) -> str:
+        mean, low, high = (_signed(float(f"{each:.2g}")) for each in (self.mean, self.low, self.high))
+        return f"{mean} ({low} to {high}); {self.rose} rose, {self.fell} fell"
+
+
+def _signed(value: float) -> str:
+    return f"{Decimal(repr(value)).normalize():+f}".replace("-", "−") if value else "0"
 
 
 @dataclass(frozen=True)
