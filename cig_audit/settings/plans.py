@@ -12,6 +12,7 @@ from cig_audit.settings.reading import combine, given, read_toml
 from cig_audit.settings.run import Settings
 from cig_audit.settings.spec import PipelineSpec, with_student
 from cig_core.demo import FILES
+from cig_core.digests import digest
 from cig_core.errors import InputError
 
 _DEMO = {"model": "demo", "gallery": FILES / "gallery", "queries": FILES / "queries.csv", "subset": 40}
@@ -39,16 +40,31 @@ def run_plan(config: Path | None, flags: Mapping[str, Any]) -> Plan:
     """One run or, for a file with [[runs]], one for each in a folder of its name."""
     started, service = time.time(), flags.get("service")
     service_file = Path(service).expanduser() if isinstance(service, str | Path) else None if service else config
-    plan = _runs_of(config, flags)
+    plan = _runs_of(config, _with_demo_paths(config, flags))
     return replace(plan, config=config, flags=tuple(given(flags)), service_file=service_file, started=started)
 
 
 def search_settings(config: Path | None, flags: Mapping[str, Any], only: Collection[str]) -> Settings:
-    """For the plain retriever alone. --model demo by itself means the demo's gallery and queries too."""
-    chosen = given(flags)
-    if config is None and chosen.get("model") == "demo" and not chosen.keys() & {"gallery", "index", "dataset"}:
-        chosen = {key: _DEMO[key] for key in ("gallery", "queries") if key in only} | chosen
-    return combine(Settings, config, chosen, only=only)
+    """For the plain retriever alone."""
+    demo = {key: path for key, path in _demo_data(config, flags).items() if key in only}
+    return combine(Settings, config, demo | given(flags), only=only)
+
+
+def _demo_data(config: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """--model demo by itself means the demo's gallery and queries too."""
+    if config is None and flags.get("model") == "demo" and not given(flags).keys() & {"gallery", "index", "dataset"}:
+        return {key: _DEMO[key] for key in ("gallery", "queries")}
+    return {}
+
+
+def _with_demo_paths(config: Path | None, flags: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The folder is named after the settings, so that the same ones resume a run and others start a new one."""
+    demo = _demo_data(config, flags)
+    if not demo:
+        return flags
+    chosen = demo | given(flags)
+    name = digest(combine(Settings, None, chosen).stored())[:8]
+    return {"out": Path("runs", f"demo-{name}")} | chosen
 
 
 def _runs_of(config: Path | None, flags: Mapping[str, Any]) -> Plan:

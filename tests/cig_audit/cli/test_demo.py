@@ -5,6 +5,7 @@ import shutil
 import pytest
 from PIL import Image
 
+import cig_audit
 from cig_audit.settings.plans import DEMO_STUDENT, demo_plan
 from cig_core.demo import FILES
 from recipes.demo.judge import pseudo_target_accuracy
@@ -29,6 +30,15 @@ def test_the_demo_guards_its_model_and_proves_more_than_the_text_finds(cli, tmp_
     assert (content["settings"]["keep"], any(query["trained_on"] for query in content["queries"])) == (1, False)
     assert proved > by_text
     assert demo_plan({"sigma": [0.1]}).runs[0].retriever.composer == "cig"
+
+
+def test_a_run_of_the_demo_model_needs_no_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    small = {"model": "demo", "subset": 1, "attack": "none"}
+    first, again, other = (cig_audit.run(**small, n=n) for n in (20, 20, 30))
+    assert first == again != other
+    assert first.parent == tmp_path / "runs"
+    assert max(row["n"] for row in results(other)["certificates"]) == 30
 
 
 def test_inversion_beats_image_only_and_text_only(cli):
