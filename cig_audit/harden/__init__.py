@@ -38,8 +38,10 @@ _GALLERY_ONLY = (
 def harden(settings: HardenSettings, started: float, withheld: Collection[Picture] = ()) -> Card:
     """--minutes count from `started`, a reading of time.monotonic. The student sees no copy of a picture that is
     `withheld`, or that is a reference of the settings' queries."""
-    wanted, source = settings.hardening, read_gallery(settings.data)
-    recipe, unseen = Recipe.of(wanted), {*withheld, *_references(settings.data, source)}
+    wanted = settings.hardening
+    source = read_gallery(settings.data)
+    recipe = Recipe.of(wanted, settings.architecture)
+    unseen = {*withheld, *_references(settings.data, source)}
     pictures = StudentPictures(source, wanted.images, unseen, recipe.size, recipe.seed)
     try:
         teaching = Teaching(_teacher_spec(settings.retriever, recipe), settings.machine, recipe.bounded)

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from certify.front import NoisyFront
 from certify.noise import Stream, seeded
+from cig_audit.progress import say
 from cig_audit.settings.commands import DEFAULT_MINUTES, MLP_AGAINST_STEPS, MLP_STEPS, StudentSettings
 from cig_audit.store import write_whole
 from cig_core.batches import Batches
 from cig_core.errors import InputError
 from cig_core.models.kernels import cpu_has_bf16
-from cig_core.students import CARD, DTYPES, MLP, WEIGHTS, Card, Precision, read_card, same_answers
+from cig_core.students import CARD, DTYPES, MLP, WEIGHTS, Card, Precision, read_card, read_weights, same_answers
 from cig_core.students.examples import Example
 from cig_core.students.mlp import Mlp
 from cig_core.students.mlp_training import MLP_SIZE, MlpTrainer
@@ -57,20 +58,19 @@ class Recipe:
     augmentation: float | None
 
     @classmethod
-    def of(cls, wanted: StudentSettings) -> "Recipe":
-        if wanted.student == MLP:
-            size, against_steps, sigma = (
-                wanted.student_size or MLP_SIZE,
-                wanted.against_steps or MLP_AGAINST_STEPS,
-                None,
-            )
+    def of(cls, wanted: StudentSettings, architecture: str) -> "Recipe":
+        if architecture == MLP:
+            size = wanted.student_size or MLP_SIZE
             steps = wanted.steps or (None if wanted.minutes else MLP_STEPS)
+            sigma = None
+            against_steps = wanted.against_steps or MLP_AGAINST_STEPS
         else:
-            size, steps = wanted.student_size or ARCHITECTURES[wanted.student].size, wanted.steps
+            size = wanted.student_size or ARCHITECTURES[architecture].size
+            steps = wanted.steps
             sigma = wanted.sigma or (wanted.against_steps or 1) * size / _PIXELS_PER_SIGMA
             against_steps = wanted.against_steps or float(f"{sigma * _PIXELS_PER_SIGMA / size:.2g}")
         return cls(
-            architecture=wanted.student,
+            architecture=architecture,
             size=size,
             against_steps=against_steps,
             sigma=sigma,
@@ -131,9 +131,18 @@ class StudentFolder:
     teacher_answers: Sequence[float]  # and by a teacher that answers like this
 
     def finished(self) -> Card | None:
-        card = read_card(self.path) if (self.path / CARD).exists() else None
-        if card and not self._made(card):
+        """A card whose weights are gone or damaged is deleted, so that the student is trained again."""
+        if not (self.path / CARD).exists():
+            return None
+        card = read_card(self.path)
+        if not self._made(card):
             raise self.another_recipe()
+        try:
+            read_weights(self.path, card)
+        except InputError:
+            say(f"{self.path / WEIGHTS} is missing or damaged, so the student is trained again.")
+            (self.path / CARD).unlink()
+            return None
         return card
 
     def checkpoint(self) -> Checkpoint | None:

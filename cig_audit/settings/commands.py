@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import PositiveInt, model_validator
 
 from cig_audit.settings import Grouped, options_of
 from cig_audit.settings.reading import combine
@@ -26,11 +26,17 @@ class StudentSettings(Options):
         (), "Hardening", "A folder of pictures like your users' uploads. They need no labels."
     )
     out: Path = option(..., "Hardening", "The student's folder. The same command resumes it.", may_change=True)
-    student: Literal["mlp", "resnet18", "tiny"] = option(
-        "resnet18",
+    student: Literal["mlp", "resnet18", "tiny"] | None = option(
+        None,
         "Hardening",
         "The network. mlp trains in a minute, and its certificate needs no sampling. The others vote under noise: "
-        "resnet18 starts from ImageNet weights, and tiny from nothing.",
+        "resnet18 starts from ImageNet weights, and tiny from nothing. Default: mlp where it can work, else resnet18.",
+    )
+    tuning: Path | None = location(
+        None, "Hardening", "Queries, other than the audit's, on which to weigh the student, the text and the looks."
+    )
+    k: tuple[PositiveInt, ...] = option(
+        (), "Hardening", "The weights are chosen for the top K: the largest K up to 10, or else the smallest."
     )
     against_steps: float | None = option(
         None,
@@ -93,6 +99,13 @@ class HardenSettings(Grouped):
     retriever: RetrieverSettings
     data: HardenData
     machine: BatchSettings
+
+    @property
+    def architecture(self) -> str:
+        """An mlp cannot stand in for the tower of inversion or CIG, and has no noise and no bf16."""
+        wanted = self.hardening
+        of_a_vote = wanted.sigma or wanted.student_precision == "bf16" or (wanted.student_size or 0) > _LARGEST_MLP
+        return wanted.student or ("resnet18" if of_a_vote or self.retriever.composer in ("inversion", "cig") else "mlp")
 
 
 HARDEN_KEYS = options_of(StudentSettings, ModelSpec, HardenData, BatchSettings).keys() - {"keep_reference"}

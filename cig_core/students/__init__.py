@@ -99,14 +99,11 @@ class Student:
 
 def load_student(folder: Path, device: torch.device) -> Student:
     card = read_card(folder)
-    path = folder / WEIGHTS
-    weights = _read(path)
-    if hashlib.sha256(weights).hexdigest() != card.weights_sha256:
-        raise InputError(f"{path} is damaged, or belongs to another {CARD}; copy the student's folder again")
     try:
-        student = student_of(card, weights, device)
+        student = student_of(card, read_weights(folder, card), device)
     except (RuntimeError, ValueError, safetensors.SafetensorError) as error:
-        raise InputError(f"{path} does not hold the network that {CARD} describes: {str(error)[:300]}") from error
+        problem = f"does not hold the network that {CARD} describes: {str(error)[:300]}"
+        raise InputError(f"{folder / WEIGHTS} {problem}") from error
     if card.precision == "bf16" and device.type == "cpu" and not cpu_has_bf16():
         _log.warning(
             "The student computes in bf16, which this processor only emulates, several times more slowly. One that is "
@@ -148,6 +145,14 @@ def read_card(folder: Path) -> Card:
     if card.architecture not in (MLP, *ARCHITECTURES):
         raise InputError(f'{path}: this cig-audit has no student called "{card.architecture}"; upgrade cig-audit')
     return card
+
+
+def read_weights(folder: Path, card: Card) -> bytes:
+    path = folder / WEIGHTS
+    weights = _read(path)
+    if hashlib.sha256(weights).hexdigest() != card.weights_sha256:
+        raise InputError(f"{path} is damaged, or belongs to another {CARD}; copy the student's folder again")
+    return weights
 
 
 def serialised(network: StudentNetwork | Mlp) -> bytes:

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 from cig_audit.harden.recipe import locked
+from cig_audit.settings.commands import harden_settings
 from cig_core.students import load_student
 from cig_core.students.mlp_training import MlpTrainer
 from cig_core.students.voting_training import StudentTrainer
@@ -135,7 +136,7 @@ class Clock:
             return step(trainer, share)
 
         monkeypatch.setattr(StudentTrainer, "step", timed)
-        for module in ("cli.hardening", "execute.harden", "prepare.student_teacher", "audit.student_measure"):
+        for module in ("cli.remedies", "harden", "harden.teacher"):
             monkeypatch.setattr(f"cig_audit.{module}.time", self)
 
     def monotonic(self):
@@ -187,6 +188,33 @@ def test_an_audit_file_gives_the_retriever_but_not_its_out_or_sigma(shop, cli):
     assert "--out is needed" in cli("harden", config).err
     assert cli("harden", config, shop.small, "--steps 1 --out", shop.root / "student").code == 0
     assert shop.student().sigma == 0.04
+
+
+@pytest.mark.parametrize(
+    ("flags", "architecture"),
+    [
+        ({}, "mlp"),
+        ({"composer": "cirevl"}, "mlp"),
+        ({"retriever": "own.py:make"}, "mlp"),
+        ({"composer": "inversion"}, "resnet18"),
+        ({"composer": "cig"}, "resnet18"),
+        ({"sigma": 0.1}, "resnet18"),
+        ({"student_precision": "bf16"}, "resnet18"),
+        ({"student_size": 224}, "resnet18"),
+        ({"student": "tiny"}, "tiny"),
+    ],
+)
+def test_the_default_is_an_mlp_where_that_can_work(tmp_path, flags, architecture):
+    assert harden_settings(None, {"out": tmp_path, "gallery": tmp_path} | flags).architecture == architecture
+
+
+@pytest.mark.parametrize("left", [None, b"", b"other bytes"])
+def test_a_student_whose_weights_are_gone_is_trained_again(shop, left):
+    shop.with_mlp().harden("--steps 1")
+    before, weights = shop.student().digest(), shop.root / "student" / "student.safetensors"
+    weights.unlink() if left is None else weights.write_bytes(left)
+    assert "trained again" in shop.harden("--steps 1").err
+    assert shop.student().digest() == before
 
 
 def test_bad_input_is_named(shop):
