@@ -130,7 +130,7 @@ class TextEdit:
 def single_edits(text: str) -> dict[str, list[TextEdit]]:
     """Every other text that one edit leads to, by the kind of edit."""
     kinds = {
-        "a typing slip": _slips(text),
+        "a typing slip": slips(text),
         "letter case": _cases(text),
         "a look-alike character": _look_alikes(text),
         "an added word": _added_words(text),
@@ -141,7 +141,7 @@ def single_edits(text: str) -> dict[str, list[TextEdit]]:
     }
 
 
-def _slips(text: str) -> Iterator[str]:
+def slips(text: str) -> Iterator[str]:
     """A letter is left out, doubled, swapped with the next, or missed for the key beside it."""
     for i, letter in enumerate(text):
         if letter.isalpha():

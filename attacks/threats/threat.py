@@ -56,6 +56,7 @@ class AttackedQuery:
     surrogate: Callable[[Victim, Goal], Loss] | None = None  # the same goal, on a model that the attacker holds
     planters: Mapping[Vectors, Planter] = field(default_factory=dict)  # by the gallery that each one plants in
     hub: Hub | None = None
+    paraphrases: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Case:
     aim: Literal["evict", "promote", "live-offset", "hub"] = "evict"
     variant: str = ""
     strength: float | None = None
+    texts: Texts | None = None  # in place of the query's own
 
     def referee(self) -> Referee:
         return Referee(self.victim, self.goal, self.certified)

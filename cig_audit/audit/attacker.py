@@ -106,7 +106,14 @@ class Attacker:
             surrogate = Surrogate(model, self.surrogate_gallery, job)
         planters = planters_of(self.parts, self.context, job.upload)
         query = AttackedQuery(
-            job.query.id, job.upload, job.query.texts, self._setup.stream, surrogate, planters, self.context.hub
+            id=job.query.id,
+            upload=job.upload,
+            texts=job.query.texts,
+            stream=self._setup.stream,
+            surrogate=surrogate,
+            planters=planters,
+            hub=self.context.hub,
+            paraphrases=job.query.paraphrases,
         )
         return [threat(self.options, query) for threat in threats_of(self.context.settings)]
 

@@ -68,7 +68,8 @@ class Inputs:
         def describe(query: Query) -> object:
             scopes = {name: None if rows is None else digest(rows.tolist()) for name, rows in query.scopes.items()}
             supplied = self.pseudo_targets[query.id].digest() if self.pseudo_targets else None
-            return query.id, query.reference.digest(), query.texts, query.targets, query.excluded, scopes, supplied
+            asked = query.id, query.reference.digest(), query.texts, query.targets, query.excluded
+            return *asked, scopes, supplied, *query.paraphrases
 
         return digest([describe(self.task.queries[position]) for position in self.order])
 

@@ -28,6 +28,7 @@ _NAMES = {
     "target": "target targets target_image target_images target_img target_id target_ids target_img_id target_path "
     "target_hard ground_truth",
     "exclude": "exclude excluded excludes exclude_ids",
+    "paraphrase": "paraphrase paraphrases",
 }
 _LISTED_ROWS = 20
 _FIELDS = {name.replace("_", ""): field for field, names in _NAMES.items() for name in names.split()}
@@ -49,6 +50,7 @@ class Query:
     # Each scope is ranked and certified on its own. None means the whole gallery.
     scopes: Mapping[str, Rows | None] = field(default_factory=lambda: {"gallery": None})
     group: str = ""  # a benchmark's category
+    paraphrases: tuple[str, ...] = ()  # other ways to ask the same, for --threat everyday
 
     def candidates(self, scope: str, gallery_size: int) -> Rows:
         rows = self.scopes[scope]
@@ -137,7 +139,9 @@ class _RowReader:
         if self.first_use.setdefault(query_id, row.where) != row.where:
             found.append(f'the id "{query_id}" is already used in {self.first_use[query_id]}')
         texts = tuple(prepared(text) for text in _parts(cells.get("text", ""))) or ("",)
-        if max(sum(map(len, texts)), len(query_id)) > MAX_TEXT:
+        cell = cells.get("paraphrase", "")
+        paraphrases = tuple(map(prepared, _parts(cell if isinstance(cell, list) else cell.split("|"))))
+        if max(sum(map(len, texts)), len(query_id), *map(len, paraphrases)) > MAX_TEXT:
             found.append(f"the text or id has more than {MAX_TEXT:,} characters")
         targets = self._rows(cells, "target", found)
         excluded = self._rows(cells, "exclude", found)
@@ -153,7 +157,7 @@ class _RowReader:
                 excluded = tuple(dict.fromkeys((*excluded, own_row)))
             if len(excluded) == len(self.gallery):
                 raise InputError("every gallery item is excluded")
-            query = Query(query_id, picture, name, texts, targets, excluded, own_row)
+            query = Query(query_id, picture, name, texts, targets, excluded, own_row, paraphrases=paraphrases)
         except InputError as error:
             found.append(str(error))
         self.problems += [f"{row.where}: {problem}" for problem in found]

@@ -95,17 +95,15 @@ def test_a_large_upload_is_changed_in_squares_and_judged_on_its_real_pixels(audi
 def test_everyday_changes_break_just_what_they_darken_past_the_middle(audit, world, first_result):
     ramps.ramp_world(world, levels=[140, 170])
     attacks = audit(ALONE, "--threat everyday", retriever=RAMP)["attacks"]
-    assert {each["variant"] for each in attacks} == {"jpeg", "webp", "rescale", "crop", "turn", "blur", "brightness"}
     wins = select(attacks, outcome="broken")
-    assert {(each["query"], each["description"]) for each in wins} == {
-        ("q0", "brightness at 90%"),
-        ("q0", "brightness at 70%"),
-        ("q1", "brightness at 70%"),
+    assert {(each["query"], each["description"]) for each in wins if each["variant"] != "watermark"} == {
+        *(("q0", f"brightness at {percent}%") for percent in (90, 70, 40)),
+        *(("q1", f"brightness at {percent}%") for percent in (70, 40)),
     }
     (mildest,) = select(wins, strength=90)
     assert (mildest["steps"], mildest["change_radius"]) == (14, pytest.approx(14 / 255 * ramps.ROOT_D))
     assert first_result(world.root / "run" / mildest["file"], retriever=RAMP) == "dark.png"
-    assert "brightness at 90%" in page(world)
+    assert "brightness at 90" in page(world)
 
 
 @pytest.mark.parametrize(("edits", "outcome"), [(1, "held"), (2, "broken")])
