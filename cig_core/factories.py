@@ -1,14 +1,16 @@
-"""Runs a user's factory, and looks into what it makes."""
+"""Finds a user's code, runs a factory, and looks into what it makes."""
 
 import hashlib
 import importlib
+import inspect
 import os
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,31 +20,63 @@ from torch import Tensor, nn
 from cig_core.credentials import redact
 from cig_core.digests import digest, module_digest, tensor_digest
 from cig_core.errors import InputError, PictureError, RunError, did_you_mean
+from cig_core.objects import is_object, object_at
 
 _OUR_NAMES = ("attacks", "certify", "reports")
 _SEARCH_DEPTH = 4
 
 
 def make(spec: str) -> tuple[Any, str]:
-    """What the factory at "file.py:name" or "package.module:name" returns, and a digest of its name and source file."""
+    """What the factory at `spec` returns, or the object that was given in its place, and a digest of its code."""
+    with _loading(spec):
+        found, file = _find(spec)
+        is_factory = not is_object(spec) or isinstance(found, type | FunctionType | MethodType | partial)
+        made = found() if is_factory else found
+    if file is not None:
+        return made, digest(spec.rpartition(":")[2], hashlib.sha256(file.read_bytes()).hexdigest())
+    methods = (inspect.unwrap(each) for each in vars(type(made)).values() if isinstance(each, FunctionType))
+    return made, digest([_instructions(method.__code__) for method in methods])
+
+
+def _find(spec: str) -> tuple[Any, Path | None]:
+    """What "file.py:name", "package.module:name" or an object's name means, and its file. A notebook has none."""
+    if is_object(spec):
+        return object_at(spec), None
     source, _, name = spec.rpartition(":")
     if not source or not name.isidentifier():
-        raise InputError(f'"{spec}" should be path/to/file.py:factory or package.module:factory')
+        raise InputError(f'"{spec}" should be path/to/file.py:name or package.module:name')
     if source.endswith(".py") and not Path(source).is_file():
         raise InputError(f"{source}: no such file")
+    module = _import_file(Path(source).resolve()) if source.endswith(".py") else _import_module(source)
+    if not callable(getattr(module, name, None)):
+        raise InputError(f'{source} has no function "{name}"{did_you_mean(name, vars(module))}')
+    file = Path(getattr(module, "__file__", None) or "")
+    return getattr(module, name), file if file.is_file() else None
+
+
+@contextmanager
+def _loading(spec: str) -> Iterator[None]:
     try:
-        module = _import_file(Path(source).resolve()) if source.endswith(".py") else _import_module(source)
-        if not callable(getattr(module, name, None)):
-            raise InputError(f'{source} has no function "{name}"{did_you_mean(name, vars(module))}')
-        made = getattr(module, name)()
+        yield
     except InputError:
         raise
     except (Exception, SystemExit) as error:
+        source = spec.rpartition(":")[0]
         folder = Path(source).parent if source.endswith(".py") else Path()
         shadowed = [str(path) for own in _OUR_NAMES if (path := folder / f"{own}.py").is_file()]
         hint = f"; note that {', '.join(shadowed)} has the name of one of cig-audit's packages" if shadowed else ""
         raise InputError(f"{spec} failed: {describe(error)}{hint}") from error
-    return made, digest(name, module.__file__ and hashlib.sha256(Path(module.__file__).read_bytes()).hexdigest())
+
+
+def _instructions(code: CodeType) -> list[Any]:
+    """Without its file and line numbers, which differ each time that a notebook's cell is run."""
+
+    def constant(value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return _instructions(value)
+        return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
+
+    return [code.co_code.hex(), code.co_names, [constant(each) for each in code.co_consts]]
 
 
 def _import_file(path: Path) -> ModuleType:

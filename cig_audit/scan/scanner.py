@@ -30,6 +30,7 @@ from cig_core.data.pictures import Picture, PictureSource, read_picture
 from cig_core.embeddings import Cache, probe_images
 from cig_core.errors import InputError, QueryError, refuse
 from cig_core.loading import load_model
+from cig_core.objects import objects_named
 from cig_core.retriever import Embedder, unit
 from cig_core.students import load_student
 from cig_core.students.teacher import hardened
@@ -53,7 +54,11 @@ class Scanner:
 
     @torch.no_grad()
     def __init__(self, settings: str | os.PathLike[str] | None = None, **keys: Any) -> None:
-        self.settings = scan_settings(None if settings is None else Path(settings), keys)
+        with objects_named(keys) as named:
+            self.settings = scan_settings(None if settings is None else Path(settings), named)
+            self._measure_gallery()
+
+    def _measure_gallery(self) -> None:
         source = read_gallery(self.settings.data)
         self.gallery, self._index = source.gallery, source.index
         if len(self.gallery) < FEWEST_ITEMS:

@@ -56,7 +56,8 @@ class Viewer:
         return self._embed(pictures, title, self.cache)
 
     def of_files(self, pictures: Sequence[Picture], own: Tensor) -> Views:
-        copies = [_Resaved(each.path, each.box, each.background, self.model.image_size) for each in pictures]
+        side = self.model.image_size
+        copies = [_Resaved(each.path, each.box, each.background, side, content=each.content) for each in pictures]
         again = self._embed(copies, "Saving again", self.cache and self.cache.apart("resaved", _SCALE, _MARGIN))
         if self.hardened is None:
             return Views(own, again)

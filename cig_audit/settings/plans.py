@@ -14,6 +14,7 @@ from cig_audit.settings.spec import PipelineSpec, with_student
 from cig_core.demo import FILES
 from cig_core.digests import digest
 from cig_core.errors import InputError
+from cig_core.objects import is_object
 
 _DEMO = {"model": "demo", "gallery": FILES / "gallery", "queries": FILES / "queries.csv", "subset": 40}
 _DEMO |= {"attack_queries": 16, "attack_steps": 10, "attack_draws": 4}  # lighter attacks than a real audit's
@@ -103,6 +104,8 @@ def demo_plan(flags: Mapping[str, Any]) -> Plan:
 def _run_settings(config: Path | None, flags: Mapping[str, Any], variant: Mapping[str, Any] | None = None) -> Settings:
     settings = combine(Settings, config, flags, variant)
     settings.data.require_queries()
+    if settings.machine.ray and is_object(settings.retriever.retriever):
+        raise InputError("Ray's workers load the retriever for themselves, so name it as file.py:factory")
     if not settings.machine.out and not settings.machine.dry_run:
         raise InputError("give --out, a folder for the run")
     _require_a_pipeline(settings, flags)

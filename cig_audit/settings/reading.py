@@ -14,6 +14,7 @@ from cig_audit.settings.run import RetrieverSettings, Settings
 from cig_core.data.text import read_text
 from cig_core.errors import InputError, did_you_mean, refuse
 from cig_core.indexes import is_database
+from cig_core.objects import is_object
 from cig_core.options import role
 from cig_core.registry import kinds
 from cig_core.service_spec import ServiceSpec
@@ -93,7 +94,7 @@ def anchored(kind: type[BaseModel], values: Mapping[str, Any], folder: Path) -> 
     def anchor(key: str, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [anchor(key, item) for item in value]
-        if key not in fields or not isinstance(value, str | Path) or is_database(value):
+        if key not in fields or not isinstance(value, str | Path) or is_database(value) or is_object(value):
             return value
         if key == "service":
             return _service_table(folder / os.path.expanduser(value))

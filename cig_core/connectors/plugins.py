@@ -52,7 +52,7 @@ class Plugin(Model):
     def preprocess(self, image: Image.Image) -> Tensor:
         if self.preprocessing is not None:
             return self.preprocessing(image)
-        pixels = self._tensor("preprocess", self._call("preprocess", image)).float().cpu()
+        pixels = self._tensor("preprocess", self._call("preprocess", image.copy())).float().cpu()
         if pixels.shape != (3, self.image_size, self.image_size):
             size = self.image_size
             raise InputError(f"preprocess returned shape {tuple(pixels.shape)}, and should return (3, {size}, {size})")

@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
@@ -13,7 +13,9 @@ from pathlib import Path
 
 from cig_core.data.decoding import WHITE
 from cig_core.data.pictures import SUFFIXES, Picture
+from cig_core.data.workbooks import as_text
 from cig_core.errors import InputError, refuse
+from cig_core.objects import is_object, object_at
 
 _SYSTEM_FOLDERS = {"__MACOSX", "$RECYCLE.BIN", "@eaDir", "System Volume Information"}
 _ABSOLUTE = re.compile(r"(\w+:)?/")  # also C:/ and s3://
@@ -95,6 +97,8 @@ def scan(folder: Path, background: str = WHITE, strict: bool = True) -> Gallery:
     A picture that is left out is one rival fewer, so what cannot be listed or read is an error. Where that does no
     harm, `strict=False` names it in a notice instead.
     """
+    if is_object(folder):
+        return _of_pictures(object_at(folder), background)
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder")
     ids, passed_over, problems, seen = [], [], [], set()
@@ -135,6 +139,15 @@ def scan(folder: Path, background: str = WHITE, strict: bool = True) -> Gallery:
             f"not in the audit: {_some(sorted(passed_over))}."
         )
     return Gallery(ids, [Picture(folder / name, background=background) for name in ids], background, tuple(notices))
+
+
+def _of_pictures(given: Mapping[object, object], background: str) -> Gallery:
+    """A dict from id to picture. It is sorted as a folder is, so that its order changes no result."""
+    sources = {as_text(key): source for key, source in given.items()}
+    if not sources or "" in sources or len(sources) < len(given):
+        raise InputError("the gallery needs pictures, each with an id that is not empty and differs as a text")
+    ids = sorted(sources)
+    return Gallery(ids, [Picture.of(sources[name], f"gallery[{name!r}]", background) for name in ids], background)
 
 
 def scan_for(ids: Sequence[str], folder: Path, background: str = WHITE, strict: bool = True) -> Gallery:

@@ -1,15 +1,16 @@
 """Pictures, read the way a browser shows them, with one set of limits however they arrive."""
 
 import hashlib
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from PIL import Image, UnidentifiedImageError
 
-from cig_core.data.decoding import WHITE, as_shown, decoded, opened
+from cig_core.data.decoding import WHITE, OpenedFile, as_shown, decoded, opened
 from cig_core.data.decoding_limits import MAX_PIXELS, check_size
 from cig_core.data.metadata import TooCostly
 from cig_core.errors import InputError
@@ -46,10 +47,25 @@ class Picture:
     path: Path
     box: tuple[float, float, float, float] | None = None
     background: str = WHITE
+    content: bytes | None = field(default=None, kw_only=True, repr=False)  # if it is in memory; `path` only names it
+
+    @classmethod
+    def of(cls, source: object, name: str, background: str) -> "Picture":
+        """Of a picture that Python code gave. A PIL image is copied to PPM, whose bytes depend on its pixels alone."""
+        if isinstance(source, str | os.PathLike):
+            return cls(Path(source).absolute(), background=background)
+        if isinstance(source, Image.Image):
+            with _named_errors(name, MAX_PIXELS):
+                check_size(source, MAX_PIXELS)
+                as_shown(source, background).save(file := io.BytesIO(), "PPM")
+            source = file.getvalue()
+        if not isinstance(source, bytes):
+            raise InputError(f"{name} is a {type(source).__name__}; give a PIL image, a path or a file's bytes")
+        return cls(Path(name), background=background, content=source)
 
     def digest(self) -> str:
         try:
-            with self.path.open("rb") as file:
+            with self.path.open("rb") if self.content is None else io.BytesIO(self.content) as file:
                 digest = hashlib.file_digest(file, "sha256")
         except OSError as error:
             raise InputError(f"{self.path}: cannot be read ({error.strerror})") from error
@@ -66,7 +82,7 @@ class Picture:
                 self.load()
             else:
                 with _named_errors(self.path, MAX_PIXELS):
-                    opened(_content(self.path), MAX_PIXELS)
+                    self._opened()
         except InputError as error:
             return str(error)
         return None
@@ -74,12 +90,16 @@ class Picture:
     def is_transparent(self) -> bool:
         """Whether the background shows anywhere."""
         with _named_errors(self.path, MAX_PIXELS):
-            if not opened(_content(self.path), MAX_PIXELS).image.has_transparency_data:
+            if not self._opened().image.has_transparency_data:
                 return False
         return replace(self, background=WHITE).load() != replace(self, background="black").load()
 
+    def _opened(self) -> OpenedFile:
+        return opened(_content(self.path if self.content is None else self.content), MAX_PIXELS)
+
     def load(self) -> Image.Image:
-        rgb = read_picture(self.path, background=self.background)
+        with _named_errors(self.path, MAX_PIXELS):
+            rgb = decoded(self._opened(), self.background)
         if self.box is None:
             return rgb
         if self.box[0] + 1 > rgb.width or self.box[1] + 1 > rgb.height or min(self.box[2:]) < 1:

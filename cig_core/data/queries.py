@@ -16,6 +16,7 @@ from cig_core.data.tables import Row, read_table
 from cig_core.data.text import prepared
 from cig_core.data.workbooks import Unreadable
 from cig_core.errors import InputError, did_you_mean, refuse
+from cig_core.objects import is_object, object_at
 
 Rows = NDArray[np.intp]
 MAX_TEXT = 5_000
@@ -173,7 +174,7 @@ class _RowReader:
         return False
 
     def _picture(self, file: Path) -> Picture:
-        return Picture(file, background=self.gallery.background)
+        return Picture.of(object_at(file) if is_object(file) else file, str(file), self.gallery.background)
 
     def _reference(self, names: list[str]) -> tuple[str, Picture, int | None]:
         if len(names) != 1:
@@ -205,7 +206,10 @@ class _RowReader:
     def _locate(self, name: str) -> tuple[int | None, Path | None]:
         """The gallery row and the file beside the queries that `name` means; either may be missing."""
         row, file = self.gallery.find(name), self.folder / name.replace("\\", "/")
-        if not os.path.isfile(file):
+        if row is None and is_object(name):
+            return None, Path(name)
+        in_memory = row is not None and self.gallery.pictures and self.gallery.pictures[row].content
+        if in_memory or not os.path.isfile(file):
             return row, None
         if self.gallery.pictures is None:
             return row, file

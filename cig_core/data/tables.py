@@ -24,6 +24,7 @@ from cig_core.data.workbooks import (
     read_sheets,
 )
 from cig_core.errors import InputError
+from cig_core.objects import is_object, object_at
 
 _HEADER_WITHIN = 30  # rows. The header is sought further down only if it is not among them
 _DELIMITERS = ",\t;|"
@@ -55,6 +56,9 @@ class TableContents:
 
 def read_table(path: Path, header_score: HeaderScore, encoding: str | None = None) -> TableContents:
     table = TableContents()
+    if is_object(path):  # a list of dicts
+        _add_json(table, path, json.dumps(object_at(path), default=str))
+        return table
     data = read_bytes(path)
     if data.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{path}: is an old or password-protected Excel file; save it as .xlsx or CSV")
