@@ -1,8 +1,13 @@
-"""Findings as a SARIF 2.1.0 log, which ticket systems and code-scanning services import."""
+"""Findings as a SARIF 2.1.0 log, which ticket systems and code-scanning services import.
+
+GitHub reads an alert's severity from its rule, and follows an alert from run to run by its rule, its file and
+`primaryLocationLineHash`. So each finding has a rule of its own, and all three depend on the finding's id alone.
+"""
 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from importlib.metadata import version
 from typing import Any
 from urllib.parse import quote
@@ -17,6 +22,8 @@ SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sar
 
 _LEVELS = {"critical": "error", "high": "error", "medium": "warning", "low": "note"}
 _SCORES = {"critical": "9.5", "high": "8.0", "medium": "5.5", "low": "2.0"}  # within GitHub's band of the same name
+_MOST_RESULTS = 25_000  # GitHub refuses a log with more
+_LONGEST_NAME = 255
 
 
 @dataclass(frozen=True)
@@ -40,25 +47,34 @@ def as_sarif(sources: Sequence[Source]) -> str:
 
 
 def _run(source: Source) -> dict[str, Any]:
-    worst_of_rule: dict[str, Finding] = {}
-    for finding in source.findings:
-        worst_of_rule.setdefault(finding.rule, finding)
-    rules = [_rule(finding) for finding in worst_of_rule.values()]
-    invocation: dict[str, Any] = {"executionSuccessful": source.problem is None}
-    if source.problem:
-        invocation["toolExecutionNotifications"] = [{"level": "error", "message": _message(source.problem)}]
+    findings = source.findings[:_MOST_RESULTS]
+    problem = source.problem
+    if len(findings) < len(source.findings):
+        problem = problem or f"Only the worst {_MOST_RESULTS:,} findings are here. {source.file} has them all."
+    invocation: dict[str, Any] = {"executionSuccessful": problem is None}
+    if problem:
+        invocation["toolExecutionNotifications"] = [{"level": "error", "message": _message(problem)}]
     return {
-        "tool": {"driver": {"name": "cig-audit", "version": version("cig-audit"), "rules": rules}},
+        "tool": {"driver": {"name": "cig-audit", "version": version("cig-audit"), "rules": list(map(_rule, findings))}},
         "automationDetails": {"id": f"cig-audit/{quote(source.name, safe='')}/"},
         "invocations": [invocation],
-        "results": [_result(finding, source.file) for finding in source.findings],
+        "results": [_result(finding, source.file) for finding in findings],
     }
+
+
+def _fingerprint(finding: Finding) -> str:
+    return sha256(finding.id.encode()).hexdigest()[:16]
+
+
+def _rule_id(finding: Finding) -> str:
+    return finding.id if len(finding.id) <= _LONGEST_NAME else f"{finding.rule}/{_fingerprint(finding)}"
 
 
 def _rule(finding: Finding) -> dict[str, Any]:
     named = "".join(f"\n{name}: {REFERENCES[name]}" for name in finding.references)
     return {
-        "id": finding.rule,
+        "id": _rule_id(finding),
+        "name": finding.rule,
         "shortDescription": {"text": finding.title},
         "fullDescription": {"text": f"{finding.title}. Who is harmed: {finding.harmed}"},
         "help": {"text": finding.remedy + named},
@@ -66,16 +82,15 @@ def _rule(finding: Finding) -> dict[str, Any]:
     }
 
 
-def _result(finding: Finding, fallback: str) -> dict[str, Any]:
-    file = next((each.file for each in finding.evidence if each.file), fallback)
+def _result(finding: Finding, file: str) -> dict[str, Any]:
     return {
-        "ruleId": finding.rule,
+        "ruleId": _rule_id(finding),
         "level": _LEVELS[finding.severity],
         "message": _message(f"{finding.summary} {finding.remedy}"),
         "locations": [_location(file)],
-        "relatedLocations": [_related(number, each, fallback) for number, each in enumerate(finding.evidence)],
+        "relatedLocations": [_related(number, each, file) for number, each in enumerate(finding.evidence)],
         "fingerprints": {"findingId/v1": finding.id},
-        "partialFingerprints": {"findingId/v1": finding.id},
+        "partialFingerprints": {"findingId/v1": finding.id, "primaryLocationLineHash": f"{_fingerprint(finding)}:1"},
         "properties": finding.model_dump(mode="json", include={"id", "threat", "severity", "harmed", "references"}),
     }
 
@@ -86,7 +101,9 @@ def _related(number: int, evidence: Evidence, fallback: str) -> dict[str, Any]:
 
 
 def _location(file: str) -> dict[str, Any]:
-    return {"physicalLocation": {"artifactLocation": {"uri": quote(file)}}}
+    """GitHub requires a region, though a finding is about the whole file."""
+    start = {"startLine": 1, "startColumn": 1, "endLine": 1, "endColumn": 2}
+    return {"physicalLocation": {"artifactLocation": {"uri": quote(file)}, "region": start}}
 
 
 def _message(text: str) -> dict[str, str]:

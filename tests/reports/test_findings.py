@@ -122,7 +122,7 @@ def test_findings_reach_results_json_and_valid_sarif(cli, tmp_path, without_char
     assert [each["fingerprints"]["findingId/v1"] for each in log["results"]] == [each["id"] for each in found]
     assert [each["level"] for each in log["results"]] == ["error", "warning", "note"]
     assert [each["ruleId"] for each in log["results"]] == [rule["id"] for rule in log["tool"]["driver"]["rules"]]
-    assert log["results"][0]["locations"][0]["physicalLocation"]["artifactLocation"]["uri"] == "attacked/hub.png"
+    assert log["results"][0]["relatedLocations"][0]["physicalLocation"]["artifactLocation"]["uri"] == "attacked/hub.png"
     assert r"is \[red\](http://x) {{0}}" in log["results"][2]["relatedLocations"][0]["message"]["text"]
     assert log["invocations"] == [{"executionSuccessful": True}]
 
