@@ -118,6 +118,10 @@ class BudgetSearch(Generic[Result]):
         self._failed.append(budget)
         return False
 
+    def best_within(self, budget: float) -> Iterator[Tensor]:
+        if self.best is not None and self._best_point is not None and self.best.size <= budget:
+            yield self._best_point
+
     def change_proposer(self, proposer: Proposer) -> None:
         """What the earlier one failed at says nothing of this one."""
         self.proposer, self._failed = proposer, []

@@ -50,6 +50,8 @@ class Certified:
     n: int
     level: float  # of one check
     checks_left: int = MOST_CHECKS
+    # One for each of the user's own bounds. They are kept apart, so that a wrong one cannot weaken the test of ours.
+    users_bounds: Sequence["Certified"] = ()
 
     @staticmethod
     def level_for(groups: int, rivals: int) -> float:

@@ -6,9 +6,11 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
+from numbers import Number
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -19,7 +21,7 @@ from torch import Tensor, nn
 
 from cig_core.credentials import redact
 from cig_core.digests import digest, module_digest, tensor_digest
-from cig_core.errors import InputError, PictureError, RunError, did_you_mean
+from cig_core.errors import InputError, OutOfTime, PictureError, QueryError, RunError, did_you_mean
 from cig_core.objects import is_object, object_at
 
 _OUR_NAMES = ("attacks", "certify", "reports")
@@ -36,6 +38,33 @@ def make(spec: str) -> tuple[Any, str]:
         return made, digest(spec.rpartition(":")[2], hashlib.sha256(file.read_bytes()).hexdigest())
     methods = (inspect.unwrap(each) for each in vars(type(made)).values() if isinstance(each, FunctionType))
     return made, digest([_instructions(method.__code__) for method in methods])
+
+
+@dataclass(frozen=True)
+class UsersFunction:
+    """A user's bound or attack. A fault in it stops the run, since every query would meet it."""
+
+    kind: str  # for messages
+    name: str
+    digest: str
+    function: Callable[..., Any]
+
+    @classmethod
+    def load(cls, kind: str, spec: str) -> "UsersFunction":
+        with _loading(spec):
+            function, _ = _find(spec)
+        name = spec.rpartition(":")[2]
+        if not (callable(function) and name.isidentifier()):
+            raise InputError(f"your {kind} must be a function with a name, as def makes one; {name} is not")
+        return cls(kind, name, _function_digest(function), function)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return self.function(*arguments, **keywords)
+        except (OutOfTime, QueryError, torch.OutOfMemoryError):  # from our loss, which an attack calls
+            raise
+        except (Exception, SystemExit) as error:
+            raise InputError(f"your {self.kind} {self.name} raised {describe(error)}") from error
 
 
 def _find(spec: str) -> tuple[Any, Path | None]:
@@ -66,6 +95,46 @@ def _loading(spec: str) -> Iterator[None]:
         shadowed = [str(path) for own in _OUR_NAMES if (path := folder / f"{own}.py").is_file()]
         hint = f"; note that {', '.join(shadowed)} has the name of one of cig-audit's packages" if shadowed else ""
         raise InputError(f"{spec} failed: {describe(error)}{hint}") from error
+
+
+def _function_digest(function: Callable[..., Any]) -> str:
+    """Of its instructions, and of the constants, dicts, arrays and functions of its module that it uses.
+
+    Lists and sets are left out: a function that keeps a log would otherwise change with every call.
+    """
+    module = getattr(function, "func", function).__module__
+    seen: dict[int, Any] = {}
+
+    def described(value: Any) -> Any:
+        if isinstance(value, Number | str):
+            return repr(value)
+        if isinstance(value, tuple):
+            return [described(each) for each in value]
+        if id(value) in seen:
+            return None
+        seen[id(value)] = value
+        if isinstance(value, dict):
+            return described(tuple(value.items()))
+        if isinstance(value, nn.Module | Tensor | np.ndarray):
+            return holdings_digest(value)
+        if isinstance(value, partial):
+            return described((value.func, value.args, value.keywords))
+        if getattr(value, "__module__", None) != module:
+            return None
+        if isinstance(value, MethodType):
+            return described((value.__func__, value.__self__))
+        if not isinstance(value := inspect.unwrap(value), FunctionType):  # a class, or an instance of one
+            return described((type(value), dict(getattr(value, "__dict__", {}))))
+        cells = tuple(cell.cell_contents for cell in value.__closure__ or ())
+        used = tuple(value.__globals__.get(name) for name in _names(value.__code__))
+        return _instructions(value.__code__), described((value.__defaults__, value.__kwdefaults__, cells, used))
+
+    return digest(described(function))
+
+
+def _names(code: CodeType) -> list[str]:
+    inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in _names(each))
+    return [*code.co_names, *inner]
 
 
 def _instructions(code: CodeType) -> list[Any]:

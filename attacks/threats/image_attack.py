@@ -4,8 +4,9 @@ A surface is what the attacker changes: the model's input itself, or the file be
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from attacks.objectives import Goal
 from attacks.random_search import RandomSearch
 from attacks.referee import Promise, Referee
 from attacks.threats.threat import Access, AttackedQuery, AttackOptions, AttackResult, Case, Change, EvidenceFile
+from attacks.users_attack import UsersAttack
 from attacks.victims import Intake, Verdict, Victim
 from certify.rankers import VectorRanker
 from certify.retrievers import MEAN
@@ -105,13 +107,13 @@ class Surface(ABC):
 
 def attack_image(surface: Surface, options: AttackOptions, query: AttackedQuery) -> list[AttackResult]:
     case, victim = surface.case, surface.case.victim
-    already, accesses = victim.already(case.goal), _accesses(options, victim)
+    already, accesses = victim.already(case.goal), _accesses(options, case)
     proved_side, its_goal = victim.sides(case.goal)[0]
     possible = objectives.possible(proved_side.ranker, its_goal)
     if accesses and possible:
-        return _with_masking_marked(
-            [_Attempt(surface, options, query, each).run(already) for each in accesses], surface
-        )
+        attempts = [_Attempt(surface, options, query, each) for each in accesses]
+        results = _with_masking_marked([each.run(already) for each in attempts], surface)
+        return [*results, *attempts[0].inside_users_bounds()]
     if already:
         untried = AttackResult(case, "already")
     elif not possible:
@@ -121,8 +123,11 @@ def attack_image(surface: Surface, options: AttackOptions, query: AttackedQuery)
     return [replace(untried, access=access) for access in accesses] or [untried]
 
 
-def _accesses(options: AttackOptions, victim: Victim) -> list[Access]:
+def _accesses(options: AttackOptions, case: Case) -> list[Access]:
+    victim = case.victim
     has_scores = isinstance(victim.ranker, VectorRanker)
+    if case.users_attack is not None:
+        return ["white-box" if has_scores else "ranks"]
     accesses: list[Access] = []
     if has_scores and (victim.intake.differentiable or options.minimal):
         accesses.append("white-box")
@@ -170,11 +175,31 @@ class _Attempt:
         requests = None if self.has_gradients else self.requests_sent
         return replace(found, referee=self.referee, witness=self.witness, access=self.access, requests=requests)
 
+    def inside_users_bounds(self) -> Iterator[AttackResult]:
+        """After `run`: a win inside each bound of the user's that claims more than ours, if one can be confirmed."""
+        surface, case = self.surface, self.surface.case
+        if case.certified is None or case.unit != "l2" or self.victim.certified_as is not MEAN:
+            return
+        for bound in case.certified.users_bounds:
+            (promise,) = bound.promises
+            if (edge := surface.covered_by(promise)) <= surface.proved():
+                continue
+            referee = Referee(self.victim, self.goal, bound)
+            for point in chain(self.search.best_within(edge), self.search.proposer.proposals(edge)):
+                trial = surface.trial(point, edge, referee)
+                if referee.contradicted:
+                    won = AttackResult(case, "broken", surface.in_unit(edge), trial.change, trial.size)
+                    yield replace(won, verdict=trial.verdict, access=self.access, contradicts_bound=promise.method.name)
+                    break
+
     def _smallest_win(self) -> AttackResult:
         self.surface.explore(self.search)
-        blind = self.search.proposer.blind
+        proposer = self.search.proposer
+        blind = proposer.blind
         masked = self.has_gradients and self.surface.true_gradient and self._beaten_without_gradients()
         best, last = self.search.best, self.search.last
+        if best is None and isinstance(proposer, UsersAttack) and proposer.fault:
+            return AttackResult(self.surface.case, "not-run", note=proposer.fault)
         if best is None and self.access == "ranks" and self._searches_allowed() == 0:
             return AttackResult(self.surface.case, "not-run", note=_TOO_FEW_REQUESTS)
         found = AttackResult(
@@ -193,8 +218,11 @@ class _Attempt:
         return replace(found, outcome="broken", change=change, verdict=best.verdict, size=best.size)
 
     def _proposer(self) -> Proposer:
+        if (function := self.surface.case.users_attack) is not None:
+            loss = self._loss(self._score_loss if self.holds_model else self._rank_loss)
+            return UsersAttack(function, loss, self.surface.origin, self.surface.norm, self.query.stream.child("users"))
         if self.access == "ranks":
-            loss = self._loss(lambda side, goal: self._counted(side, side.rank_loss(goal)))
+            loss = self._loss(self._rank_loss)
             stream = self.query.stream.child("ranks")
             return RandomSearch(loss, self.surface.origin, self.surface.norm, self._searches_allowed(), stream)
         if self.access == "transfer":
@@ -225,6 +253,9 @@ class _Attempt:
     def _score_loss(self, side: Victim, goal: Goal) -> Loss | None:
         loss = side.score_loss(goal) if side.intake.differentiable or not self.has_gradients else None
         return loss and self._counted(side, loss)
+
+    def _rank_loss(self, side: Victim, goal: Goal) -> Loss:
+        return self._counted(side, side.rank_loss(goal))
 
     def _counted(self, side: Victim, loss: Loss) -> Loss:
         """One request reaches all the sides, so only the first is counted."""
@@ -264,14 +295,15 @@ class _Attempt:
     def _gradients_in_doubt(self) -> bool:
         """The check costs a noisy victim many samples, so there only the search for the smallest change makes it."""
         descent = self.search.proposer
-        assert isinstance(descent, Descent)
+        if not isinstance(descent, Descent):  # a user's attack is recorded with what it found itself
+            return False
         stalled = descent.blind or (self.search.best is None and not descent.moves_loss)
         if self.sides[0][0].noisy:
             return stalled and self.options.minimal
         return stalled or (self.options.minimal and self.surface.norm == "l2")
 
     def _note(self) -> str:
-        if not self.holds_model:
+        if not self.holds_model or self.surface.case.users_attack:
             return self.surface.note
         if not self.has_gradients:
             return _ESTIMATED

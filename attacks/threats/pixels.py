@@ -27,6 +27,11 @@ class Pixels(Threat):
     def cases(self, victim: Victim, k: int, certified: Certified | None) -> Iterator[Case]:
         if not victim.one_input:  # only an upload reaches both of its models
             return
+        for case in self._our_cases(victim, k, certified):
+            yield case
+            yield from (replace(case, variant=each.name, users_attack=each) for each in self.options.users_attacks)
+
+    def _our_cases(self, victim: Victim, k: int, certified: Certified | None) -> Iterator[Case]:
         eviction = self._eviction(victim, k)
         yield Case(victim, eviction, "l2", certified)
         if self.options.linf_budgets and not victim.noisy:

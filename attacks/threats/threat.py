@@ -16,6 +16,7 @@ from attacks.victims import Verdict, Victim
 from certify.noise import Stream
 from certify.rankers import Texts
 from certify.rivals import Vectors
+from cig_core.factories import UsersFunction
 
 Access = Literal["white-box", "ranks", "transfer", "none"]
 Outcome = Literal["broken", "held", "already", "no-gradient", "not-run"]
@@ -37,6 +38,7 @@ class AttackOptions:
     transfer: bool = False
     requests: int = 1000
     keeps_inputs: bool = True  # a winning input is evidence, though it cannot be uploaded
+    users_attacks: Sequence[UsersFunction] = ()
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class Case:
     aim: Literal["evict", "promote", "live-offset", "hub"] = "evict"
     variant: str = ""
     strength: float | None = None
+    users_attack: UsersFunction | None = None  # in place of ours
     texts: Texts | None = None  # in place of the query's own
 
     def referee(self) -> Referee:
@@ -110,6 +113,7 @@ class AttackResult:
     verdict: Verdict | None = None  # on that change, or else on the last that was tried
     referee: Referee | None = None
     witness: EvidenceFile | None = None  # what contradicts a certificate
+    contradicts_bound: str | None = None  # the user's bound inside which this change won
     access: Access = "white-box"
     note: str = ""
     bad_gradient: bool = False

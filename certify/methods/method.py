@@ -18,6 +18,7 @@ class Claim:
     k: int
     alpha: float
     voting: Voting = field(default_factory=Voting)
+    sigma: float = 1.0  # only a user's bound needs it: ours work in units of σ
 
 
 @dataclass(frozen=True)
