@@ -85,7 +85,7 @@ class StockSearch:
 
 
 def vectors_of(retriever):
-    return torch.from_numpy(retriever._state.found.catalogue.vectors)
+    return torch.from_numpy(retriever._gallery.catalogue.vectors)
 
 
 def over_http(client, upload, text, reference, certify="true", ending=""):

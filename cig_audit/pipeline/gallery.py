@@ -1,7 +1,8 @@
-"""One state of the gallery, as the pipelines search it."""
+"""One state of the gallery as the pipelines search it, and the builder that makes it for an audit and for a server."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,10 +17,12 @@ from cig_audit.settings.spec import PipelineSpec
 from cig_core.batches import Batches
 from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import Picture
-from cig_core.embeddings import Cache, Embedded, embed
+from cig_core.embeddings import Cache, embed
 from cig_core.errors import InputError, QueryError
 from cig_core.indexes import SearchIndex
-from cig_core.retriever import Embedder, Model
+from cig_core.retriever import Embedder
+
+Problems = Mapping[int, str]  # why each of these rows has no vector
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,53 +35,121 @@ class Catalogue:
     images: Sequence[str] | None  # equal where two items have the same picture
     index: SearchIndex | None = None  # the user's own search of `vectors`, where that is what serves
     in_database: bool = False  # that search may then see another state of the gallery
-    # In a server: rows whose pictures could not be embedded. Their vectors only hold the place, and are not searched.
-    lacking: frozenset[int] = frozenset()
-    proved_lacking: frozenset[int] = frozenset()
+    # Only in a server. The vectors of these rows only hold the place, and are not searched.
+    lacking: Problems = field(default_factory=dict)
+    proved_lacking: Problems = field(default_factory=dict)
+
+    @property
+    def problems(self) -> Problems:
+        return {**self.lacking, **self.proved_lacking}
 
     @classmethod
     def of(cls, spec: PipelineSpec, models: Models, source: GallerySource, cache: bool) -> "Catalogue":
-        def embedded(model: Model, batches: Batches, source: GallerySource, precision: str) -> Embedded | None:
-            return gallery_vectors(model, batches, source, precision, cache) if isinstance(model, Embedder) else None
-
-        plain = proved = embedded(models.plain, models.batches, source, spec.retriever.precision)
-        if spec.guard is not None:
-            if source.gallery.pictures is None:
-                raise InputError("a guard embeds the gallery's pictures with its own model; give --gallery")
-            proved = embedded(
-                models.proved, models.proved_side().batches, replace(source, index=None), spec.guard.precision
-            )
-        vectors = _as_array(plain)
-        proved_vectors = vectors if proved is plain else _as_array(proved)
-        images = proved.images if proved else source.files or None
-        searcher = source.index.searcher if source.index else None
-        return cls(source.gallery, vectors, proved_vectors, images, searcher, source.in_database)
+        """The whole gallery, with the user's index checked against the model."""
+        index, embed_some = source.index, partial(plain_vectors, models)
+        try:
+            if index and source.gallery.pictures and isinstance(models.plain, Embedder):
+                spot_check(index, source.gallery, embed_some)
+            catalogue = GalleryBuilder(spec, models, cache).build(source)
+            if index and index.lossy and catalogue.vectors is not None:
+                check_compressed(index, source.gallery, torch.from_numpy(catalogue.vectors), embed_some)
+        except QueryError as error:
+            raise InputError(f"the gallery could not be embedded: {error}") from error
+        return catalogue
 
 
-def _as_array(embedded: Embedded | None) -> NDArray[np.float32] | None:
-    return None if embedded is None else embedded.vectors.cpu().numpy()
+def plain_vectors(models: Models, pictures: Sequence[Picture]) -> Tensor:
+    """To compare with the user's index."""
+    assert isinstance(models.plain, Embedder)
+    with models.turn_of(models.plain):
+        return embed(models.plain, pictures, [], models.batches).vectors.cpu()
 
 
-def gallery_vectors(model: Embedder, batches: Batches, source: GallerySource, precision: str, cache: bool) -> Embedded:
-    """Embedded by the model, or taken from the user's index and checked against it."""
-    index, pictures = source.index, source.gallery.pictures
+class GalleryBuilder:
+    """It embeds only the pictures that the last gallery lacked. For one thread at a time.
 
-    def embed_some(some: Sequence[Picture]) -> Tensor:
-        return embed(model, some, [], batches).vectors.cpu()
+    An item that is left out is one rival fewer, so a `strict` builder refuses what a server's leaves out and counts.
+    """
 
-    try:
-        if index is not None and pictures is not None:
-            spot_check(index, source.gallery, embed_some)
-        if index is not None and not index.lossy:
-            return Embedded(torch.from_numpy(index.vectors), source.files or None)
-        if pictures is None:
-            cause = "this index keeps only compressed vectors" if index else "--ids alone has no vectors"
+    def __init__(self, spec: PipelineSpec, models: Models, cache: bool, strict: bool = True) -> None:
+        self._models = models
+        self._plain = _PictureVectors(models, spec.retriever.precision, cache, strict)
+        self._guard = spec.guard and _PictureVectors(models.proved_side(), spec.guard.precision, cache, strict)
+
+    def build(self, source: GallerySource) -> Catalogue:
+        index, images = source.index, source.files or None
+        vectors = None
+        lacking: Problems = {}
+        if source.gallery.pictures is None and self._guard:
+            raise InputError("a guard embeds the gallery's pictures with its own model; give --gallery")
+        if isinstance(self._models.plain, Embedder):
+            if index and not index.lossy:
+                vectors = index.vectors
+            else:
+                vectors, images, lacking = self._plain.of(source)
+        searcher = index.searcher if index else None
+        catalogue = Catalogue(source.gallery, vectors, vectors, images, searcher, source.in_database, lacking, lacking)
+        if self._guard is None:
+            return catalogue
+        if not isinstance(self._models.proved, Embedder):
+            return replace(catalogue, proved_vectors=None, images=source.files, proved_lacking={})
+        vectors, images, lacking = self._guard.of(source)
+        return replace(catalogue, proved_vectors=vectors, images=images, proved_lacking=lacking)
+
+
+class _PictureVectors:
+    """What `models.plain` makes of the gallery's pictures."""
+
+    def __init__(self, models: Models, precision: str, cache: bool, strict: bool) -> None:
+        self._models = models
+        self._precision = precision
+        self._uses_cache = cache
+        self._strict = strict
+        self._known: dict[str, tuple[str, NDArray[np.float32]]] = {}  # the pixels' digest and the vector, by file
+
+    def of(self, source: GallerySource) -> tuple[NDArray[np.float32], list[str], Problems]:
+        """The vectors, and digests of the pixels. A row with a problem gets another's vector, to hold its place."""
+        if source.gallery.pictures is None:
+            cause = "this index keeps only compressed vectors" if source.index else "--ids alone has no vectors"
             raise InputError(f"{cause}; give --gallery too, or the original vectors as --index")
-        with Progress("Gallery", len(pictures), "images") as progress:
-            counted = replace(batches, progress=progress.advance)
-            embedded = embed(model, pictures, source.files, counted, Cache(model, precision) if cache else None)
-        if index is not None:
-            check_compressed(index, source.gallery, embedded.vectors.cpu(), embed_some)
-    except QueryError as error:
-        raise InputError(f"the gallery could not be embedded: {error}") from error
-    return embedded
+        files = source.files
+        problems = self._learn(source.gallery.pictures, files)
+        if len(problems) == len(files):
+            raise InputError(f"no picture of the gallery can be embedded: {problems[0]}")
+        stand_in = next(self._known[file][1] for file in files if file in self._known)
+        entries = [self._known.get(file, (file, stand_in)) for file in files]
+        images = [image for image, _ in entries]
+        vectors = np.stack([vector for _, vector in entries])
+        self._known = {file: (images[row], vectors[row]) for row, file in enumerate(files) if file in self._known}
+        return vectors, images, problems
+
+    def _learn(self, pictures: Sequence[Picture], files: Sequence[str]) -> Problems:
+        models, model = self._models, self._models.plain
+        assert isinstance(model, Embedder)
+        # The cache serves the first gallery alone. Later, files are being written as they are read.
+        cache = Cache(model, self._precision) if self._uses_cache and not self._known else None
+        new = [row for row, file in enumerate(files) if file not in self._known]
+        problems = {}
+
+        def attempt(rows: list[int], batches: Batches) -> None:
+            try:
+                with models.turn_of(model):
+                    found = embed(model, [pictures[row] for row in rows], [files[row] for row in rows], batches, cache)
+            except (InputError, QueryError) as error:
+                if self._strict:
+                    raise
+                if len(rows) == 1:
+                    problems[rows[0]] = str(error)
+                else:
+                    for row in rows:
+                        attempt([row], models.batches)
+                return
+            assert found.images is not None
+            for row, image, vector in zip(rows, found.images, found.vectors.cpu().numpy(), strict=True):
+                self._known[files[row]] = image, vector
+
+        at_once = len(files) if self._strict else models.batches.size  # a server's requests get their turns in between
+        with Progress("Gallery", len(new), "images") as progress:
+            for start in range(0, len(new), at_once):
+                attempt(new[start : start + at_once], replace(models.batches, progress=progress.advance))
+        return problems

@@ -1,7 +1,7 @@
 """Reads the user's files and finds what is wrong with them, before any model loads."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -29,11 +29,12 @@ class GallerySource:
     gallery: Gallery
     index: Index | None = None
     in_database: bool = False
+    digest_of: Callable[[Picture], str] = Picture.digest  # a server remembers them
 
     @cached_property
     def files(self) -> list[str]:
         """A digest of each picture; none without pictures."""
-        return [picture.digest() for picture in self.gallery.pictures or ()]
+        return list(map(self.digest_of, self.gallery.pictures or ()))
 
     def digest(self) -> str:
         return digest(self.gallery.ids, self.files)
@@ -74,15 +75,17 @@ class Inputs:
         return digest([describe(self.task.queries[position]) for position in self.order])
 
 
-def read_gallery(settings: GallerySettings) -> GallerySource:
-    index = read_index_of(settings)
+def read_gallery(settings: GallerySettings, index: Index | None = None, strict: bool = True) -> GallerySource:
+    """`index` is the settings' own, where it has been read already. `strict` is as for `scan`."""
+    index = index or _read_index(settings)
     if index is None and not settings.ids:
         if settings.gallery is None:
             raise InputError("give --gallery, a folder of images")
-        return GallerySource(scan(settings.gallery, settings.background))
+        return GallerySource(scan(settings.gallery, settings.background, strict))
     ids = index.ids if index else read_id_files(settings.ids)
     if settings.gallery:
-        return GallerySource(scan_for(ids, settings.gallery, settings.background), index, bool(settings.database))
+        gallery = scan_for(ids, settings.gallery, settings.background, strict)
+        return GallerySource(gallery, index, bool(settings.database))
     if index and index.unconfirmed:
         raise InputError(
             "the index has labels of its own, and a plain list does not say which id belongs to which; give --ids as "
@@ -91,7 +94,7 @@ def read_gallery(settings: GallerySettings) -> GallerySource:
     return GallerySource(Gallery(ids, None, settings.background), index, bool(settings.database))
 
 
-def read_index_of(settings: GallerySettings) -> Index | None:
+def _read_index(settings: GallerySettings) -> Index | None:
     if not settings.index:
         return None
     if settings.database is None:

@@ -107,11 +107,11 @@ class Parts:
 
     def plain_ranker(self, question: Question, index: SearchIndex | None) -> QueryRanker:
         if index is None:
-            question = replace(question, excluded=self.catalogue.lacking.union(question.excluded))
+            question = replace(question, excluded={*self.catalogue.lacking, *question.excluded})
         return self._ranker(question, self.models.plain, question.reader.plain, self.vectors, index)
 
     def proved_ranker(self, question: Question, index: SearchIndex | None) -> QueryRanker:
-        question = replace(question, excluded=self.catalogue.proved_lacking.union(question.excluded))
+        question = replace(question, excluded={*self.catalogue.proved_lacking, *question.excluded})
         return self._ranker(question, self.models.smoothed, question.reader.smoothed, self.proved_vectors, index)
 
     def _ranker(

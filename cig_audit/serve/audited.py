@@ -13,11 +13,9 @@ from torch import Tensor
 from certify.noise import Stream, seeded
 from certify.samples import WHOLE_GALLERY
 from cig_audit.checks.fingerprint import OTHER_ANSWERS, TOLERANCE, answers_as_before, digest_differences
-from cig_audit.pipeline.inputs import read_inputs
 from cig_audit.pipeline.models import Models
-from cig_audit.settings.run import SERVING_KEYS, DataSettings, RetrieverSettings, Settings
+from cig_audit.settings.run import SERVING_KEYS, RetrieverSettings, Settings
 from cig_audit.settings.spec import PipelineSpec, spec_of
-from cig_core.data.gallery import Gallery
 from cig_core.embeddings import probe_images
 from cig_core.errors import InputError, QueryError, RunError, did_you_mean
 from cig_core.retriever import Embedder, Model, Ranker, unit
@@ -44,14 +42,7 @@ class Choice:
         if _served_method(run) is None:
             raise InputError(f"{run.name} certifies no retriever that takes requests; audit again, with another --out")
         options = run.options
-        unconditional = [mode for mode in options.offset if mode != "query"]
-        if offset == "query" or not unconditional or options.frozen_pseudo_target:
-            raise InputError(CONDITIONAL)
-        choice = cls(
-            _one("k", options.k, max(options.k) if k is None else k),
-            _one("sigma", options.sigma, sigma),
-            _one("offset", unconditional, offset),
-        )
+        choice = cls(_one("k", options.k, max(options.k) if k is None else k), *smoothing_of(run, sigma, offset))
         certificates = choice.certificates(run)
         if any(certificate.conditional for certificate in certificates):
             raise InputError(CONDITIONAL)
@@ -84,6 +75,13 @@ def require_sound(run: Run) -> None:
         )
     if run.contradictions:
         raise InputError(f"an attack contradicts a certificate of {run.name}, so none can be relied on; see its report")
+
+
+def smoothing_of(run: Run, sigma: float | None, offset: str | None) -> tuple[float, str]:
+    unconditional = [mode for mode in run.options.offset if mode != "query"]
+    if offset == "query" or not unconditional or run.options.frozen_pseudo_target:
+        raise InputError(CONDITIONAL)
+    return _one("sigma", run.options.sigma, sigma), _one("offset", unconditional, offset)
 
 
 def _served_method(run: Run) -> str | None:
@@ -158,9 +156,9 @@ class AuditedModels:
         if not self._deployed_embeds_as_before():
             raise NotAsAudited("the deployed model has changed since it embedded the gallery; audit it again")
 
-    def require_the_same_ranker(self, stale: bool) -> None:
+    def require_the_same_ranker(self, same_gallery: bool) -> None:
         """One that returns only ids answers otherwise once its gallery has changed. Nothing is then claimed."""
-        if isinstance(self.models.proved, Ranker) and not stale and not self._answers_as_before():
+        if isinstance(self.models.proved, Ranker) and same_gallery and not self._answers_as_before():
             raise NotAsAudited(self._has_changed(OTHER_ANSWERS))
 
     def _has_changed(self, how: str) -> str:
@@ -204,16 +202,3 @@ def _alone_with_fresh_generators() -> Iterator[None]:
     """For a user's code. It may keep state, and may draw from the global generators, which it or we once seeded."""
     with GLOBAL_GENERATORS, seeded(Stream.unpredictable()):
         yield
-
-
-def benchmark_gallery(data: DataSettings) -> Gallery:
-    """Its annotations define it."""
-    inputs = read_inputs(data)
-    size = len(inputs.source.gallery)
-    for query in inputs.task.queries:
-        rows = query.scopes.get(WHOLE_GALLERY)
-        if rows is not None and len(rows) < size:
-            raise InputError(
-                "this benchmark's queries each search a part of the gallery; audit one --category to serve"
-            )
-    return inputs.source.gallery

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from certify.samples import WHOLE_GALLERY
 from certify.voting import Voting
 from cig_audit.serve.audited import Choice
+from cig_audit.serve.live_gallery import LiveGallery
 from cig_core.digests import digest
 from reports.records import PipelineRecord, Run
 
@@ -32,7 +33,9 @@ class Found(BaseModel):
     )
 
 
-class Answer(BaseModel):
+class Reply(BaseModel):
+    """What a client gets for one search."""
+
     results: list[Found]
     copies: int = Field(description="The noisy copies that the vote drew. A proof draws more")
     audit: AuditState = Field(description="Whether the gallery is still the audited one")
@@ -116,7 +119,9 @@ class Promises:
     def _pipeline(self) -> PipelineRecord:
         return self.run.pipeline("served")
 
-    def guarantee(self, gallery: GallerySummary, state: AuditState) -> Guarantee:
+    def guarantee(self, gallery: LiveGallery) -> Guarantee:
+        state: AuditState = "current" if gallery.is_audited else "stale"
+        left_out = len(gallery.catalogue.problems)
         choice, voting, pipeline = self.choice, self.voting, self._pipeline
         audit = self._summary(state)
         return Guarantee(
@@ -135,7 +140,9 @@ class Promises:
             alpha=self.run.options.alpha if pipeline.sampled else None,
             planted=voting.planted,
             identity=identity_of(self.run, choice),
-            gallery=gallery,
+            gallery=GallerySummary(
+                digest=gallery.digest, size=len(gallery.catalogue.gallery) - left_out, left_out=left_out
+            ),
             audit=audit,
         )
 

@@ -26,7 +26,7 @@ from cig_audit.pipeline.inputs import read_inputs
 from cig_audit.pipeline.parts import voting_of
 from cig_audit.progress import Progress
 from cig_audit.serve.audited import Choice
-from cig_audit.serve.guarantee import Answer, Guarantee, identity_of
+from cig_audit.serve.guarantee import Guarantee, Reply, identity_of
 from cig_audit.settings.commands import TOKEN_VARIABLE, Limits
 from cig_audit.settings.reading import combine
 from cig_audit.settings.run import DataSettings, RetrieverSettings, locations
@@ -78,7 +78,7 @@ class RemoteServer:
         except ValidationError:
             raise self.client.error("states no guarantee beside its search", response.text) from None
 
-    def search(self, upload: bytes, query: Query, ids: Sequence[str], claimed: Guarantee) -> Answer:
+    def search(self, upload: bytes, query: Query, ids: Sequence[str], claimed: Guarantee) -> Reply:
         """For the query as the audit had it."""
         fields: dict[str, Any] = {"text": list(query.texts), "exclude": [ids[row] for row in query.excluded]}
         if query.reference_row is not None:
@@ -89,9 +89,9 @@ class RemoteServer:
             raise self.client.error("answers with more than one retriever or gallery; do its replicas differ?")
         return answer
 
-    def _answer(self, response: httpx.Response) -> Answer:
+    def _answer(self, response: httpx.Response) -> Reply:
         try:
-            return Answer.model_validate_json(response.content)
+            return Reply.model_validate_json(response.content)
         except ValidationError:
             raise self.client.error("gave an answer that is not one of `cig-audit serve`", response.text) from None
 
@@ -102,7 +102,7 @@ class SentPicture:
 
     certificate: CertificateRecord
     is_clean: bool
-    answers: list[Answer]
+    answers: list[Reply]
     targets: frozenset[str]  # the certificate is that one of them is returned
 
     @property
@@ -247,7 +247,7 @@ def _enough_votes(trials: list[SentPicture], voting: Voting, choice: Choice, run
     return Check("targets get their votes", not short, detail)
 
 
-def _most_votes(answer: Answer, target: str, voting: Voting, k: int) -> int:
+def _most_votes(answer: Reply, target: str, voting: Voting, k: int) -> int:
     """An item that the vote does not hold had at most the floor, and a guard does not always say how many."""
     found = next((found for found in answer.results if found.id == target), None)
     if found is not None and found.votes:
@@ -266,7 +266,7 @@ def _is_too_few(votes: int, copies: int, promised: float, level: float) -> bool:
 def _fresh_noise(trials: list[SentPicture]) -> Check | None:
     """With fresh noise, a count strictly between none and all comes again with probability at most one half."""
 
-    def votes(answer: Answer) -> dict[str, int]:
+    def votes(answer: Reply) -> dict[str, int]:
         return {found.id: found.votes for found in answer.results if found.votes}
 
     name, firsts = "the noise is fresh", [(trial, trial.answers[0]) for trial in trials]

@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 from threading import Lock
@@ -27,15 +27,14 @@ from cig_audit.serve.audited import (
     spec_for_serving,
 )
 from cig_audit.serve.examples import AuditedQuery, audited_queries
-from cig_audit.serve.guarantee import Answer, Found, GallerySummary, Guarantee, Promises
-from cig_audit.serve.live_gallery import GalleryState, LiveGallery
+from cig_audit.serve.guarantee import Found, Guarantee, Promises, Reply
+from cig_audit.serve.live_gallery import LiveGallery
 from cig_audit.serve.smoothed import TextOffsets
 from cig_audit.settings.commands import DEPLOYED_SECONDS
 from cig_audit.store import read_run
 from cig_core.credentials import redact
 from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import Picture, PictureSource, read_picture
-from cig_core.digests import digest
 from cig_core.errors import InputError, NoDirectionError, QueryError, RunError, in_brief
 from cig_core.indexes import UnknownRow
 from cig_core.retriever import Ranker
@@ -54,14 +53,13 @@ class Match(NamedTuple):
 class _State:
     """All that depends on the gallery. A request takes it once, so its searches and its proof see one gallery."""
 
-    found: GalleryState
     pipeline: ProvedPipeline
     offsets: TextOffsets | None
     guarantee: Guarantee
 
     @property
     def gallery(self) -> Gallery:
-        return self.found.catalogue.gallery
+        return self.pipeline.parts.catalogue.gallery
 
 
 class ServedRetriever:
@@ -95,9 +93,9 @@ class ServedRetriever:
             self._deployed = DeployedSide(deployed_seconds, models.plain.thread_safe, self._audited.sides_take_turns)
         self._rechecking, self._stopped = threading.Lock(), ""
         try:
-            self._gallery = LiveGallery(settings.data, spec, models, settings.machine.cache, stored.provenance)
-            self._state = self._state_of(self._gallery.now())
-            self._audited.require_the_same_ranker(self._is_stale(self._state.found))
+            self._gallery = LiveGallery(stored, settings, spec, models)
+            self._state = self._present_state()
+            self._audited.require_the_same_ranker(self._gallery.is_audited)
         except NotAsAudited as error:
             raise InputError(str(error)) from error
 
@@ -136,7 +134,7 @@ class ServedRetriever:
         gallery_id: str | None = None,
         max_pixels: int | None = None,
         certify: bool = False,
-    ) -> Answer:
+    ) -> Reply:
         """As `search`, with all that is known of each result. With `certify`, within how many steps each one holds."""
         if self._stopped:
             raise RunError(self._stopped)
@@ -169,7 +167,7 @@ class ServedRetriever:
         if answer.deployed_error:
             notes.append("The deployed search failed or was late, so these are the guard's own results.")
         has_new_row = any(isinstance(row, UnknownRow) for row in answer.rows)  # a database is searched as it is now
-        return Answer(
+        return Reply(
             results=results,
             copies=answer.copies,
             audit="stale" if has_new_row else state.guarantee.audit.state,
@@ -188,9 +186,10 @@ class ServedRetriever:
         with self._rechecking:
             try:
                 self._audited.require_the_same_embedders()  # before they embed anything
-                if (found := self._gallery.now()) is not self._state.found:
-                    self._state = self._state_of(found)
-                self._audited.require_the_same_ranker(self._is_stale(found))
+                self._gallery.look()
+                if self._gallery.catalogue is not self._state.pipeline.parts.catalogue:
+                    self._state = self._present_state()
+                self._audited.require_the_same_ranker(self._gallery.is_audited)
             except NotAsAudited as error:
                 self._stopped = str(error)
                 raise
@@ -208,32 +207,27 @@ class ServedRetriever:
         """A few, to try."""
         return audited_queries(self._run, self._settings.data, self._state.gallery)
 
-    def _is_stale(self, found: GalleryState) -> bool:
-        return bool(found.problems) or not found.hashes.items() <= self._run.provenance.hashes.items()
-
-    def _state_of(self, found: GalleryState) -> _State:
-        spec, models, catalogue = self._spec, self._audited.models, found.catalogue
-        for notice in (*catalogue.gallery.notices, *(f"Left out for now: {why}" for why in found.problems.values())):
+    def _present_state(self) -> _State:
+        catalogue, models = self._gallery.catalogue, self._audited.models
+        for notice in (
+            *catalogue.gallery.notices,
+            *(f"Left out for now: {why}" for why in catalogue.problems.values()),
+        ):
             _log.warning("%s", redact(notice))
-        parts = Parts(spec, models, catalogue)
+        parts = Parts(self._spec, models, catalogue)
         if self._deployed:
-            parts = Parts(spec, models, catalogue, start_deployed=self._deployed.start)
+            parts = replace(parts, start_deployed=self._deployed.start)
         offsets = None
         if self._choice.offset == "text":
-            offsets = TextOffsets(self._run, spec, models, catalogue.gallery, self._choice.sigma)
-        summary = GallerySummary(
-            digest=digest(sorted(found.hashes.items()), sorted(found.problems)),
-            size=len(catalogue.gallery) - len(found.problems),
-            left_out=len(found.problems),
-        )
-        guarantee = self._promises.guarantee(summary, "stale" if self._is_stale(found) else "current")
-        return _State(found, served_pipeline(parts), offsets, guarantee)
+            offsets = TextOffsets(self._run, self._spec, models, catalogue.gallery, self._choice.sigma)
+        return _State(served_pipeline(parts), offsets, self._promises.guarantee(self._gallery))
 
     def _question(
         self, state: _State, text: str | Sequence[str], exclude: str | Collection[str], gallery_id: str | None
     ) -> tuple[Question, list[str]]:
         """An id that the gallery lacks is a mistake, unless it may be an item that was just removed or added."""
-        catalogue, rows, unknown, notes = state.found.catalogue, set(), {}, []
+        catalogue = state.pipeline.parts.catalogue
+        rows, unknown, notes = set(), {}, []
         is_fixed = state.guarantee.audit.state == "current" and not isinstance(self._audited.models.plain, Ranker)
         for name in [exclude] if isinstance(exclude, str) else exclude:
             if (row := catalogue.gallery.find(name)) is None:

@@ -20,7 +20,7 @@ from cig_audit.audit.job import offset_name
 from cig_audit.pipeline.inputs import read_gallery, read_inputs
 from cig_audit.pipeline.models import Models
 from cig_audit.pipeline.parts import TextReader, offset_search
-from cig_audit.serve.audited import CONDITIONAL, AuditedModels, require_sound, spec_for_serving
+from cig_audit.serve.audited import AuditedModels, require_sound, smoothing_of, spec_for_serving
 from cig_audit.settings.spec import PipelineSpec
 from cig_audit.store import read_run
 from cig_core.data.gallery import Gallery
@@ -87,18 +87,12 @@ class SmoothedRetriever:
         if not any(method.certifies == "mean" for method in stored.provenance.method_properties):
             raise InputError("this run certifies no mean, so it has no query vector; use ServedRetriever")
         settings, spec = spec_for_serving(stored, moved)
-        sigmas = [each for each in spec.smoothing.sigma if sigma in (None, each)]
-        modes = [each for each in spec.smoothing.offset if offset in (None, each)]
-        if len(sigmas) != 1 or len(modes) != 1:
-            raise InputError(
-                f"choose one sigma of {list(spec.smoothing.sigma)} and one offset of {list(spec.smoothing.offset)}"
-            )
-        self._sigma, self._background = sigmas[0], spec.background
-        if modes == ["query"] or spec.retriever.composer == "cig-frozen":
-            raise InputError(CONDITIONAL)
+        self._sigma, offset = smoothing_of(stored, sigma, offset)
+        self._background = spec.background
         self._models = AuditedModels(stored, spec, settings.machine.batch_size).models
-        self._reader, self._offsets = TextReader(self._models), None
-        if modes == ["text"]:
+        self._reader = TextReader(self._models)
+        self._offsets = None
+        if offset == "text":
             source = read_inputs(settings.data).source if settings.data.dataset else read_gallery(settings.data)
             self._offsets = TextOffsets(stored, spec, self._models, source.gallery, self._sigma)
 

@@ -14,7 +14,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from cig_audit.progress import say
-from cig_audit.serve.guarantee import Answer, Guarantee
+from cig_audit.serve.guarantee import Guarantee, Reply
 from cig_audit.serve.http.form import Uploads, boundary_of, read_form
 from cig_audit.serve.http.workers import Workers
 from cig_audit.serve.served import ServedRetriever
@@ -82,7 +82,7 @@ class Metrics(Collector):
     def refused(self, status: int) -> None:
         self._requests.labels(status).inc()
 
-    def answered(self, answer: Answer, certify: bool, seconds: float) -> None:
+    def answered(self, answer: Reply, certify: bool, seconds: float) -> None:
         self._requests.labels(200).inc()
         self._seconds.labels(str(certify).lower()).observe(seconds)
         self._copies.observe(answer.copies)
@@ -116,7 +116,7 @@ class SearchRoutes:
         self.workers = Workers(limits.workers, limits.max_waiting, limits.answer_seconds)
         self.metrics = Metrics(lambda: retriever.guarantee)
 
-    async def search(self, request: Request, response: Response) -> Answer:
+    async def search(self, request: Request, response: Response) -> Reply:
         """K items, best first. With `certify`, each says within how many steps it holds."""
         try:
             boundary = boundary_of(request)
@@ -138,7 +138,7 @@ class SearchRoutes:
         response.headers.update({VOTING_HEADER: self.retriever.guarantee.identity, "Cache-Control": "no-store"})
         return answer
 
-    def _answer(self, body: bytes, boundary: bytes) -> tuple[Answer, bool]:
+    def _answer(self, body: bytes, boundary: bytes) -> tuple[Reply, bool]:
         form = read_form(body, boundary, self.limits)
         answer = self.retriever.answer(
             form.image,
