@@ -293,6 +293,7 @@ class Provenance(Record):
     asked_for: dict[str, Any] = {}  # the settings that it or a student changed, as they were given
     untried: int = 0  # queries that were asked for, but that --time-limit left no time for. They are not `planned`
     pipelines: tuple[PipelineRecord, ...]
+    deployed_by_default: bool = False  # --deployed was not given, so users may still reach the plain retriever too
     spec: dict[str, Any] = {}  # all that decides the answers, but the gallery and the weights
     # What stands for the target of a query that names none: the plain retriever's first result, or each one's own.
     unlabelled_target: Literal["plain", "own"] = "plain"

@@ -56,6 +56,7 @@ def describe(run: PreparedRun) -> Provenance:
         spec=spec.stored(),
         spec_digest=spec.digest(weights),
         pipelines=_pipelines(run),
+        deployed_by_default=settings.retriever.deployed is None,
         versions=_versions(),
         device=run.device,
         hardware=hardware(model.device) if settings.machine.ray in (None, "local") else "a Ray cluster",

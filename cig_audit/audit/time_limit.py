@@ -35,7 +35,7 @@ def passes(run: PreparedRun) -> list[Pass]:
     if settings.machine.time_limit is None or settings.attacks.attack == "none" or not settings.draws_noise:
         return [everything]
     certificates = Pass(frozenset({"certificates"}), _SHARE_OF_ONE_PASS)
-    if settings.retriever.deployed == "plain":
+    if settings.deployed == "plain":
         return [Pass(frozenset({"plain attacks"}), _SHARE_OF_ONE_PASS), certificates, everything]
     return [certificates, Pass(frozenset({"other attacks"}), _SHARE_OF_ONE_PASS), everything]
 

@@ -121,8 +121,8 @@ def other_retriever(earlier: Selection, chosen: Selection) -> Iterator[str]:
         yield f"The retriever was {then.retriever}, and is now {now.retriever}."
     elif then.hashes["weights"] != now.hashes["weights"]:
         yield "The retriever's weights or code changed."
-    if earlier.deployment.kind != chosen.deployment.kind:
-        yield f"What is deployed was {earlier.deployment.words}, and is now {chosen.deployment.words}."
+    if earlier.run.deployed.kind != chosen.run.deployed.kind:
+        yield f"What is deployed was {earlier.run.deployed.words}, and is now {chosen.run.deployed.words}."
     names = ["keep"]
     if all(any(retriever.sampled for retriever in each.pipelines) for each in (then, now)):
         names += ["sigma", "n", "serve_samples", "serve_votes"]

@@ -12,7 +12,7 @@ from cig_core.errors import InputError
 from reports.export.gate import Check, GateVerdict, Note
 from reports.findings.frequent_winners import frequent_winners
 from reports.measures.numbers import Share, listed
-from reports.measures.views import View
+from reports.measures.views import View, guard_keeps
 from reports.records import Run
 from reports.summary.cautions import alarms, cautions, why_void
 
@@ -156,7 +156,10 @@ def _abstention(chosen: Selection, view: View, most: float) -> Check:
 def _clean(chosen: Selection, view: View, least: float) -> Iterator[Check]:
     """So that the original's recall cannot stand in for a student's, nor the reverse, it may judge both."""
     run = chosen.run
-    retrievers = [run.deployed, chosen.judged, chosen.made_to_serve or run.deployed]
+    retrievers = [run.pipeline("plain")] if run.provenance.deployed_by_default else []
+    retrievers += [run.deployed, chosen.judged]
+    if run.provenance.student or guard_keeps(run) is not None:
+        retrievers.append(run.pipeline("served"))
     if view.word == "stability":
         retrievers = [each for each in retrievers if not is_plain(each)]
     if not retrievers:

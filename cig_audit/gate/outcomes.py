@@ -62,32 +62,21 @@ class Selection:
         return f"radius {self.rule.radius:g}" if self.rule.steps is None else in_steps(self.rule.steps)
 
     @cached_property
-    def deployment(self) -> PipelineRecord:
-        """What users reach. A student is made to be served, so its run need not say that it is."""
-        deployed = self.run.deployed
-        return self.made_to_serve if self.made_to_serve and is_plain(deployed) else deployed
-
-    @cached_property
-    def made_to_serve(self) -> PipelineRecord | None:
-        """The retriever that the run was hardened or guarded for, if it was."""
-        served = next((each for each in self.run.provenance.pipelines if each.takes_requests), None)
-        return served if served and (self.run.provenance.student or served.keeps is not None) else None
-
-    @cached_property
     def judged(self) -> PipelineRecord:
         """The retriever whose attacks count: the deployment, unless the rule names a method of the served one."""
         if self.rule.method is not None and self.certified_by(self.rule.method).takes_requests:
             return self.certified_by(self.rule.method)
-        return self.deployment
+        return self.run.deployed
 
     @property
     def asks_for_proof(self) -> bool:
         """Whether certificates are about what the rule judges. Of a plain deployment they say nothing."""
-        return self.rule.method is not None or not is_plain(self.deployment)
+        return self.rule.method is not None or not is_plain(self.run.deployed)
 
     @cached_property
     def method(self) -> str:
-        run, default = self.run, self.method_of(self.deployment)
+        run = self.run
+        default = self.method_of(run.deployed)
         stopped_by = run.headline_method if run.options.stop_at_radius else default
         if self.rule.method is None and stopped_by != default:
             raise InputError(f"{run.name} stopped early by the method {stopped_by}; say --method {stopped_by}")

@@ -43,8 +43,10 @@ _PLAIN_IF_ONE = PlainSerializer(_plain_if_one, when_used="json")
 class RetrieverSettings(ModelSpec):
     """The model, and what stands in front of it on the smoothed side."""
 
-    deployed: Literal["plain", "smoothed", "served"] = option(
-        "plain", "The served retriever", "Which retriever your users reach. served is the one that `serve` runs."
+    deployed: Literal["plain", "smoothed", "served"] | None = option(
+        None,
+        "The served retriever",
+        "Which retriever your users reach. Default: plain, or with a student or a guard served, which `serve` runs.",
     )
     denoiser: str | None = location(
         None, "The served retriever", "Runs on noisy images: file.py:factory, or diffusers:FOLDER_OR_ID."
@@ -395,13 +397,18 @@ class Settings(Grouped):
         return self.retriever.deployed == "served" or self.retriever.hardened is not None or self.guarded
 
     @property
+    def deployed(self) -> Literal["plain", "smoothed", "served"]:
+        """The retriever that the run is judged by. It is stored, and no reader of a run works it out again."""
+        return self.retriever.deployed or ("served" if self.serves else "plain")
+
+    @property
     def seed(self) -> int:
         return self.data.seed
 
     @property
     def draws_noise(self) -> bool:
         """A smoothed retriever that is not certified, deployed or named as a victim is left out of the run."""
-        in_use = self.retriever.deployed != "plain" or self.serves
+        in_use = self.deployed != "plain" or self.serves
         return self.certificates.certify or in_use or bool(set(self.attacks.attack_retriever) - {"plain"})
 
     @property
@@ -414,7 +421,7 @@ class Settings(Grouped):
 
     def stored(self) -> dict[str, Any]:
         """As the run store and results.json hold them: flat, and with no absolute path and no credential."""
-        return published_settings(self.flat("json"))
+        return published_settings(self.flat("json") | {"deployed": self.deployed})
 
     def differences(self, earlier: "Settings") -> list[str]:
         """What makes these the settings of another run."""

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from cig_audit.settings.reading import read_toml
 from cig_audit.settings.run import Settings
-from cig_audit.store.upgrade import from_version_1
+from cig_audit.store.upgrade import from_version_1, with_deployed
 from cig_core.errors import InputError, RunError
 from reports.records import FORMAT_VERSION, GALLERY_IDS, LOCAL_SETTINGS, Provenance, QueryRecord, QueryResult, Run
 
@@ -168,10 +168,13 @@ def _read(folder: Path) -> Run | None:
         meta = dict(database.execute("SELECT key, value FROM meta"))
         settings, described = json.loads(meta["settings"]), json.loads(meta["provenance"])
         rows = [json.loads(text) for (text,) in database.execute("SELECT json FROM results ORDER BY position")]
+        given = local if version > 1 else None
         if version == 1:  # which held the paths itself
             local = local or without_secrets(settings | described.get("asked_for", {}))
             settings, described, rows = from_version_1(settings, described, rows)
-        provenance, results = Provenance.model_validate(described), list(map(QueryResult.model_validate, rows))
+        settings, described = with_deployed(settings, described, given or {})
+        provenance = Provenance.model_validate(described)
+        results = [QueryResult.model_validate(row) for row in rows]
     unconfirmed = "unconfirmed" in meta and len(results) == provenance.planned
     changed = meta.get("changed") or (_UNCONFIRMED if unconfirmed else None)
     return Run(folder.resolve().name, settings, provenance, results, blob, changed, folder, local or {})

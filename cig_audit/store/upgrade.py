@@ -1,4 +1,4 @@
-"""Upgrades a store of version 1 as it is read. No other code knows a run's age.
+"""Upgrades an old store as it is read. No other code knows a run's age.
 
 Version 1 gained fields while it was current, so each that may be missing is filled in with what held without it.
 """
@@ -27,6 +27,19 @@ _MEAN = {"name": "smoothed", "kind": "mean", "words": "the mean over noisy copie
 _VOTED = {"name": "served", "kind": "voted", "words": "the vote among noisy copies", "sampled": True}
 _VOTED |= {"votes": True, "takes_requests": True}
 _RESULTS_KEPT = 5  # of a ranking, at the least
+
+
+def with_deployed(settings: Json, provenance: Json, given: Json) -> tuple[Json, Json]:
+    """`deployed` used to be stored as plain unless it named another, and a run with a student or a guard was then
+    judged by what it serves, even if plain was spelled out. `given` has the settings that were not left to default."""
+    if "deployed_by_default" in provenance or settings["deployed"] != "plain":
+        return settings, provenance
+    provenance = provenance | {"deployed_by_default": True}
+    if not provenance.get("student") and all(each.get("keeps") is None for each in provenance["pipelines"]):
+        return settings, provenance
+    if "deployed" in given or "deployed" in (provenance.get("flags") or ()):  # its own command still describes it
+        provenance["asked_for"] = provenance["asked_for"] | {"deployed": "plain"}
+    return settings | {"deployed": "served"}, provenance
 
 
 def from_version_1(settings: Json, provenance: Json, results: list[Json]) -> tuple[Json, Json, list[Json]]:

@@ -106,6 +106,17 @@ def test_a_run_guarded_by_an_mlp_is_gated_verified_and_served(cli, world, shop):
     assert (first.id, first.kept) == ("item-00.png", True)
 
 
+@pytest.mark.parametrize("line", ["", 'deployed = "plain"\n'])
+def test_a_guarded_run_of_the_last_release_is_gated_as_before_under_its_own_file(cli, tmp_path, line):
+    run = copied("v2-guarded-43a9945", tmp_path)
+    for name in ("audit.toml", "local.toml"):
+        (run / name).write_text(line + (run / name).read_text())
+    ran = cli("gate", run, "--config", run / "audit.toml", "--min-clean-recall 0 --allow-missing-targets")
+    assert ran.code == 0, ran.out + ran.err
+    assert read_run(run).deployed.name == "served"
+    assert ("clean recall@5, plain" in ran.out, "at 1 step, served" in ran.out) == (True, True)
+
+
 def test_resuming_writes_it_again_in_the_new_version(cli, world, shop):
     run = copied("v1-hardened", world.root)
     before = final(cig_audit.results(run))

@@ -111,6 +111,9 @@ def run_of(results, name="run", provenance=None, **settings):
     }
     if settings.get("hardened"):
         record |= {"student": STUDENT, "headline_method": "served", "resize_not_covered": ""}
+    if "deployed" not in settings:
+        settings["deployed"] = "served" if (record | (provenance or {})).get("student") else "plain"
+        record["deployed_by_default"] = True
     settings = {"model": "test", "gallery": "/home/me/photos", "queries": "/home/me/q.csv", "k": [1]} | settings
     return Run(
         name, {"sigma": [SIGMA], "n": 1000} | settings, Provenance(**record | (provenance or {})), results, _blob

@@ -1,9 +1,13 @@
 """A gate judges the retriever that users reach, on all that was asked of it."""
 
 import re
+from itertools import product
 
 import pytest
 
+from cig_audit.settings.run import Settings
+from cig_audit.store import read_run
+from reports.findings import findings_of
 from tests.support.gated import bounded_run, changed, numbered
 from tests.support.handmade import attack, result, run_of, upload
 
@@ -31,6 +35,24 @@ def test_the_default_method_certifies_what_is_deployed(judge, settings, method):
     for proved in ("quantile", "vote", "served"):
         radii = dict.fromkeys(("quantile", "vote", "served"), 0) | {proved: 1}
         assert judge(run_of([result("q", radii)], **settings), CERTIFIED).code == (proved != method)
+
+
+def test_deployed_is_what_was_named_or_else_the_defence_if_there_is_one():
+    defences = ({}, {"hardened": "student"}, {"keep": 1, "k": [5]}, {"guard": "guard.toml"})
+    for defence, named in product(defences, (None, "plain", "served")):
+        stored = Settings.model_validate(defence | {"deployed": named}).stored()
+        assert stored["deployed"] == (named or ("served" if defence else "plain"))
+
+
+@pytest.mark.parametrize(("flag", "deployed"), [("", "served"), ("--deployed plain", "plain")])
+def test_the_gate_and_the_findings_judge_the_one_stored_retriever(cli, audit, world, flag, deployed):
+    attacks = "--attack pgd --threat upload --attack-upload-steps 64 --attack-steps 3 --attack-queries 1"
+    assert audit("--k 5 --keep 1", attacks, flag)["settings"]["deployed"] == deployed
+    run = read_run(world.root / "run")
+    assert [finding.severity for finding in findings_of(run)].count("medium") == 1
+    ran = cli("gate", run.folder, "--steps 1 --min-attacked-recall 0 --min-clean-recall 0")
+    judged = re.findall(r"(clean|under attack).*?, (plain|served)", ran.out)
+    assert judged == [("clean", "plain"), ("clean", "served"), ("under attack", deployed)]
 
 
 @pytest.mark.parametrize(("word", "targets"), [("recall", ("target",)), ("stability", ())])
