@@ -6,7 +6,7 @@ import logging
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -80,19 +80,16 @@ class Cache:
             "WHERE model = ? AND file = ?"
         )
         damaged = 0
-        try:
-            with closing(self._connect()) as database:
-                for position, file in enumerate(files):
-                    if (row := database.execute(query, (self.model, file)).fetchone()) is None:
-                        continue
-                    pixels, vector, checksum = (value or b"" for value in row)
-                    if checksum == self._checksum(file, pixels, vector):
-                        values = np.frombuffer(vector, np.float32)
-                        yield position, Entry(pixels.decode(), values[:-1], float(values[-1]))
-                    else:
-                        damaged += 1
-        except (OSError, UnicodeError, sqlite3.Error) as error:
-            self._give_up(error)
+        with self._if_possible(), closing(self._connect()) as database:
+            for position, file in enumerate(files):
+                if (row := database.execute(query, (self.model, file)).fetchone()) is None:
+                    continue
+                pixels, vector, checksum = (value or b"" for value in row)
+                if checksum == self._checksum(file, pixels, vector):
+                    values = np.frombuffer(vector, np.float32)
+                    yield position, Entry(pixels.decode(), values[:-1], float(values[-1]))
+                else:
+                    damaged += 1
         if damaged:
             _log.warning("%d vector(s) in the cache %s were damaged, and are embedded again.", damaged, cache_file())
 
@@ -101,12 +98,9 @@ class Cache:
         for file, entry in entries.items():
             vector = np.append(entry.direction, np.float32(entry.length)).tobytes()
             rows.append((self.model, file, entry.pixels, vector, self._checksum(file, entry.pixels.encode(), vector)))
-        try:
-            if self.usable:
-                with closing(self._connect()) as database, database:
-                    database.executemany("INSERT OR REPLACE INTO checked_embeddings VALUES (?, ?, ?, ?, ?)", rows)
-        except (OSError, UnicodeError, sqlite3.Error) as error:
-            self._give_up(error)
+        if self.usable:
+            with self._if_possible(), closing(self._connect()) as database, database:
+                database.executemany("INSERT OR REPLACE INTO checked_embeddings VALUES (?, ?, ?, ?, ?)", rows)
 
     def _checksum(self, file: str, pixels: bytes, vector: bytes) -> bytes:
         """It covers the key too, so that a sound vector cannot be served for another picture."""
@@ -121,9 +115,13 @@ class Cache:
         )
         return database
 
-    def _give_up(self, error: Exception) -> None:
-        self.usable = False
-        _log.warning("Going on without the embedding cache %s (%s).", cache_file(), error)
+    @contextmanager
+    def _if_possible(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, UnicodeError, sqlite3.Error) as error:
+            self.usable = False
+            _log.warning("Going on without the embedding cache %s (%s).", cache_file(), error)
 
 
 @torch.no_grad()

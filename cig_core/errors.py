@@ -37,6 +37,12 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     return f' (did you mean "{near[0]}"?)' if near else ""
 
 
+def some_of(names: Sequence[str], most: int = 5) -> str:
+    """The first few, for a message."""
+    listed = ", ".join(names[:most])
+    return f"{listed} and {len(names) - most:,} more" if len(names) > most else listed
+
+
 def in_brief(error: Exception) -> str:
     """A library's message, which may list every weight of a model, cut to a few lines."""
     return textwrap.shorten(str(error) or type(error).__name__, 500, placeholder=" ...")

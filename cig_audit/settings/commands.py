@@ -9,7 +9,7 @@ from pydantic import PositiveInt, model_validator
 from cig_audit.settings import Grouped, options_of
 from cig_audit.settings.reading import combine
 from cig_audit.settings.run import BatchSettings, GallerySettings, RetrieverSettings
-from cig_core.data.decoding_limits import MAX_PIXELS
+from cig_core.data.headers import MAX_PIXELS
 from cig_core.options import Options, location, option
 from cig_core.spec import ModelSpec
 

@@ -9,8 +9,16 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageColor, ImageFile
 
-from cig_core.data.decoding_limits import MAX_PIXELS, MeteredFile, check_before_decoding, check_before_opening
-from cig_core.data.metadata import JPEG_SIGNATURE, PNG_SIGNATURE, orientation, strip_metadata
+from cig_core.data.headers import (
+    JPEG_SIGNATURE,
+    MAX_PIXELS,
+    PNG_SIGNATURE,
+    MeteredFile,
+    check_before_decoding,
+    check_before_opening,
+    orientation,
+    strip_metadata,
+)
 from cig_core.errors import InputError
 
 WHITE = "white"
@@ -56,10 +64,10 @@ def checked_background(name: str) -> str:
 
 def opened(data: bytes, max_pixels: int = MAX_PIXELS) -> OpenedFile:
     """Raises where decoding it would cost too much."""
-    stripped = strip_metadata(data)
-    image = _header(stripped.data)
-    check_before_decoding(image, stripped.data, max_pixels)
-    return OpenedFile(image, stripped.data, stripped.exif)
+    stripped, exif = strip_metadata(data)
+    image = _header(stripped)
+    check_before_decoding(image, stripped, max_pixels)
+    return OpenedFile(image, stripped, exif)
 
 
 def decoded(file: OpenedFile, background: str) -> Image.Image:
@@ -88,8 +96,7 @@ def as_shown(image: Image.Image, background: str = WHITE) -> Image.Image:
 
 
 def _header(data: bytes) -> ImageFile.ImageFile:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of its size, which we limit ourselves, and of its metadata
+    with warnings.catch_warnings(action="ignore"):  # of its size, which we limit ourselves, and of its metadata
         check_before_opening(data)
         file = MeteredFile(data)
         image = Image.open(file, formats=_heic_format() if _HEIC.match(data) else _FORMATS)

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from cig_core.data.decoding import WHITE
 from cig_core.data.pictures import SUFFIXES, Picture
-from cig_core.data.workbooks import as_text
-from cig_core.errors import InputError, refuse
+from cig_core.data.tables import as_text
+from cig_core.errors import InputError, refuse, some_of
 from cig_core.objects import is_object, object_at
 
 _SYSTEM_FOLDERS = {"__MACOSX", "$RECYCLE.BIN", "@eaDir", "System Volume Information"}
@@ -63,6 +63,13 @@ class Gallery:
         rows = [self.find(name, typed=False) for name in names]
         last_name = dict(zip(rows, names, strict=True))
         return [row if last_name[row] == name else None for row, name in zip(rows, names, strict=True)]
+
+    def row_of_file(self, file: Path) -> int | None:
+        return self._by_real_path.get(os.path.realpath(file))
+
+    @cached_property
+    def _by_real_path(self) -> dict[str, int]:
+        return {os.path.realpath(picture.path): row for row, picture in enumerate(self.pictures or ())}
 
     @cached_property
     def _by_loose_stem(self) -> dict[str, list[int]]:
@@ -132,11 +139,11 @@ def scan(folder: Path, background: str = WHITE, strict: bool = True) -> Gallery:
     if not ids:
         raise InputError(f"{folder}: holds no images ({', '.join(sorted(SUFFIXES))})")
     ids.sort()
-    notices = [f"{len(problems):,} file(s) or folder(s) are passed over: {_some(problems)}."] if problems else []
+    notices = [f"{len(problems):,} file(s) or folder(s) are passed over: {some_of(problems)}."] if problems else []
     if passed_over:
         notices.append(
             f"{len(passed_over):,} file(s) in {folder.name} may be pictures, but lack a suffix that is read, and are "
-            f"not in the audit: {_some(sorted(passed_over))}."
+            f"not in the audit: {some_of(sorted(passed_over))}."
         )
     return Gallery(ids, [Picture(folder / name, background=background) for name in ids], background, tuple(notices))
 
@@ -160,9 +167,8 @@ def scan_for(ids: Sequence[str], folder: Path, background: str = WHITE, strict: 
     rows = [found.find(name) for name in ids]
     shortened = None in rows
     if shortened:
-        rows = min(
-            [rows, *(_rows_below(prefixes, ids, found) for prefixes in _folder_prefixes(ids, folder))], key=_gaps
-        )
+        readings = [rows, *(_rows_below(prefixes, ids, found) for prefixes in _folder_prefixes(ids, folder))]
+        rows = min(readings, key=lambda reading: reading.count(None))
     if strict:
         refuse([f'"{name}" has no image in {folder}' for name, row in zip(ids, rows, strict=True) if row is None])
     kept = [row for row in rows if row is not None]
@@ -178,7 +184,7 @@ def scan_for(ids: Sequence[str], folder: Path, background: str = WHITE, strict: 
     if unlisted := sorted(set(found.ids) - set(names)):
         notices.append(
             f"{len(unlisted):,} image(s) in {folder.name} are not among the index's ids, so they are not searched: "
-            f"{_some(unlisted)}. If the index has more shards, give them all."
+            f"{some_of(unlisted)}. If the index has more shards, give them all."
         )
     return Gallery(ids, pictures, background, tuple(notices), Gallery(names, None) if shortened else None)
 
@@ -200,16 +206,8 @@ def _rows_below(prefixes: Sequence[str], ids: Sequence[str], found: Gallery) -> 
     return [row(_portable(name)) for name in ids]
 
 
-def _gaps(rows: list[int | None]) -> int:
-    return rows.count(None)
-
-
 def _may_be_a_rival(path: Path) -> bool:
     """A picture in a format that is not read, one saved with no suffix, or a link to something that is gone."""
     if (mimetypes.guess_type(path.name)[0] or "").startswith("image/") or not path.exists():
         return True
     return not path.suffix and path.is_file() and Picture(path).problem() is None
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join([*names[:5], "…"] if len(names) > 5 else names)

@@ -11,8 +11,7 @@ from pathlib import Path
 from PIL import Image, UnidentifiedImageError
 
 from cig_core.data.decoding import WHITE, OpenedFile, as_shown, decoded, opened
-from cig_core.data.decoding_limits import MAX_PIXELS, check_size
-from cig_core.data.metadata import TooCostly
+from cig_core.data.headers import MAX_PIXELS, TooCostly, check_size
 from cig_core.errors import InputError
 
 SUFFIXES = frozenset(

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +11,9 @@ from numpy.typing import NDArray
 
 from cig_core.data.gallery import Gallery, scan
 from cig_core.data.pictures import SUFFIXES, Picture
-from cig_core.data.tables import Row, read_table
+from cig_core.data.tables import Row, Unreadable, read_table
 from cig_core.data.text import prepared
-from cig_core.data.workbooks import Unreadable
-from cig_core.errors import InputError, did_you_mean, refuse
+from cig_core.errors import InputError, did_you_mean, refuse, some_of
 from cig_core.objects import is_object, object_at
 
 Rows = NDArray[np.intp]
@@ -120,8 +118,7 @@ def _empty_targets(path: Path, rows: Sequence[Row], queries: Sequence[Query]) ->
 
 
 def _listed(rows: Sequence[Row]) -> str:
-    places = [row.where.rpartition(", ")[2] for row in rows[:_LISTED_ROWS]]
-    return ", ".join(places) + (f" and {len(rows) - len(places):,} more" if len(rows) > len(places) else "")
+    return some_of([row.where.rpartition(", ")[2] for row in rows], _LISTED_ROWS)
 
 
 class _RowReader:
@@ -215,11 +212,7 @@ class _RowReader:
             return row, file
         if row is not None and self._picture(file).digest() != self.gallery.pictures[row].digest():
             raise InputError(f'"{name}" names both a gallery item and another image, {file}; rename one')
-        return (self._rows_by_file.get(os.path.realpath(file)) if row is None else row), file
-
-    @cached_property
-    def _rows_by_file(self) -> dict[str, int]:
-        return {os.path.realpath(picture.path): row for row, picture in enumerate(self.gallery.pictures or ())}
+        return (self.gallery.row_of_file(file) if row is None else row), file
 
     def _hint(self, name: str) -> str:
         if re.fullmatch(r"\d[.,]?\d*[eE]\+\d+", name):
@@ -251,10 +244,9 @@ def read_query_folder(folder: Path, gallery: Gallery, keep_reference: bool = Fal
     photos = scan(folder, gallery.background)
     assert photos.pictures is not None
     refuse([problem for picture in photos.pictures if (problem := picture.problem())])
-    rows = {os.path.realpath(picture.path): row for row, picture in enumerate(gallery.pictures or ())}
     queries = []
     for name, picture in zip(photos.ids, photos.pictures, strict=True):
-        row = rows.get(os.path.realpath(picture.path))
+        row = gallery.row_of_file(picture.path)
         excluded = () if row is None or keep_reference else (row,)
         if len(excluded) == len(gallery):
             raise InputError(f"{picture.path}: it is the gallery's only item, so there is nothing to rank")

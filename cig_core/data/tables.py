@@ -4,32 +4,45 @@ import csv
 import io
 import json
 import re
+import warnings
+import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from cig_core.data.text import decode, read_bytes, read_text
-from cig_core.data.workbooks import (
-    MAX_CELLS,
-    MAX_COLUMNS,
-    Cell,
-    Grid,
-    GridCell,
-    Unreadable,
-    as_text,
-    grid_cell,
-    read_sheets,
-)
-from cig_core.errors import InputError
+from cig_core.data.pictures import SUFFIXES
+from cig_core.data.text import MAX_BYTES, decode, read_bytes, read_text
+from cig_core.errors import InputError, refusing
 from cig_core.objects import is_object, object_at
+
+MAX_COLUMNS = 5_000
+MAX_CELLS = 20_000_000
 
 _HEADER_WITHIN = 30  # rows. The header is sought further down only if it is not among them
 _DELIMITERS = ",\t;|"
+_VISIBLE = re.compile(r"\S")
 _FENCE = re.compile(r"^```\w*(?=\r?$)", re.MULTILINE)  # the lines around what was copied out of Markdown
+_SPREADSHEET_ERRORS = frozenset("#N/A #REF! #NAME? #VALUE! #DIV/0! #NUM! #NULL! #SPILL! #CALC! #ERROR!".split())
+_CELLS_OF_A_ROW = 10  # what an empty row counts as
+_ESCAPE = re.compile(r"_x00([01][0-9A-F]|20|5F)_", re.IGNORECASE)  # how Excel writes a control character
+_FORMAT_PART = re.compile(r'([0#])|"([^"]*)"|\\(.)|([-+ ()])')  # a digit's place, or one of three kinds of literal
 
+
+@dataclass(frozen=True)
+class Unreadable:
+    """An error, but only in a column that is used."""
+
+    cause: str  # reads on from the column's name
+
+
+Cell = str | list[str] | Unreadable
+GridCell = str | Unreadable
+Grid = list[tuple[int, list[GridCell]]]  # rows, each with its number
 HeaderScore = Callable[[Sequence[str]], int]  # how much a row looks like the header; 0 for not at all
 
 
@@ -74,26 +87,26 @@ def read_table(path: Path, header_score: HeaderScore, encoding: str | None = Non
 
 
 def read_json(path: Path) -> Any:
+    with _json_errors(path):
+        return json.loads(_FENCE.sub("", read_text(path)), object_pairs_hook=partial(_without_repeats, path))
+
+
+@contextmanager
+def _json_errors(path: Path) -> Iterator[None]:
     try:
-        return json.loads(
-            _FENCE.sub("", read_text(path)), object_pairs_hook=lambda pairs: _without_repeats(path, pairs)
-        )
-    except json.JSONDecodeError as error:
-        raise _not_json(path, error) from error
+        yield
     except RecursionError as error:
-        raise InputError(f"{path}: not valid JSON ({error})") from error
-
-
-def _not_json(path: Path, error: json.JSONDecodeError) -> InputError:
-    rest = error.doc[error.pos : error.pos + 40].partition("\n")[0].strip()
-    cause = f"{error.msg}, at {rest!r}" if rest else error.msg
-    if not error.doc.strip():
-        cause = "the file is empty"
-    elif rest.startswith(("//", "/*", "#")):
-        cause = "JSON has no comments"
-    elif rest.startswith(("]", "}")) and error.doc[: error.pos].rstrip().endswith(","):
-        cause = f"remove the comma before {rest[0]}"
-    return InputError(f"{path}, line {error.lineno}: not valid JSON ({cause})")
+        raise InputError(f"{path}: not valid JSON (it is nested too deeply)") from error
+    except json.JSONDecodeError as error:
+        rest = error.doc[error.pos : error.pos + 40].partition("\n")[0].strip()
+        cause = f"{error.msg}, at {rest!r}" if rest else error.msg
+        if not error.doc.strip():
+            cause = "the file is empty"
+        elif rest.startswith(("//", "/*", "#")):
+            cause = "JSON has no comments"
+        elif rest.startswith(("]", "}")) and error.doc[: error.pos].rstrip().endswith(","):
+            cause = f"remove the comma before {rest[0]}"
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({cause})") from error
 
 
 def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -122,7 +135,7 @@ def _delimited(path: Path, text: str, header_score: HeaderScore) -> Grid:
     rows = reader(delimiter, strict=True)  # a lenient reader lets one stray quote swallow the rows below it
     try:
         for cells in rows:
-            grid.append((line, [grid_cell(cell) for cell in cells]))
+            grid.append((line, [_grid_cell(cell) for cell in cells]))
             line = rows.line_num + 1
     except csv.Error as error:
         remedy = 'put the cell in quotes and double the quotes inside it ("")'
@@ -132,7 +145,7 @@ def _delimited(path: Path, text: str, header_score: HeaderScore) -> Grid:
 
 
 def _sheet(path: Path, data: bytes, header_score: HeaderScore) -> Grid:
-    grids = read_sheets(path, data)
+    grids = _sheets(path, data)
     for within in (_HEADER_WITHIN, None):
         tables = [name for name, grid in grids.items() if any(_scores(grid[:within], header_score))]
         if len(tables) > 1:
@@ -185,21 +198,14 @@ def _add_grid(table: TableContents, path: Path, grid: Grid, header_score: Header
 def _add_json(table: TableContents, path: Path, text: str) -> None:
     # Numbers stay as they were written, since they are ids here.
     decoder = json.JSONDecoder(
-        parse_int=str,
-        parse_float=str,
-        parse_constant=lambda _: None,
-        object_pairs_hook=lambda pairs: _without_repeats(path, pairs),
+        parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=partial(_without_repeats, path)
     )
     values: list[Any] = []
-    position, visible = 0, re.compile(r"\S")
-    try:
-        while start := visible.search(text, position):
+    position = 0
+    with _json_errors(path):
+        while start := _VISIBLE.search(text, position):
             value, position = decoder.raw_decode(text, start.start())
             values.append(value)
-    except json.JSONDecodeError as error:
-        raise _not_json(path, error) from error
-    except RecursionError as error:
-        raise InputError(f"{path}: nested too deeply; it should be a list of flat objects") from error
     if len(values) == 1 and isinstance(values[0], dict):  # perhaps {"queries": [...]}
         lists = [v for v in values[0].values() if isinstance(v, list) and v and isinstance(v[0], dict)]
         values = lists if len(lists) == 1 else values
@@ -217,3 +223,79 @@ def _cell(value: Any) -> Cell:
     if isinstance(value, list | dict):
         return Unreadable("is nested too deeply; use text or a list of texts")
     return as_text(value)
+
+
+def _grid_cell(text: str, is_error: bool = False) -> GridCell:
+    """A spreadsheet's error value survives in the CSV that it exports, where it would pass for a text."""
+    text = text.strip()
+    if is_error or text in _SPREADSHEET_ERRORS:
+        return Unreadable(f"holds the spreadsheet error {text}; mend its formula")
+    return text
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return "" if value is None else str(value).encode(errors="replace").decode().strip()
+
+
+def _sheets(path: Path, data: bytes) -> dict[str, Grid]:
+    import openpyxl
+
+    # Its warnings are of styles and extensions that it would not save again.
+    with refusing(f"{path}: not a readable xlsx workbook"), warnings.catch_warnings(action="ignore"):
+        if sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(data)).infolist()) > MAX_BYTES:
+            raise ValueError(f"it unpacks to more than {MAX_BYTES >> 20} MB")
+        values = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+        formulas = openpyxl.load_workbook(io.BytesIO(data), read_only=True)
+        pairs = zip(values.worksheets, formulas.worksheets, strict=True)
+        return {sheet.title: _grid(sheet, source) for sheet, source in pairs}
+
+
+def _grid(sheet: Any, source: Any) -> Grid:
+    """openpyxl fills in the empty cells before each one that is saved, so a small file can have very many."""
+    sheet.reset_dimensions()  # some writers record a wrong size
+    source.reset_dimensions()
+    grid, cells = [], 0
+    for number, (row, written_row) in enumerate(zip(sheet.rows, source.rows, strict=True), 1):
+        cells += max(len(row), _CELLS_OF_A_ROW)
+        if cells > MAX_CELLS or any(cell.value is not None for cell in row[MAX_COLUMNS:]):
+            raise ValueError(f"by row {number} it has more than {MAX_COLUMNS:,} columns or {MAX_CELLS:,} cells")
+        pairs = zip(row[:MAX_COLUMNS], written_row, strict=False)
+        shown = [_shown(cell, written.data_type == "f") for cell, written in pairs]
+        if any(shown):
+            grid.append((number, shown))
+    return grid
+
+
+def _shown(cell: Any, is_formula: bool) -> GridCell:
+    value = cell.value
+    if value is None:
+        if is_formula and cell.data_type != "str":  # a formula that gave "" is saved as an empty string
+            return Unreadable("has a formula with no saved value; open and save the workbook")
+        return ""
+    if cell.data_type == "e":
+        return _grid_cell(value, is_error=True)
+    if isinstance(value, str):
+        is_file_name = Path(value).suffix.lower() in SUFFIXES  # as tile_x0001_y0002.png is
+        return _grid_cell(as_text(value if is_file_name else _ESCAPE.sub(lambda code: chr(int(code[1], 16)), value)))
+    text = as_text(value)
+    return _in_format(text, cell.number_format) if text.isdigit() else text
+
+
+def _in_format(digits: str, number_format: str) -> str:
+    """A whole number under a format that spells an id, such as 000000 or "SKU-"00-00. Other formats change nothing."""
+    positive = number_format.partition(";")[0]
+    parts = _FORMAT_PART.findall(positive)
+    places = sum(bool(place) for place, *_ in parts)
+    if _FORMAT_PART.sub("", positive) or not places:
+        return digits
+    shown = ""
+    for place, *literal in reversed(parts):
+        if place:
+            places -= 1
+            taken, digits = (digits[-1:], digits[:-1]) if places else (digits, "")
+            shown = (taken or place.replace("#", "")) + shown
+        else:
+            shown = "".join(literal) + shown
+    return shown.strip()

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Protocol
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import numpy as np
@@ -55,6 +56,23 @@ def directions(queries: NDArray[np.float32]) -> tuple[list[int], NDArray[np.floa
     lengths = np.linalg.norm(np.asarray(queries, np.float64), axis=1)
     usable = np.flatnonzero(np.isfinite(lengths) & (lengths > 0))
     return usable.tolist(), np.ascontiguousarray(queries[usable] / lengths[usable, None], np.float32)
+
+
+@dataclass(frozen=True)
+class VectorFile:
+    """What one file of an index holds."""
+
+    vectors: NDArray[np.float32]
+    labels: NDArray[np.int64]  # what its search returns for each vector: the row, unless FAISS was given others
+    path: Path = Path()
+    exact: bool = True  # its search compares the query with every vector, uncompressed
+    lossy: bool = False
+    in_order_added: bool = True  # inverted lists forget that order, and are given in the order of their labels
+    faiss_index: Any = None
+
+    @property
+    def has_own_labels(self) -> bool:
+        return hasattr(self.faiss_index, "id_map") or not np.array_equal(self.labels, np.arange(len(self.labels)))
 
 
 @dataclass(frozen=True)

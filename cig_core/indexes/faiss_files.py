@@ -7,7 +7,7 @@ wrappers and inverted lists are opened here, and only what is known to be safe i
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +17,10 @@ from numpy.typing import NDArray
 
 from cig_core.digests import digest
 from cig_core.errors import InputError
-from cig_core.indexes import all_unit, directions, lengths
+from cig_core.indexes import VectorFile, all_unit, directions, lengths
 
 
-@dataclass(frozen=True)
-class Contents:
-    labels: NDArray[np.int64]  # what a search returns for each vector
-    vectors: NDArray[np.float32]
-    exact: bool = False  # its search compares the query with every vector, uncompressed
-    lossy: bool = False
-    in_order_added: bool = True  # inverted lists forget that order, and are given in the order of their labels
-
-
-def read_faiss(path: Path) -> tuple[Any, Contents]:
+def read_faiss(path: Path) -> VectorFile:
     try:
         index = _opened(path)
         if not index.ntotal:
@@ -54,7 +45,7 @@ def read_faiss(path: Path) -> tuple[Any, Contents]:
             f"{path} ranks vectors that are not of unit length ({found.min():.3g} to {found.max():.3g}) by {metric}; "
             "certificates assume cosine search"
         )
-    return index, contents
+    return replace(contents, path=path, faiss_index=index)
 
 
 def _opened(path: Path) -> Any:
@@ -82,7 +73,7 @@ def _opened(path: Path) -> Any:
     return index
 
 
-def _contents(index: Any) -> Contents:
+def _contents(index: Any) -> VectorFile:
     if index.metric_type not in (faiss.METRIC_INNER_PRODUCT, faiss.METRIC_L2):
         raise InputError(f"it ranks by FAISS metric {index.metric_type}; certificates assume cosine search")
     if isinstance(index, faiss.IndexLSH):
@@ -101,10 +92,10 @@ def _contents(index: Any) -> Contents:
         return _from_inverted_lists(index)
     index.reconstruct(0)  # for one vector, a kind that cannot do it raises an error
     flat = isinstance(index, faiss.IndexFlat)
-    return Contents(np.arange(index.ntotal), index.reconstruct_n(0, index.ntotal), exact=flat, lossy=not flat)
+    return VectorFile(index.reconstruct_n(0, index.ntotal), np.arange(index.ntotal), exact=flat, lossy=not flat)
 
 
-def _through_id_map(index: Any) -> Contents:
+def _through_id_map(index: Any) -> VectorFile:
     inner, labels = _contents(faiss.downcast_index(index.index)), faiss.vector_to_array(index.id_map)
     if not np.array_equal(inner.labels, np.arange(len(labels))):
         raise InputError(
@@ -114,7 +105,7 @@ def _through_id_map(index: Any) -> Contents:
     return replace(inner, labels=labels, in_order_added=True)
 
 
-def _through_transforms(index: Any) -> Contents:
+def _through_transforms(index: Any) -> VectorFile:
     contents = _contents(faiss.downcast_index(index.index))
     for place in reversed(range(index.chain.size())):
         transform = faiss.downcast_VectorTransform(index.chain.at(place))
@@ -125,7 +116,7 @@ def _through_transforms(index: Any) -> Contents:
     return contents
 
 
-def _from_inverted_lists(index: Any) -> Contents:
+def _from_inverted_lists(index: Any) -> VectorFile:
     if index.invlists is None:
         raise InputError("it was saved without its inverted lists")
     if isinstance(index, faiss.IndexIVFPQFastScan):
@@ -145,29 +136,26 @@ def _from_inverted_lists(index: Any) -> Contents:
     vectors = np.empty((index.ntotal, index.d), np.float32)
     for row, (number, offset) in zip(np.argsort(order), places, strict=True):
         index.reconstruct_from_offset(number, offset, faiss.swig_ptr(vectors[row]))
-    return Contents(labels[order], vectors, lossy=not isinstance(index, faiss.IndexIVFFlat), in_order_added=False)
+    lossy = not isinstance(index, faiss.IndexIVFFlat)
+    return VectorFile(vectors, labels[order], exact=False, lossy=lossy, in_order_added=False)
 
 
 class Shard:
     """One FAISS index, with the label of each of its gallery rows."""
 
-    def __init__(self, index: Any, labels: NDArray[np.int64], content: str) -> None:
-        self.index, self.content = index, content
-        self._rows = np.argsort(labels)
-        self._sorted_labels = labels[self._rows]
-
-    @classmethod
-    def of_file(cls, path: Path, index: Any, labels: NDArray[np.int64]) -> "Shard":
-        with path.open("rb") as file:
-            return cls(index, labels, hashlib.file_digest(file, "sha256").hexdigest())
-
-    @classmethod
-    def of_vectors(cls, vectors: NDArray[np.float32]) -> "Shard":
-        """Exact cosine search, for an array that is searched beside approximate shards."""
-        index, unit_vectors = faiss.IndexFlatIP(vectors.shape[1]), vectors.copy()
-        faiss.normalize_L2(unit_vectors)
-        index.add(unit_vectors)
-        return cls(index, np.arange(len(vectors)), hashlib.sha256(vectors.data).hexdigest())
+    def __init__(self, file: VectorFile) -> None:
+        self._rows = np.argsort(file.labels)
+        self._sorted_labels = file.labels[self._rows]
+        if file.faiss_index is None:  # an array that is searched beside approximate shards, by exact cosine
+            self.index = faiss.IndexFlatIP(file.vectors.shape[1])
+            unit_vectors = file.vectors.copy()
+            faiss.normalize_L2(unit_vectors)
+            self.index.add(unit_vectors)
+            self.content = hashlib.sha256(file.vectors.data).hexdigest()
+        else:
+            self.index = file.faiss_index
+            with file.path.open("rb") as stream:
+                self.content = hashlib.file_digest(stream, "sha256").hexdigest()
 
     def search(self, queries: NDArray[np.float32], depth: int) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
         """The cosines as the index estimates them, and the rows. An empty place has the cosine -inf."""

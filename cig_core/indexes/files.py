@@ -10,25 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from cig_core.errors import InputError
-from cig_core.indexes import Index, SearchIndex, all_unit
-from cig_core.indexes import ids as arrays
+from cig_core.errors import InputError, refusing, some_of
+from cig_core.indexes import Index, SearchIndex, VectorFile, all_unit
 from cig_core.indexes.ids import IdList, check_distinct, read_ids
 
-
-@dataclass(frozen=True)
-class VectorFile:
-    path: Path
-    vectors: NDArray[np.float32]
-    labels: NDArray[np.int64]  # what its search returns for each vector: the row, unless FAISS was given others
-    has_own_labels: bool = False
-    in_order_added: bool = True
-    exact: bool = True
-    lossy: bool = False
-    faiss_index: Any = None
-    notices: tuple[str, ...] = ()
+_NOT_UNIT = "The vectors in {} are not of unit length. The audit is of a search that ranks them by cosine."
 
 
 @dataclass(frozen=True)
@@ -54,7 +41,7 @@ def read_index(
     lists = [read_ids(path) for path in id_paths or beside]
     namings = [_naming(file, ids) for file, ids in zip(files, _one_for_each(files, lists), strict=True)]
     ids = [name for naming in namings for name in naming.ids]
-    check_distinct(ids, _in_words([each.source for each in lists] or [str(path) for path in vector_paths]))
+    check_distinct(ids, some_of([each.source for each in lists] or [str(path) for path in vector_paths]))
     shards = [range(*ends) for ends in pairwise(accumulate((len(file.vectors) for file in files), initial=0))]
 
     def read_if_changed() -> Index | None:
@@ -70,7 +57,7 @@ def read_index(
         files[0].vectors if len(files) == 1 else np.concatenate([file.vectors for file in files]),
         _searcher(files, parameters or {}),
         lossy=any(file.lossy for file in files),
-        notices=tuple(notice for file in files for notice in file.notices),
+        notices=tuple(_NOT_UNIT.format(file.path.name) for file in files if not (file.lossy or all_unit(file.vectors))),
         shards=tuple(shards) if len(shards) > 1 else (),
         unconfirmed=tuple(rows[i] for rows, naming in zip(shards, namings, strict=True) for i in naming.unconfirmed),
         read_if_changed=read_if_changed,
@@ -91,7 +78,7 @@ def _file_states(paths: Sequence[Path]) -> list[tuple[object, ...]]:
 def read_id_files(paths: Sequence[Path]) -> list[str]:
     """The ids of a gallery that comes without its vectors."""
     ids = [name for path in paths for name in read_ids(path).without_heading(None)]
-    check_distinct(ids, _in_words([str(path) for path in paths]))
+    check_distinct(ids, some_of([str(path) for path in paths]))
     return ids
 
 
@@ -123,19 +110,26 @@ def _numbered(folder: Path, suffix: str) -> dict[int, Path]:
 def _read_vectors(path: Path) -> VectorFile:
     if not path.is_file():
         raise InputError(f"{path}: no such file")
-    if path.suffix.lower() in arrays.SUFFIXES:
-        vectors = arrays.read_array(path)
-        notice = (
-            f"The vectors in {path.name} are not of unit length. The audit is of a search that ranks them by cosine."
-        )
-        return VectorFile(path, vectors, np.arange(len(vectors)), notices=() if all_unit(vectors) else (notice,))
+    if (suffix := path.suffix.lower()) in (".npy", ".safetensors"):
+        with refusing(f"{path}: should hold one (items, d) array of floats"):
+            vectors = np.load(path, allow_pickle=False) if suffix == ".npy" else _from_safetensors(path)
+            if vectors.ndim != 2 or not vectors.size or vectors.dtype.kind != "f":
+                raise ValueError(f"it holds {vectors.dtype} of shape {vectors.shape}")
+        return VectorFile(np.ascontiguousarray(vectors, np.float32), np.arange(len(vectors)), path)
     if find_spec("faiss") is None:
         raise InputError(f"{path} is not .npy or .safetensors; a FAISS index needs the faiss-cpu package")
     from cig_core.indexes.faiss_files import read_faiss
 
-    index, found = read_faiss(path)
-    own = hasattr(index, "id_map") or not np.array_equal(found.labels, np.arange(len(found.labels)))
-    return VectorFile(path, found.vectors, found.labels, own, found.in_order_added, found.exact, found.lossy, index)
+    return read_faiss(path)
+
+
+def _from_safetensors(path: Path) -> Any:
+    from safetensors.torch import load_file
+
+    tables = {name: each for name, each in load_file(path).items() if each.ndim == 2 and each.is_floating_point()}
+    if len(tables) != 1:
+        raise ValueError(f"it has {len(tables)} such tensors ({some_of(list(tables))})")
+    return tables.popitem()[1].float().numpy()
 
 
 def _one_for_each(files: Sequence[VectorFile], lists: Sequence[IdList]) -> Sequence[IdList | None]:
@@ -145,7 +139,7 @@ def _one_for_each(files: Sequence[VectorFile], lists: Sequence[IdList]) -> Seque
         return lists
     if (len(files) > 1 and len(lists) > 1) or any(each.labels for each in lists):
         raise InputError(f"there are {len(files)} files of vectors and {len(lists)} of ids; give one --ids for each")
-    source, sizes = _in_words([each.source for each in lists]), [len(file.vectors) for file in files]
+    source, sizes = some_of([each.source for each in lists]), [len(file.vectors) for file in files]
     names = [name for each in lists for name in each.without_heading(sum(sizes))]
     if len(files) == 1:
         return [IdList(source, names)]
@@ -190,14 +184,4 @@ def _searcher(files: Sequence[VectorFile], parameters: Mapping[str, str]) -> Sea
         return None
     from cig_core.indexes.faiss_files import FaissSearch, Shard
 
-    shards = [
-        Shard.of_vectors(file.vectors)
-        if file.faiss_index is None
-        else Shard.of_file(file.path, file.faiss_index, file.labels)
-        for file in files
-    ]
-    return FaissSearch(shards, parameters)
-
-
-def _in_words(names: Sequence[str]) -> str:
-    return " and ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more files"
+    return FaissSearch([Shard(file) for file in files], parameters)

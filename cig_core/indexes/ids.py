@@ -4,19 +4,18 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from cig_core.data.tables import read_json, read_table
 from cig_core.data.text import read_text
-from cig_core.errors import InputError, refuse
+from cig_core.errors import InputError, refuse, refusing
 
 _HEADINGS = ("id", "ids", "name", "image", "path", "filename", "file_name")
 _COLUMNS = ("image_path", *_HEADINGS, "key")  # by preference; the first is clip-retrieval's
-SUFFIXES = (".npy", ".safetensors")
 
 
 @dataclass(frozen=True)
@@ -99,42 +98,16 @@ def _id_column(path: Path, columns: Sequence[str]) -> str:
 
 
 def _from_npy(path: Path) -> Any:
-    try:
+    with refusing(f"{path}: cannot be read"):
         array = np.load(path, allow_pickle=False)
         return (np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array).tolist()
-    except Exception as error:  # a damaged header is parsed as Python, and fails in as many ways
-        raise InputError(f"{path}: cannot be read ({error})") from error
 
 
 def _from_parquet(path: Path) -> Any:
-    try:
-        from pyarrow import ArrowException, parquet
-    except ImportError as error:
-        raise InputError(f"{path}: parquet needs pyarrow; install cig-audit[parquet]") from error
-    try:
-        with parquet.ParquetFile(path) as file:
-            columns = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
-            return file.read(columns=[_id_column(path, columns)]).column(0).to_pylist()
-    except (OSError, UnicodeError, ArrowException) as error:
-        raise InputError(f"{path}: cannot be read ({error})") from error
+    if find_spec("pyarrow") is None:
+        raise InputError(f"{path}: parquet needs pyarrow; install cig-audit[parquet]")
+    from pyarrow import parquet
 
-
-def read_array(path: Path) -> NDArray[np.float32]:
-    try:
-        vectors = np.load(path, allow_pickle=False) if path.suffix.lower() == ".npy" else _from_safetensors(path)
-        if vectors.ndim != 2 or not vectors.size or vectors.dtype.kind != "f":
-            raise ValueError(f"it holds {vectors.dtype} of shape {vectors.shape}")
-        return np.ascontiguousarray(vectors, dtype=np.float32)
-    except Exception as error:  # safetensors has a type of its own
-        raise InputError(f"{path}: should hold one (items, d) array of floats: {error}") from error
-
-
-def _from_safetensors(path: Path) -> Any:
-    from safetensors.torch import load_file
-
-    tables = {
-        name: tensor for name, tensor in load_file(path).items() if tensor.ndim == 2 and tensor.is_floating_point()
-    }
-    if len(tables) != 1:
-        raise ValueError(f"it has {len(tables)} such tensors ({', '.join(list(tables)[:5])})")
-    return tables.popitem()[1].float().numpy()
+    with refusing(f"{path}: cannot be read"), parquet.ParquetFile(path) as file:
+        columns = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
+        return file.read(columns=[_id_column(path, columns)]).column(0).to_pylist()

@@ -19,7 +19,7 @@ from PIL import Image
 from cig_core.connectors.service import load_service
 from cig_core.credentials import published
 from cig_core.data.gallery import Gallery
-from cig_core.data.metadata import jpeg_scans, orientation, strip_metadata
+from cig_core.data.headers import jpeg_scans, orientation, strip_metadata
 from cig_core.data.pictures import read_picture
 from cig_core.data.queries import read_queries
 from cig_core.data.tables import read_table
@@ -76,8 +76,8 @@ def test_a_damaged_picture_is_read_or_refused(data):
 def test_metadata_changes_no_pixel_and_no_scan(segments):
     with_chunks = png(b"".join(chunk(b"tEXt", content) for _, content in segments))
     with capped():
-        assert strip_metadata(jpeg(*segments)).data == jpeg()
-        assert strip_metadata(with_chunks).data == png()
+        assert strip_metadata(jpeg(*segments))[0] == jpeg()
+        assert strip_metadata(with_chunks)[0] == png()
         assert jpeg_scans(jpeg(*segments).replace(jpeg()[2:], jpeg_of_many_scans(9)[2:])) == 9
 
 

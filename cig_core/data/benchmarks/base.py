@@ -14,11 +14,12 @@ from cig_core.data.decoding import WHITE
 from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import Picture
 from cig_core.data.queries import Query, Rows, Task
+from cig_core.data.tables import as_text
 from cig_core.data.text import normalised
-from cig_core.data.workbooks import as_text
-from cig_core.errors import InputError, refuse
+from cig_core.errors import InputError, refuse, some_of
 
 Ranked = Mapping[str, Sequence[str]]  # query id -> names, best first
+Rankings = Mapping[str, Ranked]  # by scope
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,6 @@ class Entry:
     group: str = ""
     aspects: tuple[str, ...] = ()
     source: Any = None  # the row as published
-
-
-Rankings = Mapping[str, Mapping[str, Sequence[str]]]  # scope -> query id -> names, best first
 
 
 @dataclass(frozen=True)
@@ -144,10 +142,9 @@ def to_task(
         raise InputError("no query has all its images; check --data-root")
     notices = []
     if missing:
-        listed = ", ".join([*list(missing)[:50], "…"] if len(missing) > 50 else missing)
         notices.append(
             f"Skipped {len(missing)} missing images and {len(entries) - len(queries)} queries, so the figures "
-            f"are not the benchmark's: {listed}."
+            f"are not the benchmark's: {some_of(list(missing), 50)}."
         )
     if not any(query.targets for query in queries):
         notices.append("This split has no targets.")
