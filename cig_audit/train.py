@@ -33,6 +33,11 @@ class TrainSettings(ModelSpec):
     seed: int = option(0, "Training", "Seeds the batches and the noise.", ge=0)
 
 
+_OF_RETRIEVING = "composer text_weight retriever service pixels pooling onnx_output inversion base generator_steps "
+_OF_RETRIEVING += "guidance generator_gradient fusion fusion_weight pseudo_targets instruction captioner rewriter"
+TRAIN_KEYS = TrainSettings.model_fields.keys() - set(_OF_RETRIEVING.split())
+
+
 def train(settings: TrainSettings) -> Path:
     from accelerate import PartialState
 

@@ -1,5 +1,6 @@
 """Settings that are both a flag and a key of audit.toml. Each field declares how the program must treat it."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,20 +13,34 @@ class Options(BaseModel):
 
 
 @dataclass(frozen=True)
+class Need:
+    """What a command's other settings must be, for a setting to have any effect."""
+
+    words: str  # they follow "without"
+    is_met: Callable[[Mapping[str, Any]], Any]  # of all the settings, by their flat keys
+
+
+@dataclass(frozen=True)
 class Role:
-    panel: str  # under which --help lists it
+    panel: str  # under which --help-all lists it
     may_change: bool  # a run may be resumed with another value
     is_location: bool  # it may name a file or folder, which a hash of its content stands for
+    needs: Need | None
+
+    def applies(self, settings: Mapping[str, Any]) -> bool:
+        return self.needs is None or bool(self.needs.is_met(settings))
 
 
-def option(default: Any, panel: str, text: str, *, may_change: bool = False, **limits: Any) -> Any:
+def option(
+    default: Any, panel: str, text: str, *, may_change: bool = False, needs: Need | None = None, **limits: Any
+) -> Any:
     """`may_change` is for what cannot change a result beyond rounding."""
-    return _field(default, text, Role(panel, may_change, is_location=False), limits)
+    return _field(default, text, Role(panel, may_change, is_location=False, needs=needs), limits)
 
 
-def location(default: Any, panel: str, text: str) -> Any:
+def location(default: Any, panel: str, text: str, *, needs: Need | None = None) -> Any:
     """An input that may move between a run and its resumption, its check or its serving. Its content must be hashed."""
-    return _field(default, text, Role(panel, may_change=True, is_location=True), {})
+    return _field(default, text, Role(panel, may_change=True, is_location=True, needs=needs), {})
 
 
 def role(field: FieldInfo) -> Role:

@@ -1,11 +1,12 @@
 """Says which retriever to load. It is plain data, so that it can be stored, compared and sent to a worker."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import PositiveFloat, field_validator, model_validator
 
-from cig_core.options import Options, location, option
+from cig_core.options import Need, Options, location, option
 from cig_core.registry import kinds
 from cig_core.service_spec import ServiceSpec, placeholders
 
@@ -19,20 +20,58 @@ else:
 PREPROCESSING_FLAGS = ("image_mean", "image_std", "image_interpolation", "image_resize_mode", "image_crop_share")
 
 
+def _with_cig(given: Mapping[str, Any]) -> bool:
+    return given["composer"] in ("cig", "cig-frozen")
+
+
+def _own_composer(given: Mapping[str, Any]) -> str | None:
+    """The one that is used, alone or under CIG. None for a plug-in or a service."""
+    if given["retriever"] or given["service"]:
+        return None
+    return str(given["base"] if _with_cig(given) else given["composer"] or "sum")
+
+
+def _composer(name: str) -> Need:
+    return Need(f"--composer {name}", lambda given: _own_composer(given) == name)
+
+
+_MODEL = Need(
+    "a --model, whose place --retriever or --service takes", lambda given: _own_composer(given) or _with_cig(given)
+)
+_TEXT_VECTOR = Need(
+    "--composer sum", lambda given: _own_composer(given) == "sum" or given.get("guard") or given.get("transfer_from")
+)
+_CIG = Need("--composer cig", _with_cig)
+_CIG_ON_A_MODEL = Need("--composer cig on a --model", lambda given: _with_cig(given) and _own_composer(given))
+_GENERATOR = Need("CIG's generator", lambda given: _with_cig(given) or given.get("part") == "generator")
+_INVERSION_NETWORK = Need(
+    "textual inversion or CIG's generator",
+    lambda given: _own_composer(given) == "inversion" or _GENERATOR.is_met(given),
+)
+
+
 class ModelSpec(Options):
     model: str = location(
         "ViT-B-32",
         "Retriever",
         "An open_clip name, a hub id, a folder, timm:NAME, transformers:NAME, an ONNX file, or demo.",
+        needs=_MODEL,
     )
     pretrained: str | None = location(
-        None, "Retriever", "A tag, a checkpoint file, or random. Default: OpenAI's weights."
+        None, "Retriever", "A tag, a checkpoint file, or random. Default: OpenAI's weights.", needs=_MODEL
     )
-    image_size: int | None = option(None, "Retriever", "Input side in pixels, if not the model's own.", gt=0, le=4096)
+    image_size: int | None = option(
+        None, "Retriever", "Input side in pixels, if not the model's own.", gt=0, le=4096, needs=_MODEL
+    )
     composer: Composer | None = option(
-        None, "Retriever", "How image and text combine. Default: sum, or image for a model with no text tower."
+        None,
+        "Retriever",
+        "How image and text combine. Default: sum, or image for a model with no text tower.",
+        needs=_MODEL,
     )
-    text_weight: float = option(1.0, "Retriever", "The length of the text vector in the sum composer.", ge=0)
+    text_weight: float = option(
+        1.0, "Retriever", "The length of the text vector in the sum composer.", ge=0, needs=_TEXT_VECTOR
+    )
     retriever: str | None = location(None, "Retriever", "Your own: path/to/file.py:factory or package.module:factory.")
     service: ServiceSpec | None = location(None, "Retriever", "A retriever behind HTTP: a TOML file with [service].")
     pixels: Literal["float", "clip", "8bit"] | None = option(
@@ -43,7 +82,9 @@ class ModelSpec(Options):
     device: str = option(
         "auto", "Retriever", "cpu, cuda or cuda:N. auto takes CUDA where there is one.", may_change=True
     )
-    precision: Literal["float32", "bf16"] = option("float32", "Retriever", "Part of the certified function.")
+    precision: Literal["float32", "bf16"] = option(
+        "float32", "Retriever", "Part of the certified function.", needs=_MODEL
+    )
 
     image_mean: tuple[float, ...] = option(
         (), "Encoder", "Subtracted from [0, 1] pixels: one value, or red, green and blue. Default: the model's own."
@@ -64,35 +105,61 @@ class ModelSpec(Options):
     onnx_output: str | None = option(None, "Encoder", "The embedding's name, in an ONNX file with several outputs.")
 
     inversion: Literal["searle", "lincir", "pic2word"] = option(
-        "lincir", "CIG", "Whose prompt template and preprocessing the inversion composer uses."
+        "lincir",
+        "CIG",
+        "Whose prompt template and preprocessing the inversion composer uses.",
+        needs=_composer("inversion"),
     )
-    inversion_weights: Path | None = location(None, "CIG", "The inversion network's checkpoint.")
-    base: BaseComposer = option("inversion", "CIG", "The composer that CIG adds to, unless --retriever is given.")
+    inversion_weights: Path | None = location(
+        None, "CIG", "The inversion network's checkpoint.", needs=_INVERSION_NETWORK
+    )
+    base: BaseComposer = option(
+        "inversion", "CIG", "The composer that CIG adds to, unless --retriever is given.", needs=_CIG_ON_A_MODEL
+    )
     generator: Literal["sd15", "sdxl", "sdxl-turbo", "demo"] | None = option(
-        None, "CIG", "The diffusion pipeline. Default: demo for the demo model, else sdxl-turbo."
+        None, "CIG", "The diffusion pipeline. Default: demo for the demo model, else sdxl-turbo.", needs=_GENERATOR
     )
-    generator_path: str | None = location(None, "CIG", "A diffusers folder or hub id, in place of the published one.")
-    unet: Path | None = location(None, "CIG", "A folder with a fine-tuned UNet.")
+    generator_path: str | None = location(
+        None, "CIG", "A diffusers folder or hub id, in place of the published one.", needs=_GENERATOR
+    )
+    unet: Path | None = location(None, "CIG", "A folder with a fine-tuned UNet.", needs=_GENERATOR)
     prompt_model: tuple[str, ...] = location(
-        (), "CIG", "The CLIP models that condition the generator, as NAME or NAME@WEIGHTS. Default: the pipeline's own."
+        (),
+        "CIG",
+        "The CLIP models that condition the generator, as NAME or NAME@WEIGHTS. Default: the pipeline's own.",
+        needs=_GENERATOR,
     )
-    prompt_inversion: tuple[Path, ...] = location((), "CIG", "An inversion checkpoint for each of those CLIP models.")
-    generator_steps: int | None = option(None, "CIG", "Denoising steps. Default: the pipeline's.", gt=0)
-    guidance: float | None = option(None, "CIG", "Classifier-free guidance scale. Default: the pipeline's.", ge=0)
+    prompt_inversion: tuple[Path, ...] = location(
+        (), "CIG", "An inversion checkpoint for each of those CLIP models.", needs=_GENERATOR
+    )
+    generator_steps: int | None = option(None, "CIG", "Denoising steps. Default: the pipeline's.", gt=0, needs=_CIG)
+    guidance: float | None = option(
+        None, "CIG", "Classifier-free guidance scale. Default: the pipeline's.", ge=0, needs=_CIG
+    )
     generator_gradient: Literal["auto", "full", "none"] = option(
-        "auto", "CIG", "Whether attacks differentiate through the generator. auto: up to 8 steps."
+        "auto", "CIG", "Whether attacks differentiate through the generator. auto: up to 8 steps.", needs=_CIG
     )
-    fusion: Literal["text", "token", "image"] = option("text", "CIG", "Where the pseudo-target joins the query.")
-    fusion_weight: float = option(0.5, "CIG", "λ, the pseudo-target's weight.", ge=0)
+    fusion: Literal["text", "token", "image"] = option(
+        "text", "CIG", "Where the pseudo-target joins the query.", needs=_CIG
+    )
+    fusion_weight: float = option(0.5, "CIG", "λ, the pseudo-target's weight.", ge=0, needs=_CIG)
     pseudo_targets: Path | None = location(None, "CIG", "A folder of pseudo-targets named by query id, for cig-frozen.")
 
     instruction: str = option(
         "Find the image that shows this one with the change described.",
         "GME and CIReVL",
         "GME's instruction for queries.",
+        needs=_composer("gme"),
     )
-    captioner: str = location("Salesforce/blip2-flan-t5-xl", "GME and CIReVL", "CIReVL's transformers captioner.")
-    rewriter: str = location("Qwen/Qwen2.5-1.5B-Instruct", "GME and CIReVL", "CIReVL's transformers instruction model.")
+    captioner: str = location(
+        "Salesforce/blip2-flan-t5-xl", "GME and CIReVL", "CIReVL's transformers captioner.", needs=_composer("cirevl")
+    )
+    rewriter: str = location(
+        "Qwen/Qwen2.5-1.5B-Instruct",
+        "GME and CIReVL",
+        "CIReVL's transformers instruction model.",
+        needs=_composer("cirevl"),
+    )
 
     @field_validator("image_mean", "image_std")
     @classmethod

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
-
-from reports.options import RunOptions
 
 FORMAT_VERSION = 2
 EVIDENCE_FILE = r"attacked/[\w-]+\.(npy|png|jpg|webp)"  # so that a store from elsewhere cannot name another path
@@ -305,16 +304,29 @@ class Provenance(Record):
         return next(each for each in self.method_properties if each.name == name)
 
 
+class RunOptions(SimpleNamespace):
+    """A run's settings as attributes, with tuples for lists. cig_audit.settings declares them."""
+
+    @property
+    def frozen_pseudo_target(self) -> bool:
+        return bool(self.composer == "cig-frozen")
+
+    @property
+    def has_offsets(self) -> bool:
+        return bool(self.offset != ("none",))
+
+
 @dataclass(frozen=True)
 class Run:
     name: str
-    settings: dict[str, Any]  # as stored; `options` has them typed
+    settings: dict[str, Any]  # every one, as stored
     provenance: Provenance
     results: list[QueryResult]
     blob: Callable[[str], bytes | None] = lambda name: None
     changed: str | None = None  # why the retriever may not have been one function throughout; it voids the run
     folder: Path | None = None  # where it was read from
     local: dict[str, Any] = field(default_factory=dict)  # what LOCAL_SETTINGS holds, if that came with it
+    applied: dict[str, dict[str, Any]] = field(default_factory=dict)  # by group, the settings that shaped its results
 
     def gallery_ids(self) -> list[str] | None:
         """None if it does not have them."""
@@ -323,7 +335,9 @@ class Run:
 
     @cached_property
     def options(self) -> RunOptions:
-        return RunOptions.model_validate(self.settings)
+        return RunOptions(
+            **{key: tuple(each) if isinstance(each, list) else each for key, each in self.settings.items()}
+        )
 
     @property
     def headline_method(self) -> str:

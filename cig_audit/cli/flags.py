@@ -4,6 +4,7 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
@@ -19,12 +20,12 @@ from cig_core.options import role
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-# The title of each of a run's panels, in the order of --help. Other panels come first, under their own names.
+# The title of each of a run's panels, in the order of --help-all. Other panels come first, under their own names.
 _TASKS = {
     "Data": "Choose the pictures and queries",
     "Attacks": "Attack",
     "The served retriever": "Harden and guard what you will serve",
-    "Certificates": "Prove by sampling",
+    "Certificates": "Certify by sampling",
     "Machine": "Run, resume and scale",
     "Retriever": "Describe your retriever",
     "Encoder": "Correct a model's preprocessing",
@@ -34,13 +35,17 @@ _TASKS = {
     "GME and CIReVL": "Audit GME and CIReVL",
     "Offsets": "Optimise the noise",
 }
+_HELP_ALL = "--help-all"
 FAILED, BAD_INPUT, BROKEN = 1, 2, 3
 
 
 def with_flags(
     kind: type[BaseModel], only: Collection[str] | None = None, show_defaults: bool = True, first: Sequence[str] = ()
 ) -> Callable[[Command], Command]:
-    """The command gets each field in its **flags, as None where it was not given. --help leads with those `first`."""
+    """The command gets each field in its **flags, as None where it was not given.
+
+    --help shows only those `first`, if there are any, and --help-all the others too, by task.
+    """
 
     def decorate(command: Command) -> Command:
         own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
@@ -48,7 +53,8 @@ def with_flags(
         added = [_parameter(name, fields.pop(name), show_defaults, None) for name in first]
         panels = {name: role(field).panel for name, field in fields.items()}
         for name in sorted(fields, key=lambda name: _place(panels[name])):
-            added.append(_parameter(name, fields[name], show_defaults, _TASKS.get(panels[name], panels[name])))
+            title = _TASKS.get(panels[name], panels[name])
+            added.append(_parameter(name, fields[name], show_defaults, title, hidden=bool(first)))
         command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
         return command
@@ -60,7 +66,9 @@ def _place(panel: str) -> int:
     return list(_TASKS).index(panel) if panel in _TASKS else -1
 
 
-def _parameter(name: str, field: FieldInfo, show_default: bool, title: str | None) -> inspect.Parameter:
+def _parameter(
+    name: str, field: FieldInfo, show_default: bool, title: str | None, hidden: bool = False
+) -> inspect.Parameter:
     kind, several = _unwrapped(field.annotation)
     text, flag = field.description or "", "--" + name.replace("_", "-")
     if inspect.isclass(kind) and issubclass(kind, BaseModel):  # a table, which the flag gives in a file
@@ -76,6 +84,7 @@ def _parameter(name: str, field: FieldInfo, show_default: bool, title: str | Non
         help=text,
         metavar=None if kind is bool else {Path: "PATH", int: "N", float: "X"}.get(kind, "NAME"),
         rich_help_panel=title,
+        hidden=hidden,
         show_default=False,
     )
     kind = str if kind is Path else kind  # Path would turn an empty value into "."
@@ -93,7 +102,24 @@ def _unwrapped(annotation: Any) -> tuple[Any, bool]:
 
 
 class StrictCommand(TyperCommand):
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        if hidden := sum(getattr(parameter, "hidden", False) for parameter in self.params):
+            self.epilog = f"{_HELP_ALL} shows the {hidden} other options too, by task."
+
+    def _unhidden(self) -> TyperCommand:
+        command = copy(self)
+        command.epilog = None
+        command.params = [copy(parameter) for parameter in self.params]
+        for parameter in command.params:
+            vars(parameter)["hidden"] = False
+        return command
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if _HELP_ALL in args:
+            ctx.command = self._unhidden()
+            typer.echo(ctx.get_help())
+            ctx.exit()
         values, _, given = self.make_parser(ctx).parse_args(list(args))
         if "help" in values:
             return super().parse_args(ctx, args)

@@ -56,13 +56,15 @@ class GateCommand(StrictCommand):
     """Withdraws the last build's verdict before anything can go wrong, even the reading of the flags."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if "--help" not in args:
+        if not {"--help", "--help-all"} & {*args}:
             reason = "The gate ended before it reached a verdict. Its log says why."
             VerdictFiles.named_in(args).write(GateVerdict.unjudged("no run was judged", reason))
         return super().parse_args(ctx, args)
 
 
-@with_flags(Rule)
+@with_flags(
+    Rule, first="k radius steps threat min_certified_recall min_attacked_recall min_clean_recall baseline".split()
+)
 def gate(
     folder: Folder,
     config: Annotated[Path | None, typer.Option(help="An audit.toml with [[gate]] rules. Flags win in each.")] = None,
@@ -87,7 +89,7 @@ def gate(
     raise typer.Exit(BROKEN if verdict.void else 0 if verdict.passed else FAILED)
 
 
-@with_flags(Settings, MOVABLE_KEYS)
+@with_flags(Settings, MOVABLE_KEYS, first="gallery queries retriever hardened".split())
 def verify(
     folder: Folder,
     query: Annotated[list[str] | None, typer.Option(help="A query's id. May be repeated.")] = None,

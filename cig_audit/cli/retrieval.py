@@ -8,10 +8,10 @@ import typer
 
 from cig_audit.cli.flags import resumable, with_flags
 from cig_audit.settings.plans import search_settings
-from cig_audit.settings.reading import combine
+from cig_audit.settings.reading import combine, given, refuse_idle
 from cig_audit.settings.run import EVALUATION_KEYS, SEARCH_KEYS, Settings
 from cig_audit.store import write_whole
-from cig_audit.train import TrainSettings
+from cig_audit.train import TRAIN_KEYS, TrainSettings
 from cig_core.errors import InputError
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ Config = Annotated[Path | None, typer.Argument(help="An audit.toml. Flags win ov
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, with shares as fractions.")]
 
 
-@with_flags(Settings, SEARCH_KEYS)
+@with_flags(Settings, SEARCH_KEYS, first="gallery model composer retriever index".split())
 def search(
     reference: Annotated[str, typer.Option(help="An image file, or a gallery id.")],
     config: Config = None,
@@ -53,7 +53,7 @@ def search(
         write_whole(sheet, contact_sheet(f"{reference} + “{text}”", [query, results]))
 
 
-@with_flags(Settings, EVALUATION_KEYS)
+@with_flags(Settings, EVALUATION_KEYS, first="gallery queries model composer retriever index subset".split())
 def evaluate(
     config: Config = None,
     out: Annotated[
@@ -84,13 +84,15 @@ def score(
     _print(Scores(score_submission(dataset, annotations, submission)), as_json)
 
 
-@with_flags(TrainSettings)
+@with_flags(TrainSettings, TRAIN_KEYS, first="data out part model inversion_weights generator steps batch_size".split())
 def train(**flags: Any) -> None:
     """Fine-tune CIG's generator, or train an inversion network, on image-caption pairs."""
     from cig_audit import train as training
 
+    settings = combine(TrainSettings, None, flags)
+    refuse_idle(given(flags), settings)
     with resumable():
-        typer.echo(f"Saved {training.train(combine(TrainSettings, None, flags))}")
+        typer.echo(f"Saved {training.train(settings)}")
 
 
 def _print(scores: "Scores", as_json: bool) -> None:

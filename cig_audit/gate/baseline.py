@@ -127,7 +127,7 @@ def other_retriever(earlier: Selection, chosen: Selection) -> Iterator[str]:
     if all(any(retriever.sampled for retriever in each.pipelines) for each in (then, now)):
         names += ["sigma", "n", "serve_samples", "serve_votes"]
     for name in names:
-        before, after = (each.run.options.model_dump(mode="json")[name] for each in (earlier, chosen))
+        before, after = (each.run.settings[name] for each in (earlier, chosen))
         if before != after:
             yield f"{name.replace('_', '-')} was {before}, and is now {after}."
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import PositiveInt, model_validator
 
 from cig_audit.settings import Grouped, options_of
-from cig_audit.settings.reading import combine
+from cig_audit.settings.reading import combine, given, refuse_idle
 from cig_audit.settings.run import BatchSettings, GallerySettings, RetrieverSettings
 from cig_core.data.headers import MAX_PIXELS
 from cig_core.options import Options, location, option
@@ -113,7 +113,9 @@ HARDEN_KEYS = options_of(StudentSettings, ModelSpec, HardenData, BatchSettings).
 
 def harden_settings(config: Path | None, flags: Mapping[str, Any]) -> HardenSettings:
     """An audit.toml gives the retriever, the gallery and the queries. Its out, sigma and seed are the audit's."""
-    return combine(HardenSettings, config, flags, only=HARDEN_KEYS - {"out", "sigma", "seed"})
+    settings = combine(HardenSettings, config, flags, only=HARDEN_KEYS, not_from_file={"out", "sigma", "seed"})
+    refuse_idle(given(flags), settings)
+    return settings
 
 
 class ScanOptions(Options):
@@ -139,7 +141,9 @@ SCAN_KEYS = options_of(ScanSettings).keys() - {"pseudo_targets"}
 
 def scan_settings(config: Path | None, flags: Mapping[str, Any]) -> ScanSettings:
     """An audit.toml gives the retriever, the gallery, the queries and the student."""
-    return combine(ScanSettings, config, flags, only=SCAN_KEYS)
+    settings = combine(ScanSettings, config, flags, only=SCAN_KEYS)
+    refuse_idle(given(flags), settings)
+    return settings
 
 
 class Limits(Options):

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from cig_audit.settings import options_of
 from cig_audit.settings.commands import HardenSettings, harden_settings
-from cig_audit.settings.reading import combine, given, read_toml
+from cig_audit.settings.reading import combine, given, read_toml, refuse_idle
 from cig_audit.settings.run import Settings
 from cig_audit.settings.spec import PipelineSpec, with_student
 from cig_core.demo import FILES
@@ -37,18 +38,28 @@ class Plan:
     started: float = field(default_factory=time.time)
 
 
-def run_plan(config: Path | None, flags: Mapping[str, Any]) -> Plan:
-    """One run or, for a file with [[runs]], one for each in a folder of its name."""
-    started, service = time.time(), flags.get("service")
+def run_plan(config: Path | None, flags: Mapping[str, Any], table: Mapping[str, Any] = {}) -> Plan:
+    """One run or, for a file with [[runs]], one for each in a folder of its name. `table` stands in for a file."""
+    asked = given(flags)
+    flags = {**table, **asked}
+    started = time.time()
+    service = flags.get("service")
     service_file = Path(service).expanduser() if isinstance(service, str | Path) else None if service else config
     plan = _runs_of(config, _with_demo_paths(config, flags))
+    refuse_idle(asked, *map(with_student, plan.runs))
     return replace(plan, config=config, flags=tuple(given(flags)), service_file=service_file, started=started)
 
 
-def search_settings(config: Path | None, flags: Mapping[str, Any], only: Collection[str]) -> Settings:
-    """For the plain retriever alone."""
-    demo = {key: path for key, path in _demo_data(config, flags).items() if key in only}
-    return combine(Settings, config, demo | given(flags), only=only)
+def search_settings(
+    config: Path | None, flags: Mapping[str, Any], only: Collection[str], table: Mapping[str, Any] = {}
+) -> Settings:
+    """For a command that only searches. It passes over what the file, or the `table` in its place, has for `run`."""
+    passed_over = options_of(Settings).keys() - set(only)
+    values = _demo_data(config, {**table, **given(flags)}) | {**table}
+    values = {key: value for key, value in values.items() if key not in passed_over}
+    settings = combine(Settings, config, values | given(flags), only=only)
+    refuse_idle(given(flags), settings)
+    return settings
 
 
 def _demo_data(config: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,6 +102,7 @@ def demo_plan(flags: Mapping[str, Any]) -> Plan:
     if composer is not None:
         defaults = _DEMO | (_DEMO_CIG if composer == "cig" else {}) | {"out": Path("runs", f"demo-{composer}")}
         settings = _run_settings(None, defaults | chosen | {"composer": composer})
+        refuse_idle(chosen, settings)
         return Plan([settings], settings.machine.out)
     settings = _run_settings(None, _DEMO | _DEMO_HARDENED | {"out": Path("runs", "demo")} | chosen)
     out = settings.machine.out
@@ -98,7 +110,9 @@ def demo_plan(flags: Mapping[str, Any]) -> Plan:
     teacher = {"model": "demo", "gallery": _DEMO["gallery"], "device": settings.retriever.device}
     hardening = harden_settings(None, teacher | DEMO_STUDENT | {"out": out / "student"})
     keep = min(1, min(settings.certificates.k) - 1)  # the first result, if that leaves a place to guard
-    return Plan([settings.changed(hardened=out / "student", keep=keep)], out, hardening=hardening)
+    guarded = settings.changed(hardened=out / "student", keep=keep)
+    refuse_idle(chosen, guarded.changed(sigma=(0.0,)))  # as its student will make it
+    return Plan([guarded], out, hardening=hardening)
 
 
 def _run_settings(config: Path | None, flags: Mapping[str, Any], variant: Mapping[str, Any] | None = None) -> Settings:

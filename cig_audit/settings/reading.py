@@ -61,14 +61,18 @@ def combine(
     flags: Mapping[str, Any],
     variant: Mapping[str, Any] | None = None,
     only: Collection[str] | None = None,
+    not_from_file: Collection[str] = (),
 ) -> S:
     """Flags win over a [[runs]] `variant`, and that over the file. The file's paths start from its own folder.
 
-    One audit.toml serves several commands, so a key of `run` that is not among `only` is passed over.
+    One audit.toml serves several commands, so a key of `run` that is not among `only` is passed over in the file.
+    As a flag, it is refused.
     """
+    own = options_of(kind) if only is None else only
+    refuse_others(flags, own, options_of(kind, Settings))
     values: dict[str, Any] = {}
     if file is not None:
-        passed_over = {*_TABLES, *options_of(Settings)}.difference(options_of(kind) if only is None else only)
+        passed_over = {*_TABLES, *options_of(Settings)}.difference(own).union(not_from_file)
         values = {key: value for key, value in read_toml(file).items() if key not in passed_over}
         values = anchored(kind, values | _with_underscores(variant or {}), file.parent)
     return validated(kind, values | anchored(kind, given(flags), Path()), f"{file.name}: " if file else "")
@@ -76,6 +80,26 @@ def combine(
 
 def given(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in flags.items() if value is not None}
+
+
+def refuse_others(flags: Mapping[str, Any], own: Collection[str], known: Collection[str]) -> None:
+    """A key that no command knows is left for `validated`, which can suggest one."""
+    others = [key for key in _with_underscores(given(flags)) if key in known and key not in own]
+    refuse([f"{key.replace('_', '-')} is a setting of `run`, and would have no effect here" for key in others])
+
+
+def refuse_idle(asked: Collection[str], *of_runs: BaseModel) -> None:
+    """Each flag must have an effect on one of the runs. --attack none and --no-certify turn a stage off with all its
+    flags, so that a command line needs no other change."""
+    every = []
+    for settings in of_runs:
+        values = settings.flat() if isinstance(settings, Grouped) else settings.model_dump()
+        every.append(values | {"attack": "pgd", "certify": True, "draws_noise": True})
+    problems = []
+    for key, field in options_of(type(of_runs[0])).items():
+        if key in asked and (need := role(field).needs) and not any(map(need.is_met, every)):
+            problems.append(f"--{key.replace('_', '-')} would have no effect without {need.words}; leave it out")
+    refuse(problems)
 
 
 def read_guard(path: Path, deployed: RetrieverSettings) -> RetrieverSettings:

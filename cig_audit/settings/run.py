@@ -1,6 +1,7 @@
 """The settings of a run, in the groups that its stages take. Each is both a flag and a key of audit.toml."""
 
 import re
+from collections.abc import Mapping
 from math import log
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,7 +13,7 @@ from cig_core.credentials import published
 from cig_core.data.decoding import WHITE, checked_background
 from cig_core.errors import InputError
 from cig_core.indexes import holds_password, is_database
-from cig_core.options import Options, location, option, role
+from cig_core.options import Need, Options, Role, location, option, role
 from cig_core.spec import ModelSpec
 
 Positive = Annotated[float, Field(gt=0)]
@@ -40,6 +41,27 @@ _SORTED = AfterValidator(_in_order)
 _PLAIN_IF_ONE = PlainSerializer(_plain_if_one, when_used="json")
 
 
+_DEFENDED = Need("a defended retriever", lambda given: given["draws_noise"])
+_NOISE = Need("noise, and an mlp student adds none", lambda given: max(given["sigma"]) > 0)
+_NOISY_COPIES = Need(_NOISE.words, lambda given: _NOISE.is_met(given) and _DEFENDED.is_met(given))
+_SAMPLING = Need(_NOISE.words, lambda given: _NOISE.is_met(given) and given["certify"])
+_OFFSET = Need("--offset text or query", lambda given: set(given["offset"]) != {"none"})
+_DATASET = Need("--dataset", lambda given: given.get("dataset"))
+_RAY = Need("--ray", lambda given: given["ray"])
+_ATTACK = Need("an attack", lambda given: given["attack"] != "none")
+_NOISY_ATTACK = Need(_NOISE.words, lambda given: _ATTACK.is_met(given) and _NOISY_COPIES.is_met(given))
+
+
+def _threat(*names: str) -> Need:
+    def is_attacked(given: Mapping[str, Any]) -> bool:
+        threats = set(given["threat"])
+        if "pixels" in threats and (given["keep"] or given["guard"]):  # a guard is also attacked through uploads
+            threats.add("upload")
+        return _ATTACK.is_met(given) and not threats.isdisjoint(names)
+
+    return Need(f"--threat {' or '.join(names)}", is_attacked)
+
+
 class RetrieverSettings(ModelSpec):
     """The model, and what stands in front of it on the smoothed side."""
 
@@ -49,7 +71,10 @@ class RetrieverSettings(ModelSpec):
         "Which retriever your users reach. Default: plain, or with a student or a guard served, which `serve` runs.",
     )
     denoiser: str | None = location(
-        None, "The served retriever", "Runs on noisy images: file.py:factory, or diffusers:FOLDER_OR_ID."
+        None,
+        "The served retriever",
+        "Runs on noisy images: file.py:factory, or diffusers:FOLDER_OR_ID.",
+        needs=_DEFENDED,
     )
     hardened: Path | None = location(
         None, "The served retriever", "A student from `cig-audit harden`. It brings its own σ, and --resize linear."
@@ -58,6 +83,7 @@ class RetrieverSettings(ModelSpec):
         "stock",
         "The served retriever",
         "How the smoothed side resizes. Only linear gives radii in the upload's own pixels.",
+        needs=_DEFENDED,
     )
     keep: int = option(0, "The served retriever", "Keep this many of your retriever's first results as they are.", ge=0)
     guard: Path | None = location(
@@ -161,11 +187,11 @@ class DataSettings(GallerySettings):
         None, "Benchmarks", "A benchmark, in place of --gallery and --queries."
     )
     data_root: Path | None = location(None, "Benchmarks", "The benchmark's folder.")
-    split: str = option("val", "Benchmarks", "The benchmark's split.")
+    split: str = option("val", "Benchmarks", "The benchmark's split.", needs=_DATASET)
     category: tuple[str, ...] = option((), "Benchmarks", "Only these FashionIQ categories or GeneCIS tasks.")
     subset: int | None = option(None, "Data", "Only this many queries, drawn by the seed.", gt=0)
     skip_missing: bool = option(
-        False, "Benchmarks", "Leave out a benchmark's missing images, and the queries that need them."
+        False, "Benchmarks", "Leave out a benchmark's missing images, and the queries that need them.", needs=_DATASET
     )
     seed: int = option(0, "Machine", "Seeds the noise and the order of the queries.", ge=0)
 
@@ -191,7 +217,7 @@ class SmoothingSettings(Options):
     """Those of the certificates' settings that decide what the proved retriever answers."""
 
     sigma: Annotated[tuple[NonNegativeFloat, ...], _SORTED] = option(  # an mlp student brings 0
-        (0.25,), "Certificates", "The noise's size on the [0, 1] scale.", min_length=1
+        (0.25,), "Certificates", "The noise's size on the [0, 1] scale.", min_length=1, needs=_NOISE
     )
     k: Annotated[tuple[Annotated[int, Field(ge=1)], ...], _SORTED] = option(
         (1, 5), "Certificates", "The K of top K.", min_length=1
@@ -199,43 +225,56 @@ class SmoothingSettings(Options):
     offset: Annotated[tuple[Offset, ...], _SORTED] = option(
         ("none",), "Offsets", "Noise optimisation. query is conditional.", min_length=1
     )
-    offset_rate: float = option(0.1, "Offsets", "The offset's step size, η.", gt=0)
-    offset_steps: int = option(200, "Offsets", "The offset's steps.", ge=1)
-    offset_cap: float | None = option(None, "Offsets", "The offset's largest ℓ2 norm.", gt=0)
+    offset_rate: float = option(0.1, "Offsets", "The offset's step size, η.", gt=0, needs=_OFFSET)
+    offset_steps: int = option(200, "Offsets", "The offset's steps.", ge=1, needs=_OFFSET)
+    offset_cap: float | None = option(None, "Offsets", "The offset's largest ℓ2 norm.", gt=0, needs=_OFFSET)
 
     serve_samples: int = option(
-        32, "The served retriever", "m: the most noisy copies that vote on a request. With a student: 512.", ge=1
+        32,
+        "The served retriever",
+        "m: the most noisy copies that vote on a request. With a student: 512.",
+        ge=1,
+        needs=_NOISY_COPIES,
     )
     serve_votes: int | None = option(
         None,
         "The served retriever",
         "j: the items that each copy votes for, at most K. Default: K/2, rounded up.",
         ge=1,
+        needs=_NOISY_COPIES,
     )
     beta: float = option(
-        0.001, "The served retriever", "The chance that a request loses a certified target.", gt=0, lt=1
+        0.001,
+        "The served retriever",
+        "The chance that a request loses a certified target.",
+        gt=0,
+        lt=1,
+        needs=_NOISY_COPIES,
     )
     planted: int = option(0, "The served retriever", "Also allow for this many gallery items of the attacker's.", ge=0)
 
 
 class CertificateSettings(SmoothingSettings):
     certify: bool = option(True, "Certificates", "--no-certify runs the attacks alone, and proves nothing.")
-    n: int = option(10_000, "Certificates", "Noisy samples for each query, σ and offset.", ge=1)
-    alpha: float = option(0.001, "Certificates", "The chance that one certificate is wrong.", gt=0, lt=1)
+    n: int = option(10_000, "Certificates", "Noisy samples for each query, σ and offset.", ge=1, needs=_SAMPLING)
+    alpha: float = option(
+        0.001, "Certificates", "The chance that one certificate is wrong.", gt=0, lt=1, needs=_SAMPLING
+    )
     stop_at_radius: float | None = option(
-        None, "Certificates", "Decide only this radius, and stop sampling early.", gt=0
+        None, "Certificates", "Decide only this radius, and stop sampling early.", gt=0, needs=_SAMPLING
     )
     stop_method: str | None = option(
         None, "Certificates", "The method that decides it. Default: quantile, or the served retriever's own."
     )
     allow_large_sigma: bool = option(
-        False, "Certificates", f"Accept a σ above {_LARGEST_USUAL_SIGMA:g}.", may_change=True
+        False, "Certificates", f"Accept a σ above {_LARGEST_USUAL_SIGMA:g}.", may_change=True, needs=_NOISE
     )
     serve_requests: int | None = option(
         None,
         "The served retriever",
         "Real requests that measure each query's clean recall. Default: 1 to 8, by n.",
         ge=1,
+        needs=_NOISY_COPIES,
     )
 
     @model_validator(mode="after")
@@ -260,42 +299,78 @@ class CertificateSettings(SmoothingSettings):
 class AttackSettings(Options):
     attack: Literal["none", "pgd", "minimal"] = option("pgd", "Attacks", "Fixed budgets, or a search for the smallest.")
     threat: Annotated[tuple[str, ...], _SORTED] = option(
-        ("pixels",), "Attacks", "What the attacker controls: pixels, upload, everyday, text or gallery.", min_length=1
+        ("pixels",),
+        "Attacks",
+        "What the attacker controls: pixels, upload, everyday, text or gallery.",
+        min_length=1,
+        needs=_ATTACK,
     )
     attack_retriever: Annotated[tuple[Literal["plain", "smoothed", "served"], ...], _SORTED] = option(
-        (), "Attacks", "Attack only these. Default: all that are certified or deployed."
+        (), "Attacks", "Attack only these. Default: all that are certified or deployed.", needs=_ATTACK
     )
     attack_radius: Annotated[tuple[Positive, ...], _SORTED] = option(
-        (), "Attacks", "ℓ2 budgets. Default: σ/4 to 8σ, doubling; with no noise, ½ to 16 steps."
+        (),
+        "Attacks",
+        "ℓ2 budgets. Default: σ/4 to 8σ, doubling; with no noise, ½ to 16 steps.",
+        needs=_threat("pixels"),
     )
     attack_linf: Annotated[tuple[Positive, ...], _SORTED] = option(
-        (1.0, 2.0, 4.0, 8.0), "Attacks", "ℓ∞ budgets, in steps of 1/255."
+        (1.0, 2.0, 4.0, 8.0), "Attacks", "ℓ∞ budgets, in steps of 1/255.", needs=_threat("pixels")
     )
     attack_upload_steps: int = option(
-        16, "Attacks", "upload, gallery: the most 8-bit steps by which a value of the file may move.", ge=1, le=255
+        16,
+        "Attacks",
+        "upload, gallery: the most 8-bit steps by which a value of the file may move.",
+        ge=1,
+        le=255,
+        needs=_threat("upload", "gallery"),
     )
-    attack_edits: int = option(2, "Attacks", "text: the most edits.", ge=1)
+    attack_edits: int = option(2, "Attacks", "text: the most edits.", ge=1, needs=_threat("text"))
     attack_planted: int | None = option(
-        None, "Attacks", "gallery: the most pictures planted for one query. Default: --planted, or else K.", ge=1
+        None,
+        "Attacks",
+        "gallery: the most pictures planted for one query. Default: --planted, or else K.",
+        ge=1,
+        needs=_threat("gallery"),
     )
-    attack_steps: int = option(20, "Attacks", "Gradient steps for each budget.", ge=1)
-    attack_draws: int = option(8, "Attacks", "Noise draws behind each gradient of the smoothed retriever.", ge=1)
+    attack_steps: int = option(
+        20, "Attacks", "Gradient steps for each budget.", ge=1, needs=_threat("pixels", "upload", "gallery")
+    )
+    attack_draws: int = option(
+        8, "Attacks", "Noise draws behind each gradient of the smoothed retriever.", ge=1, needs=_NOISY_ATTACK
+    )
     attack_samples: int | None = option(
-        None, "Attacks", "The most fresh samples that confirm one win. Default: n, and at most 256 for pgd.", ge=32
+        None,
+        "Attacks",
+        "The most fresh samples that confirm one win. Default: n, and at most 256 for pgd.",
+        ge=32,
+        needs=_NOISY_ATTACK,
     )
-    attack_queries: int | None = option(None, "Attacks", "Attack a sample of this many, drawn by the seed.", ge=1)
+    attack_queries: int | None = option(
+        None, "Attacks", "Attack a sample of this many, drawn by the seed.", ge=1, needs=_ATTACK
+    )
     attack_weakest: int | None = option(
         None,
         "Attacks",
         "Also attack this many of the least certified queries. Default: 3.",
         ge=0,
+        needs=_ATTACK,
     )
-    promote: str | None = option(None, "Attacks", "Also try to push this gallery item into the top K.")
-    ranks_only: bool = option(False, "Attacks", "Also attack as an outsider who sees only the ranked ids.")
+    promote: str | None = option(
+        None, "Attacks", "Also try to push this gallery item into the top K.", needs=_threat("pixels", "upload")
+    )
+    ranks_only: bool = option(
+        False, "Attacks", "Also attack as an outsider who sees only the ranked ids.", needs=_threat("pixels", "upload")
+    )
     transfer_from: str | None = location(
-        None, "Attacks", "Also attack with the gradients of this local model, as --model names one, or file.py:factory."
+        None,
+        "Attacks",
+        "Also attack with the gradients of this local model, as --model names one, or file.py:factory.",
+        needs=_threat("pixels", "upload"),
     )
-    attack_requests: int = option(1000, "Attacks", "The most requests that one black-box attack may send.", ge=1)
+    attack_requests: int = option(
+        1000, "Attacks", "The most requests that one black-box attack may send.", ge=1, needs=_ATTACK
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -328,10 +403,10 @@ class MachineSettings(BatchSettings):
         None, "Machine", "Spread queries over Ray: local, or a cluster's address.", may_change=True
     )
     ray_workers: int | None = option(
-        None, "Machine", "Ray actors. Default: one for each GPU, or else each CPU.", may_change=True, gt=0
+        None, "Machine", "Ray actors. Default: one for each GPU, or else each CPU.", may_change=True, gt=0, needs=_RAY
     )
     ray_file: tuple[Path, ...] = option(
-        (), "Machine", "Further files or folders that a plug-in needs on the workers.", may_change=True
+        (), "Machine", "Further files or folders that a plug-in needs on the workers.", may_change=True, needs=_RAY
     )
     dry_run: bool = option(
         False, "Machine", "Only check the inputs, and estimate the duration and the recall.", may_change=True
@@ -433,6 +508,20 @@ class Settings(Grouped):
             for key, field in options_of(Settings).items()
             if not role(field).may_change and before[key] != now[key]
         ]
+
+
+def applied(stored: Mapping[str, Any], draws_noise: bool) -> dict[str, dict[str, Any]]:
+    """By group, the stored settings that had a part in a run's results."""
+    facts = {**stored, "draws_noise": draws_noise}
+
+    def had_a_part(key: str, declared: Role) -> bool:
+        decides = declared.is_location or not declared.may_change
+        return decides and declared.applies(facts) and stored[key] not in (None, [], "")
+
+    return {
+        name: {key: stored[key] for key, field in group.model_fields.items() if had_a_part(key, role(field))}
+        for name, group in Settings.groups().items()
+    }
 
 
 def locations(*kinds: type[Options]) -> list[str]:

@@ -5,8 +5,9 @@ from math import ceil
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from cig_audit.settings.reading import anchored, given, read_guard, validated
-from cig_audit.settings.run import RetrieverSettings, Settings, SmoothingSettings, locations
+from cig_audit.settings import options_of
+from cig_audit.settings.reading import anchored, given, read_guard, refuse_others, validated
+from cig_audit.settings.run import SERVING_KEYS, RetrieverSettings, Settings, SmoothingSettings, locations
 from cig_core.credentials import published
 from cig_core.digests import digest
 from cig_core.errors import InputError
@@ -112,6 +113,7 @@ def with_student(settings: Settings) -> Settings:
 
 def settings_of(run: Run, moved: Mapping[str, Any], **changes: Any) -> Settings:
     """`moved` has the flags that say where its inputs lie now. Nothing may be loaded from the result; see `spec_of`."""
+    refuse_others(moved, SERVING_KEYS, options_of(Settings))
     places = {key: run.local[key] for key in locations(Settings) if key in run.local and key != "service"}
     return validated(Settings, {**run.settings, **places, **changes, **anchored(Settings, given(moved), Path())})
 

@@ -13,8 +13,8 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from cig_audit.settings.reading import read_toml
-from cig_audit.settings.run import Settings
-from cig_audit.store.upgrade import from_version_1, with_deployed
+from cig_audit.settings.run import Settings, applied
+from cig_audit.store.upgrade import from_version_1, with_deployed, with_newer_settings
 from cig_core.errors import InputError, RunError
 from reports.records import FORMAT_VERSION, GALLERY_IDS, LOCAL_SETTINGS, Provenance, QueryRecord, QueryResult, Run
 
@@ -177,7 +177,9 @@ def _read(folder: Path) -> Run | None:
         results = [QueryResult.model_validate(row) for row in rows]
     unconfirmed = "unconfirmed" in meta and len(results) == provenance.planned
     changed = meta.get("changed") or (_UNCONFIRMED if unconfirmed else None)
-    return Run(folder.resolve().name, settings, provenance, results, blob, changed, folder, local or {})
+    settings = with_newer_settings(settings)
+    shaped = applied(settings, provenance.draws_noise)
+    return Run(folder.resolve().name, settings, provenance, results, blob, changed, folder, local or {}, shaped)
 
 
 @contextmanager

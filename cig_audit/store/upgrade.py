@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cig_audit.checks import shortened
-from cig_audit.settings.run import RetrieverSettings, SmoothingSettings, published_settings
+from cig_audit.settings.run import RetrieverSettings, Settings, SmoothingSettings, published_settings
 from cig_audit.settings.spec import PLACES, PipelineSpec
 from cig_core.credentials import published
 from cig_core.data.decoding import WHITE
@@ -27,6 +27,11 @@ _MEAN = {"name": "smoothed", "kind": "mean", "words": "the mean over noisy copie
 _VOTED = {"name": "served", "kind": "voted", "words": "the vote among noisy copies", "sampled": True}
 _VOTED |= {"votes": True, "takes_requests": True}
 _RESULTS_KEPT = 5  # of a ranking, at the least
+
+
+def with_newer_settings(settings: Json) -> Json:
+    """A setting that did not exist when a run was made had what is now its default."""
+    return Settings.model_validate({}).stored() | settings
 
 
 def with_deployed(settings: Json, provenance: Json, given: Json) -> tuple[Json, Json]:

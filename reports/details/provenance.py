@@ -9,8 +9,6 @@ from reports.measures.views import is_sampled
 from reports.records import Run
 
 _PIXELS = {"float": "not clipped", "clip": "clipped to the 0–1 range", "8bit": "clipped and rounded to 8 bits"}
-_OF_THE_MACHINE = "out cache batch_size device ray ray_workers ray_file export dry_run allow_large_sigma"
-_OF_ONE_THREAT = {"pixels": "attack_linf", "upload": "attack_upload_steps", "text": "attack_edits"}
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:[\\/]|\\\\")
 _FOLDERS_IN_TEXT = re.compile(r"(?<![\w/:.])(?:/|[A-Za-z]:\\)(?:[^\s/\\\"']+[/\\])+")
 
@@ -42,58 +40,14 @@ def facts(run: Run) -> Iterator[tuple[str, str]]:
 
 def applied_settings(run: Run) -> dict[str, str]:
     """By the name of its flag."""
-    idle = set(" ".join(_idle_settings(run)).split())
-    return {
-        name.replace("_", "-"): _shown(value)
-        for name, value in run.settings.items()
-        if name not in idle and value not in (None, [], "")
-    }
+    return {name.replace("_", "-"): shown(value) for group in run.applied.values() for name, value in group.items()}
 
 
-def _idle_settings(run: Run) -> Iterator[str]:
-    """The names of those that had no effect on this run."""
-    options = run.options
-    with_cig = options.composer in ("cig", "cig-frozen")
-    composer = None if options.retriever else options.base if with_cig else options.composer or "sum"
-    yield _OF_THE_MACHINE
-    if options.retriever:
-        yield "base"
-    if options.retriever and not with_cig:
-        yield "model pretrained"
-    if not with_cig:
-        yield "base generator_gradient fusion fusion_weight"
-    if composer != "inversion" and not with_cig:
-        yield "inversion"
-    if composer != "sum":
-        yield "text_weight"
-    if composer != "gme":
-        yield "instruction"
-    if composer != "cirevl":
-        yield "captioner rewriter"
-    if not options.dataset:
-        yield "split skip_missing"
-    if not options.has_offsets:
-        yield "offset offset_rate offset_steps offset_cap"
-    if not options.certify:
-        yield "n alpha beta"
-    if not is_sampled(run):
-        yield "sigma n alpha beta stop_at_radius stop_method attack_draws attack_samples"
-    if not is_sampled(run) or not any(pipeline.votes for pipeline in run.provenance.pipelines):
-        yield " ".join(name for name in run.settings if name.startswith(("serve_", "beta")))
-    if options.attack == "none":
-        yield " ".join(name for name in run.settings if name.startswith(("attack_", "threat", "ranks_only")))
-    for threat, names in _OF_ONE_THREAT.items():
-        if threat not in options.threat:
-            yield names
-    if not options.ranks_only:
-        yield "ranks_only attack_requests"
-
-
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     if isinstance(value, list):
-        return ", ".join(map(_shown, value))
+        return ", ".join(map(shown, value))
     if isinstance(value, dict):
-        return "; ".join(f"{name}: {_shown(each)}" for name, each in value.items() if each not in (None, [], {}, ""))
+        return "; ".join(f"{name}: {shown(each)}" for name, each in value.items() if each not in (None, [], {}, ""))
     return value if isinstance(value, str) else str(value).lower()
 
 

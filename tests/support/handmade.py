@@ -5,7 +5,9 @@ from functools import cache
 
 from PIL import Image
 
+from cig_audit.settings.run import applied
 from cig_audit.store import Store
+from cig_audit.store.upgrade import with_newer_settings
 from reports.records import (
     AttackRecord,
     CertificateRecord,
@@ -115,9 +117,9 @@ def run_of(results, name="run", provenance=None, **settings):
         settings["deployed"] = "served" if (record | (provenance or {})).get("student") else "plain"
         record["deployed_by_default"] = True
     settings = {"model": "test", "gallery": "/home/me/photos", "queries": "/home/me/q.csv", "k": [1]} | settings
-    return Run(
-        name, {"sigma": [SIGMA], "n": 1000} | settings, Provenance(**record | (provenance or {})), results, _blob
-    )
+    settings = with_newer_settings({"sigma": [SIGMA], "n": 1000} | settings)
+    described = Provenance(**record | (provenance or {}))
+    return Run(name, settings, described, results, _blob, applied=applied(settings, described.draws_noise))
 
 
 @cache

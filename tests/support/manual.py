@@ -7,9 +7,12 @@ import shutil
 import subprocess
 import tomllib
 from pathlib import Path
+from unittest.mock import patch
 
 import tomli_w
 
+from cig_audit.settings import plans
+from cig_audit.settings.reading import refuse_idle
 from cig_core.demo import FILES
 from tests.support.world import ROOT
 
@@ -79,7 +82,9 @@ def _our_command(words, cli):
     smaller = _SMALLER.get(words[0], "").split()
     if words[0] == "demo" and "--n" in words:  # a script may ask for the rows at this n
         smaller = smaller[2:]
-    ended = cli([*words, *smaller, *(["--port", "0"] if words[0] == "serve" else [])])
+    ours = {word[2:].replace("-", "_") for word in smaller if word.startswith("--") and word not in words}
+    with patch.object(plans, "refuse_idle", lambda asked, *runs: refuse_idle(set(asked) - ours, *runs)):
+        ended = cli([*words, *smaller, *(["--port", "0"] if words[0] == "serve" else [])])
     assert ended.code in ((0, 1) if words[0] in _MAY_FAIL else (0,)), f"{shlex.join(words)}\n{ended.err}{ended.out}"
     return ended
 
