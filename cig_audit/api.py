@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, cast, get_args
 
 from cig_audit.gate.checks import judge
 from cig_audit.gate.rules import Rule
@@ -17,6 +17,7 @@ from cig_core.errors import InputError, RunError
 from reports.measures.views import views
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
     from reports.figures import Chart
@@ -34,7 +35,8 @@ def run(settings: Folder | Mapping[str, Any] | None = None, **keys: Any) -> Path
     """
     from cig_audit.plans import carry_out
 
-    plan = run_plan(*_file_and_keys(settings, keys))
+    file, table = _file_or_table(settings)
+    plan = run_plan(file, keys, table)
     for each in carry_out(plan):
         if each.contradictions or not each.complete:
             problem = "an attack contradicts a certificate" if each.contradictions else "it is incomplete"
@@ -46,17 +48,15 @@ def evaluate(settings: Folder | Mapping[str, Any] | None = None, **keys: Any) ->
     """As `cig-audit evaluate`, with settings as for `run`. Returns what --json prints."""
     from cig_audit import evaluation as plain
 
-    file, keys = _file_and_keys(settings, keys)
-    out = keys.pop("out", None)
-    return plain.evaluate(search_settings(file, keys, EVALUATION_KEYS), out and Path(out)).as_json()
+    file, table = _file_or_table(settings)
+    out = keys.pop("out", table.get("out"))
+    return plain.evaluate(search_settings(file, keys, EVALUATION_KEYS, table), out and Path(out)).as_json()
 
 
-def _file_and_keys(
-    settings: Folder | Mapping[str, Any] | None, keys: dict[str, Any]
-) -> tuple[Path | None, dict[str, Any]]:
+def _file_or_table(settings: Folder | Mapping[str, Any] | None) -> tuple[Path | None, dict[str, Any]]:
     if isinstance(settings, Mapping):
-        return None, {key.replace("-", "_"): value for key, value in settings.items()} | keys
-    return (None if settings is None else Path(settings)), keys
+        return None, {key.replace("-", "_"): value for key, value in settings.items()}
+    return (None if settings is None else Path(settings)), {}
 
 
 def results(run: Folder) -> dict[str, Any]:
@@ -69,17 +69,30 @@ def figure(
     name: str,
     *,
     scope: str = "gallery",
-    method: str | None = None,
+    method: str | Sequence[str] | None = None,
     overlay: Literal["runs", "offsets"] | None = None,
+    ax: "Axes | Sequence[Axes] | None" = None,
 ) -> "Figure":
-    """One of a report's figures, of all the run's methods or of one.
+    """One of a report's figures, of all the run's methods or of those that are named.
 
     Several runs share a panel for each K, by default each with its leading method. With overlay="offsets", all offsets
-    share one for each K and σ.
+    share one for each K and σ. To draw into a figure of your own, give `ax`: one for each panel, or one for them all.
     """
-    from reports.figures import drawing
+    import numpy as np
 
-    return drawing.figure(_chart(runs, name, scope, method, overlay))
+    from reports.figures import drawing, overlays
+
+    chart = _chart(runs, name, scope, method, overlay)
+    if ax is None:
+        return drawing.figure(chart)
+    places = np.asarray(ax, dtype=object).ravel()
+    panels = [overlays.in_one_panel(chart)] if len(places) == 1 and chart.panels[0].series else chart.panels
+    if len(places) != len(panels):
+        names = "; ".join(panel.name for panel in panels)
+        raise InputError(f'"{name}" has {len(panels)} panels ({names}), and ax has room for {len(places)}')
+    for axes, panel in zip(places, panels, strict=True):
+        drawing.draw_on(axes, chart, panel)
+    return cast("Figure", places[0].get_figure(root=True))
 
 
 def figure_data(
@@ -87,15 +100,19 @@ def figure_data(
     name: str,
     *,
     scope: str = "gallery",
-    method: str | None = None,
+    method: str | Sequence[str] | None = None,
     overlay: Literal["runs", "offsets"] | None = None,
 ) -> list[dict[str, Any]]:
-    """That figure's points, each with the keys panel, series, x, y, low and high."""
+    """That figure's points, each with the keys panel, series, x, y, low, high and projected."""
     return list(_chart(runs, name, scope, method, overlay).points())
 
 
 def _chart(
-    runs: Folder | Sequence[Folder], name: str, scope: str, method: str | None, overlay: "Overlay | None"
+    runs: Folder | Sequence[Folder],
+    name: str,
+    scope: str,
+    method: str | Sequence[str] | None,
+    overlay: "Overlay | None",
 ) -> "Chart":
     from reports.figures import overlays
 
@@ -107,13 +124,17 @@ def _chart(
     ]
     if not found:
         raise InputError(f'there are no results for the scope "{scope}"')
-    for view in found:
-        if method and method not in view.methods:
-            raise InputError(f'{view.run.name} has no method "{method}"; it has {", ".join(view.methods) or "none"}')
-    charts = overlays.charts([replace(view, chosen_method=method) for view in found], overlay)
-    if name not in charts:
-        raise InputError(f'there is no figure "{name}" here; choose from {", ".join(charts)}')
-    return charts[name]
+    methods: Sequence[str | None] = [method] if isinstance(method, str) else method or [None]
+    of_each = []
+    for each in methods:
+        for view in found:
+            if each and each not in view.methods:
+                raise InputError(f'{view.run.name} has no method "{each}"; it has {", ".join(view.methods) or "none"}')
+        charts = overlays.charts([replace(view, chosen_method=each) for view in found], overlay)
+        if name not in charts:
+            raise InputError(f'there is no figure "{name}" here; choose from {", ".join(charts)}')
+        of_each.append(charts[name])
+    return overlays.combined(of_each, restyle=len(methods) > 1 and (overlay is not None or len(folders) > 1))
 
 
 def assert_gate(run: Folder, **rule: Any) -> None:

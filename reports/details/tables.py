@@ -5,10 +5,13 @@ from dataclasses import dataclass, replace
 from itertools import product
 from statistics import fmean, median
 
+from reports.details.provenance import shown
 from reports.findings.record import PAGE, kept_on_a_page
 from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, certified_by, clean_recall, retrievers
-from reports.measures.numbers import DASH, Share, ceiling, floor, in_steps
+from reports.measures.estimates import projections
+from reports.measures.numbers import DASH, Change, Share, ceiling, floor, in_steps
 from reports.measures.views import SmoothingKey, View, guard_keeps, step_size
+from reports.records import CertificateRecord, QueryResult, Run
 from reports.wording import doubts
 
 RADIUS_MULTIPLES = (0, 0.5, 1, 2)  # the radii of the certified table, in σ or in steps
@@ -208,15 +211,71 @@ def _gap_row(trials: Trials, trial: Trial) -> list[str]:
 
 def offsets(view: View) -> Table:
     rows = []
-    for name, (smoothing, k, method) in _cases(view) if view.run.options.has_offsets and not view.stop_radius else ():
-        radius, without = view.mean_radius(smoothing, k, method), SmoothingKey(smoothing.sigma, "none")
-        base = view.mean_radius(without, k, method) if smoothing != without else 0
-        change = f"{radius / base - 1:+.0%}" if base else DASH
-        norm = _mean(each.offset_norm for each in view.rankings(smoothing) if each) or DASH
-        rows.append([*name, str(view.smoothed_recall(smoothing, k, method)), floor(radius), change, norm])
-    columns = [*_CASE, f"Clean {view.word}", "Mean radius", "Against no offset", "Mean ‖e‖"]
-    caption = "Over all queries. A query offset is conditional: its radius holds only while the offset stays frozen."
-    return Table("offsets", "The offsets' effect", caption, columns, rows, names=3)
+    for name, (smoothing, k, method) in () if view.stop_radius else _cases(view):
+        without = SmoothingKey(smoothing.sigma, "none")
+        if smoothing == without:
+            continue
+        row = dict(zip(_CASE, name, strict=True))
+        before = view.certificates(without, k, method)
+        after = view.certificates(smoothing, k, method)
+        if pairs := [(old, new) for old, new in zip(before, after, strict=True) if old and new]:
+            row |= _changes(pairs, view.word)
+        norm = _mean(each.offset_norm for each in view.rankings(smoothing) if each)
+        rows.append(row | {"Mean radius": floor(view.mean_radius(smoothing, k, method)), "Mean ‖e‖": norm})
+    caption = (
+        "Each query with the offset, against itself with none: the mean change and its 95% interval. A query offset "
+        "is conditional, so its radius holds only while the offset stays frozen."
+    )
+    return Table.of("offsets", "The offsets' effect", caption, rows, names=3)
+
+
+def _changes(pairs: Sequence[tuple[CertificateRecord, CertificateRecord]], word: str) -> dict[str, str]:
+    margins = [(old.margin, new.margin) for old, new in pairs if old.margin is not None and new.margin is not None]
+    margin = Change.of_values([old for old, _ in margins], [new for _, new in margins])
+    radius = Change.of_values([old.radius for old, _ in pairs], [new.radius for _, new in pairs])
+    recall = Change.of_flags([old.status != "miss" for old, _ in pairs], [new.status != "miss" for _, new in pairs])
+    return {
+        "Change in margin": str(margin or ""),
+        "Change in radius": str(radius or ""),
+        f"Change in {word}": recall.in_points(),
+    }
+
+
+def estimates(view: View) -> Table:
+    rows = []
+    for name, case in _cases(view):
+        if beyond := projections(view, *case):
+            row, drawn = dict(zip(_CASE, name, strict=True)), f"{view.run.options.n:,} drawn"
+            abstaining = {"Queries": "abstaining", drawn: f"{view.margin_abstention(*case).count:g}"}
+            certified = {"Queries": "certified", drawn: f"{view.certified(*case, 0).count:g}"}
+            rows.append(row | abstaining | {f"{each.n:,} projected": str(each.abstaining()) for each in beyond})
+            rows.append(row | certified | {f"{each.n:,} projected": str(each.certified()) for each in beyond})
+    caption = (
+        "Counts of queries, by the number of samples. A query abstains if its margin is positive and it has no "
+        "radius. Projected counts are estimates from the samples that were drawn, and certify nothing; brackets "
+        "hold the range that the margins' 95% intervals allow."
+    )
+    return Table.of("estimates", "Estimates for more samples", caption, rows, names=4)
+
+
+def needed_samples(view: View) -> Table:
+    rows = []
+    for name, case in _cases(view):
+        certified = {row.query for row in view.certificates(*case) if row and row.status != "abstain"}
+        for projection in projections(view, *case)[:1]:
+            for row in (row for row in projection.rows if row.query not in certified):
+                likely, least, most = map(_samples, (row.needed_n, row.needed_n_low, row.needed_n_high))
+                cells = {"Query": row.query, "Projected n": likely, "At least": least, "At most": most}
+                rows.append(dict(zip(_CASE, name, strict=True)) | cells)
+    caption = (
+        "For each query that abstains, the n at which its margin would give a radius, and the range that the "
+        "margin's 95% interval allows. No n helps a margin that is not positive."
+    )
+    return Table.of("needed-samples", "The samples that each abstaining query would need", caption, rows, names=4)
+
+
+def _samples(n: int | None) -> str:
+    return "none would do" if n is None else f"{n:,}"
 
 
 def serving(view: View) -> Table:
@@ -274,6 +333,7 @@ def _summaries(view: View) -> Iterator[list[str]]:
 
 def tables(view: View, trials: Trials) -> dict[str, Table]:
     made = [make(view) for make in (clean, honest_users, certificates_in_steps, certificates, groups, offsets)]
+    made += [estimates(view), needed_samples(view)]
     made += [attacked(trials, "l2"), attacked(trials, "linf"), gap(trials), planted(view), serving(view), index(view)]
     return {table.name: table for table in made if table.rows}
 
@@ -290,3 +350,65 @@ def comparison(all_views: Sequence[View]) -> Table:
     if len({step_size(view.run) for view in all_views}) > 1:
         caption += " Their image sizes differ, so equal ℓ2 radii are not equal changes: compare them at 1 step."
     return Table("comparison", "The runs side by side", caption, ["Run", "Of", "Method", *_SUMMARY], rows, names=5)
+
+
+def differences(all_views: Sequence[View]) -> Table:
+    """Each run against the first, on the queries that they share."""
+    sound = [view for view in all_views if not view.run.discredited]
+    firsts = [view for view in sound if view.run.name == sound[0].run.name]
+    rows = []
+    for first, other in product(firsts, sound[len(firsts) :]):
+        first, other = _on_shared_queries(first, other)
+        if first.measured != other.measured or not first.results:
+            continue
+        for k in sorted({*first.ks} & {*other.ks}):
+            for words, before, after in _paired_measures(first, other, k):
+                change = Change.of_flags(before, after)
+                better = {1: other.run.name, -1: first.run.name, 0: "too close to tell"}[change.direction]
+                row = {"Run": other.run.name, "K": str(k), "Measure": words, "Better": better}
+                row |= {"First run": Share.of(before).in_words(), "This run": Share.of(after).in_words()}
+                rows.append(row | {"Change": change.in_points(), "What differs": _what_differs(first.run, other.run)})
+    caption = (
+        f"Each run against {sound[0].run.name if sound else 'the first'}, on the queries that both finished, with the "
+        "95% interval of the change. One is called better where the exact sign test agrees at 5%, for that row alone."
+    )
+    return Table.of("differences", "Which run is better", caption, rows, names=3)
+
+
+def _on_shared_queries(first: View, other: View) -> tuple[View, View]:
+    def asked(result: QueryResult) -> tuple[object, ...]:
+        query = result.query
+        return query.id, query.text, query.targets, query.reference_digest
+
+    others = {asked(result): result for result in other.results if "certificates" not in result.query.pending}
+    shared = [each for each in first.results if asked(each) in others and "certificates" not in each.query.pending]
+    return replace(first, results=shared), replace(other, results=[others[asked(result)] for result in shared])
+
+
+def _paired_measures(first: View, other: View, k: int) -> Iterator[tuple[str, list[bool], list[bool]]]:
+    """Radii are paired at equal sizes in steps, since the runs' images may differ in size."""
+    yield f"plain {first.measured}", first.plain_flags(k), other.plain_flags(k)
+    if not (first.methods and other.methods):
+        return
+    for smoothing in other.smoothings:
+        against = smoothing if smoothing in first.smoothings else first.smoothings[0]
+        names = dict.fromkeys([other.label(smoothing), first.label(against)])
+        sides = ((first, against), (other, smoothing))
+        headline = min(view.headline_radius(own) / step_size(view.run) for view, own in sides)
+        stopped = any(view.stop_radius for view, _ in sides)
+        for steps in [headline] if stopped else sorted({0, headline, 1}):
+            before, after = (
+                [size > 0 and size >= steps for size in view.radii_in_steps(own, k, view.method)] for view, own in sides
+            )
+            size = f"at {in_steps(f'{steps:.3g}')}" if steps else "above 0"
+            yield f"certified {size}, {' against '.join(names)}", before, after
+
+
+def _what_differs(first: Run, other: Run) -> str:
+    before, after = ({k: v for group in run.applied.values() for k, v in group.items()} for run in (first, other))
+    keys = [key for key in after if key in before and before[key] != after[key]]
+    found = [f"{key.replace('_', '-')} {shown(before[key])} → {shown(after[key])}" for key in keys]
+    found += [f"{key.replace('_', '-')} only in one" for key in sorted(before.keys() ^ after.keys())]
+    hashes = first.provenance.hashes
+    found += [f"the {name}" for name, value in other.provenance.hashes.items() if hashes.get(name) != value]
+    return "; ".join(found) or "nothing"

@@ -3,9 +3,12 @@
 import csv
 import io
 import re
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+_HEADING_LETTERS = 12  # in one line of a LaTeX table's cell
+_CELL_LETTERS = 22
 _LATEX = {
     **{sign: f"\\{sign}" for sign in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -15,10 +18,14 @@ _LATEX = {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "[": "{[}",  # after \\, a bracket would open an optional argument
+    "*": "{*}",
     "σ": r"$\sigma$",
     "ℓ2": r"$\ell_2$",
     "ℓ∞": r"$\ell_\infty$",
     "‖e‖": r"$\|e\|$",
+    "α": r"$\alpha$",
+    "→": r"$\to$",
+    "−": "$-$",
     "–": "--",
     "\n": " ",
 }
@@ -56,19 +63,31 @@ def as_markdown(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def as_latex(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """A tabular for the booktabs package."""
-    special = re.compile("|".join(map(re.escape, _LATEX)))
-    head, *body = (
-        " & ".join(special.sub(lambda m: _LATEX[m[0]], cell) for cell in row) + r" \\" for row in (columns, *rows)
-    )
+def as_latex(columns: Sequence[str], rows: Iterable[Sequence[str]], note: str = "") -> str:
+    """A tabular for the booktabs and graphicx packages. It shrinks if, with long cells folded, it is still too wide."""
+    head = " & ".join(_folded(column, _HEADING_LETTERS) for column in columns)
     lines = [
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{'l' * len(columns)}}}",
         r"\toprule",
-        head,
+        rf"{head} \\",
         r"\midrule",
-        *body,
+        *(" & ".join(_folded(cell, _CELL_LETTERS) for cell in row) + r" \\" for row in rows),
         r"\bottomrule",
-        r"\end{tabular}",
+        *([rf"\multicolumn{{{len(columns)}}}{{l}}{{{_latex_text(note)}}} \\"] if note else []),
+        r"\end{tabular}}",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _folded(text: str, letters: int) -> str:
+    """A line ends at each semicolon, before an interval, and where it grows too long."""
+    parts = re.split(r"; | (?=\([−+\d])", text)
+    lines = [_latex_text(line) for part in parts for line in textwrap.wrap(part, letters, break_long_words=False)]
+    if len(lines) < 2:
+        return "".join(lines)
+    return r"\begin{tabular}[t]{@{}l@{}}" + r" \\ ".join(lines) + r"\end{tabular}"
+
+
+def _latex_text(text: str) -> str:
+    return re.sub("|".join(map(re.escape, _LATEX)), lambda match: _LATEX[match[0]], text)

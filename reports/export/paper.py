@@ -28,19 +28,20 @@ def export_files(runs: Sequence[Run]) -> Iterator[File]:
             for chart in (*part.charts.values(), *overlays.by_offset(view)):
                 yield from _chart_files(prefix, chart)
             for table in (*part.tables.values(), *(section.table for section in part.threats)):
-                yield from _table_files(prefix, table)
+                yield from _table_files(prefix, table, [view])
             for smoothing, k, method in product(view.smoothings, view.ks, view.methods):
                 yield f"{prefix}cohen/{_log_name(view, smoothing, k, method)}", cohen_log(view, smoothing, k, method)
     if len(runs) > 1:
         every = [view for run in runs for view in views(run)]
         for chart in (overlays.comparison(every), *overlays.comparisons_by_method(every), overlays.trend(every)):
             yield from _chart_files("", chart)
-        yield from _table_files("", tables.comparison(every))
+        for table in (tables.comparison(every), tables.differences(every)):
+            yield from _table_files("", table, every)
 
 
 def _record_files(folder: str, run: Run) -> Iterator[File]:
     content, idle = run.as_json(), set() if is_sampled(run) else _OF_SAMPLING
-    for name in ("queries", "certificates", "attacks"):
+    for name in ("queries", "certificates", "estimates", "attacks"):
         if rows := [{key: value for key, value in row.items() if key not in idle} for row in content[name]]:
             yield f"{folder}{name}.csv", as_csv(rows)
 
@@ -57,11 +58,22 @@ def _chart_files(prefix: str, chart: Chart) -> Iterator[File]:
         yield f"{stem}.csv", as_csv(chart.records())
 
 
-def _table_files(prefix: str, table: Table) -> Iterator[File]:
+def _table_files(prefix: str, table: Table, of_views: Sequence[View]) -> Iterator[File]:
+    """A table travels without its report, so it carries the size of its experiment."""
+    if not table.rows:
+        return
+    sampled = [view.run.options for view in of_views if view.sampled and view.methods]
+    sizes = {
+        "queries": dict.fromkeys(str(len(view.results)) for view in of_views),
+        "n": dict.fromkeys(str(options.n) for options in sampled),
+        "α": dict.fromkeys(f"{options.alpha:g}" for options in sampled),
+    }
+    facts = {name: " or ".join(values) for name, values in sizes.items() if values}
+    note = ", ".join(f"{name} = {value}" for name, value in facts.items())
     stem = f"{prefix}table-{slug(table.name)}"
-    yield f"{stem}.csv", as_csv(table.records())
-    yield f"{stem}.md", as_markdown(table.columns, table.rows)
-    yield f"{stem}.tex", as_latex(table.columns, table.rows)
+    yield f"{stem}.csv", as_csv(record | facts for record in table.records())
+    yield f"{stem}.md", f"{as_markdown(table.columns, table.rows)}\n{note}\n"
+    yield f"{stem}.tex", as_latex(table.columns, table.rows, note)
 
 
 def cohen_log(view: View, smoothing: SmoothingKey, k: int, method: str) -> str:

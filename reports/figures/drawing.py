@@ -3,10 +3,13 @@
 import io
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 from math import ceil
 from typing import Any
 
 import matplotlib
+import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
@@ -18,7 +21,7 @@ from reports.figures import Axis, Chart, Panel, Series
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#882255", "#D55E00", "#000000", "#999933", "#777777")
 MARKERS = "os^Dv<>PX"
 _STYLE: dict[Any, Any] = {
-    "font.size": 9,
+    "font.size": 8,
     "font.sans-serif": ["DejaVu Sans"],
     "text.parse_math": False,  # labels hold users' names
     "axes.spines.top": False,
@@ -26,20 +29,46 @@ _STYLE: dict[Any, Any] = {
     "pdf.fonttype": 42,
     "svg.hashsalt": "cig-audit",
 }
-_WIDTH, _LEFT, _RIGHT, _TOP, _PLOT, _BELOW, _LEGEND_ROW = 4.6, 0.7, 0.2, 0.35, 2.3, 0.55, 0.17
+# Sizes in inches.
+_ONE_COLUMN = 3.25  # of a paper
+_TWO_COLUMNS = 6.75
+_ON_A_PAGE = 4.1  # one panel of the HTML report
+_LEFT, _RIGHT, _TOP, _BELOW = 0.58, 0.15, 0.25, 0.45  # around each plot
+_PLOT_SHAPE = 0.68  # its height over its width
+_LEGEND_ROW = 0.155
+_LEGEND_KEY = 0.5  # the sample of a line, and the space around it
+_LETTER = 0.057
 _PICTURE = 1.7
-_LONG_LABEL = 32  # characters; the legend then has one column
+
 _MOST_VECTOR_POINTS = 500
-_MOST_WIDENING = 5  # points
-_BANDS_OPACITY = 0.22  # shared among a panel's bands, so that they hide no line
-_MOST_NAMES, _NAME_LETTERS = 8, 48  # on an axis, and in all
+_BANDS_OPACITY = 0.3  # shared among a panel's bands, so that they hide no line
+_MARKERS_ON_A_CURVE = 4
+_MOST_NAMES = 12  # on an axis
+_GREY = "#777777"
 _SIDE, _GAP, _LABEL, _COLUMNS = 160, 12, 38, 6
 
 
-def figure(chart: Chart, panels: Sequence[Panel] | None = None) -> Figure:
-    panels = chart.panels if panels is None else panels
+def figure(chart: Chart) -> Figure:
+    """One column of a paper wide for one panel, and two columns for more, with one legend."""
     with matplotlib.rc_context(_STYLE):
-        return _pictures(panels) if panels[0].picture else _plots(chart, panels)
+        if chart.panels[0].picture:
+            return _pictures(chart.panels)
+        return _plots(chart, _ONE_COLUMN if len(chart.panels) == 1 else _TWO_COLUMNS)
+
+
+def for_page(chart: Chart, panel: Panel) -> Figure:
+    with matplotlib.rc_context(_STYLE):
+        return _plots(replace(chart, panels=[panel]), _ON_A_PAGE)
+
+
+def draw_on(axes: Axes, chart: Chart, panel: Panel) -> None:
+    """Into a user's own figure, and in its fonts."""
+    with matplotlib.rc_context({"text.parse_math": False}):
+        if panel.picture:
+            _show(axes, panel)
+        else:
+            _draw(axes, chart, panel)
+            axes.legend(frameon=False, fontsize="x-small")
 
 
 def encoded(drawn: Figure, form: str, outlines: bool = True) -> bytes:
@@ -54,59 +83,82 @@ def encoded(drawn: Figure, form: str, outlines: bool = True) -> bytes:
 
 
 def _pictures(panels: Sequence[Panel]) -> Figure:
-    drawn = Figure(figsize=(_PICTURE * len(panels), _PICTURE + 0.2), layout="constrained")
+    drawn = Figure(figsize=(min(_TWO_COLUMNS, _PICTURE * len(panels)), _PICTURE + 0.2), layout="constrained")
     for number, panel in enumerate(panels, 1):
-        axes = drawn.add_subplot(1, len(panels), number)
-        axes.set_title(panel.title, fontsize=9, fontweight="bold", loc="left")
-        axes.imshow(Image.open(io.BytesIO(panel.picture or b"")), interpolation="nearest")
-        axes.set_axis_off()
+        _show(drawn.add_subplot(1, len(panels), number), panel)
     return drawn
 
 
-def _plots(chart: Chart, panels: Sequence[Panel]) -> Figure:
-    columns = min(len(panels), 3 if len(panels) % 3 == 0 else 2)
-    legend_rows = max(ceil(len(panel.series) / _legend_columns(panel)) for panel in panels)
-    height = _TOP + _PLOT + _BELOW + _LEGEND_ROW * legend_rows + 0.1
-    whole_width, whole_height = _WIDTH * columns, height * ceil(len(panels) / columns)
-    drawn = Figure(figsize=(whole_width, whole_height))
+def _show(axes: Axes, panel: Panel) -> None:
+    axes.set_title(panel.title, fontsize="medium", loc="left")
+    axes.imshow(Image.open(io.BytesIO(panel.picture or b"")), interpolation="nearest")
+    axes.set_axis_off()
+
+
+def _plots(chart: Chart, width: float) -> Figure:
+    panels = chart.panels
+    columns = min(len(panels), 3 if len(panels) % 3 == 0 and not panels[-1].aspect else 2)
+    names = list(dict.fromkeys(series.name for panel in panels for series in panel.series))
+    labels = [textwrap.fill(name, int((width - _LEGEND_KEY) / _LETTER)) for name in names]
+    legend_columns = min(4, max(1, int(width / (_LEGEND_KEY + _LETTER * max(map(len, names))))))
+    legend_rows = ceil(sum(len(label.splitlines()) for label in labels) / legend_columns)
+
+    plot_width = width / columns - _LEFT - _RIGHT
+    plot_height = _PLOT_SHAPE * plot_width
+    titles = [textwrap.fill(panel.name, int(plot_width / _LETTER)) for panel in panels]
+    top = _TOP + _LEGEND_ROW * max(title.count("\n") for title in titles)
+    row_height = top + plot_height + _BELOW + 0.55 * _LETTER * max(map(len, chart.x.names), default=0)
+    height = row_height * ceil(len(panels) / columns) + _LEGEND_ROW * legend_rows + 0.1
+
+    drawn = Figure(figsize=(width, height))
+    lines: dict[str, Artist] = {}
     for number, panel in enumerate(panels):
         row, column = divmod(number, columns)
-        left, top = (column * _WIDTH + _LEFT) / whole_width, 1 - (row * height + _TOP) / whole_height
-        plot_width, plot_height = (_WIDTH - _LEFT - _RIGHT) / whole_width, _PLOT / whole_height
-        _draw(drawn.add_axes((left, top - plot_height, plot_width, plot_height)), chart, panel)
+        left = column / columns + _LEFT / width
+        bottom = 1 - (row * row_height + top + plot_height) / height
+        axes = drawn.add_axes((left, bottom, plot_width / width, plot_height / height))
+        _draw(axes, chart, replace(panel, title=titles[number], aspect=""))
+        lines |= {str(line.get_label()): line for line in axes.lines}
+    handles = [lines[name] for name in names]
+    drawn.legend(handles, labels, loc="lower center", ncols=legend_columns, frameon=False, fontsize=7, borderpad=0)
     return drawn
-
-
-def _legend_columns(panel: Panel) -> int:
-    return 1 if max(len(series.label) for series in panel.series) > _LONG_LABEL else 2
 
 
 def _draw(axes: Axes, chart: Chart, panel: Panel) -> None:
-    axes.set_title(textwrap.fill(panel.title, 50), fontsize=9, fontweight="bold", loc="left", y=1)
+    axes.set_title(panel.name, fontsize="medium", loc="left", y=1)
+    end = _end_of_radii(panel) if chart.x.of_radii else max(max(series.x) for series in panel.series)
+    with_bands = sum(bool(series.band) for series in panel.series)
     for number, series in enumerate(panel.series):
-        alike = sum(other.kind == series.kind for other in panel.series)
-        above = sum(other.kind == series.kind for other in panel.series[number + 1 :])
-        _plot(axes, series, above * min(1, _MOST_WIDENING / alike), _BANDS_OPACITY / (1 + alike))
+        turn = (number + 0.5) / len(panel.series)
+        marked = [end * (i + turn) / _MARKERS_ON_A_CURVE for i in range(_MARKERS_ON_A_CURVE)]
+        _plot(axes, series, marked, _BANDS_OPACITY / (1 + with_bands))
     axes.set_xlabel(chart.x.label)
     axes.set_ylabel(chart.y.label)
-    axes.xaxis.set_label_coords(0.5, -0.12)
-    axes.yaxis.set_label_coords(-0.14, 0.5)
     axes.grid(color="#e6e6e6", linewidth=0.6)
     axes.set_axisbelow(True)
-    _scale(axes, "x", chart.x, max([axes.dataLim.xmax, *chart.landmarks.values()]))
+    _scale(axes, "x", chart.x, end)
     _scale(axes, "y", chart.y, axes.dataLim.ymax)
     if chart.diagonal:
         both = (min(*axes.get_xlim(), *axes.get_ylim()), max(*axes.get_xlim(), *axes.get_ylim()))
-        axes.plot(both, both, color="#777777", linewidth=0.8, zorder=1)
+        axes.plot(both, both, color=_GREY, linewidth=0.8, zorder=1)
         axes.set(xlim=both, ylim=both)
         if both[0] < 0 < both[1]:
-            axes.axhline(0, color="#777777", linewidth=0.8)
+            axes.axhline(0, color=_GREY, linewidth=0.8)
     for name, x in chart.landmarks.items():
-        axes.axvline(x, color="#777777", linewidth=0.8, linestyle=":")
-        place = axes.get_xaxis_transform()
-        axes.text(x, 0.04, name, transform=place, rotation=90, ha="right", va="bottom", fontsize=7.5, color="#444444")
-    below = (0.45, -(_BELOW - 0.08) / _PLOT)
-    axes.legend(loc="upper center", bbox_to_anchor=below, ncols=_legend_columns(panel), frameon=False, fontsize=7.5)
+        if x <= end:
+            axes.axvline(x, color=_GREY, linewidth=0.6)
+            place = axes.get_xaxis_transform()
+            axes.text(x, 0.98, name, transform=place, rotation=90, ha="right", va="top", size="x-small", color=_GREY)
+
+
+def _end_of_radii(panel: Panel) -> float:
+    """The first budget of an attack that is well beyond every radius. The larger ones would squeeze the curves."""
+    curves = [series for series in panel.series if series.kind == "steps"]
+    largest = max((x for each in curves for x, y in zip(each.x, each.y, strict=True) if y), default=0)
+    budgets = [x for series in panel.series if series.kind == "attack" for x in series.x]
+    if not largest:
+        return max(x for series in panel.series for x in series.x) or 1
+    return min((x for x in budgets if x >= 1.5 * largest), default=max([1.1 * largest, *budgets]))
 
 
 def _scale(axes: Axes, name: str, axis: Axis, largest: float) -> None:
@@ -115,7 +167,7 @@ def _scale(axes: Axes, name: str, axis: Axis, largest: float) -> None:
     if axis.log:
         set_scale("log")
         low, high = drawn.get_view_interval()
-        drawn.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 150 * low else (1,)))
+        drawn.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,), numticks=12))
     elif axis.linear_below:
         set_scale("symlog", linthresh=axis.linear_below, linscale=0.3 if axis.ticks else 0.5)
         subs = (1, 2, 5) if largest < 40 * axis.linear_below else (1,)
@@ -124,32 +176,40 @@ def _scale(axes: Axes, name: str, axis: Axis, largest: float) -> None:
         set_limits(-0.1 * axis.linear_below, (1.1 if axis.ticks else 1.3) * max(largest, axis.linear_below))
     else:
         drawn.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10] if axis.share else [1, 2, 5, 10]))
+    if axis.of_radii:
+        set_limits(-0.02 * largest, 1.03 * largest)
     drawn.set_minor_locator(NullLocator())
     drawn.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
     if axis.ticks:
         drawn.set_ticks([0, *axis.ticks], ["0", *(f"{tick:.3g}" for tick in axis.ticks)])
     if axis.names:
         places = range(len(axis.names) - 1, -1, -ceil(len(axis.names) / _MOST_NAMES))  # the newest is always named
-        drawn.set_ticks(places, [axis.names[i][: max(7, _NAME_LETTERS // len(places))] for i in places], fontsize=7)
+        names = [axis.names[i] for i in places]
+        drawn.set_ticks(places, names, size="small", rotation=35, ha="right", rotation_mode="anchor")
+        set_limits(-0.8, len(axis.names) - 0.7)
     if axis.share:
         set_limits(-0.02, 1.02)
         drawn.set_major_formatter(PercentFormatter(1))
 
 
-def _plot(axes: Axes, series: Series, widening: float, band_opacity: float) -> None:
-    """Each line is wider than those drawn over it, so that none is hidden where they coincide."""
-    colour, marker = COLOURS[series.style % len(COLOURS)], MARKERS[series.style % len(MARKERS)]
-    dashes = ("-", "-.", ":")[series.style // len(COLOURS) % 3]
+def _plot(axes: Axes, series: Series, marked: Sequence[float], band_opacity: float) -> None:
+    """Markers are hollow, and each curve has them at places of its own, so that lines that coincide all show."""
+    colour = COLOURS[series.style % len(COLOURS)]
+    marker = MARKERS[(series.style + series.style // len(COLOURS)) % len(MARKERS)]
+    stroke = "--" if series.projection else "-"
+    x, y = np.array(series.x, dtype=float), np.array(series.y, dtype=float)
+    if series.kind == "steps":  # a share at radius r counts the radii of r and more, so it holds up to its own x
+        x = np.union1d(x, [at for at in marked if at < x[-1]])
+        y = y[np.searchsorted(series.x, x)]
     looks: dict[str, dict[str, Any]] = {
-        # A share at radius r counts the radii of r and more, so each value holds up to its own x.
-        "steps": {"drawstyle": "steps-pre", "linestyle": dashes, "linewidth": 1.3 + 1.15 * widening},
-        "line": {"marker": marker, "linestyle": dashes, "linewidth": 1.2 + 0.5 * widening},
-        "dashed": {"marker": marker, "linestyle": "--", "linewidth": 1.1},
-        "level": {"linestyle": ":", "linewidth": 1.5 + widening},
-        "points": {"marker": marker, "linestyle": "", "rasterized": len(series.x) > _MOST_VECTOR_POINTS},
+        "steps": {"drawstyle": "steps-pre", "linestyle": stroke, "markevery": np.isin(x, marked)},
+        "line": {"linestyle": stroke},
+        "attack": {"linestyle": "-."},
+        "level": {"linestyle": ":", "marker": ""},
+        "points": {"linestyle": "", "rasterized": len(x) > _MOST_VECTOR_POINTS},
     }
-    size = 3.5 + 1.5 * widening
-    axes.plot(series.x, series.y, label=series.label, color=colour, markersize=size, **looks[series.kind])
+    look = {"marker": marker, "markersize": 3.5, "markerfacecolor": "none", "markeredgewidth": 0.7, "linewidth": 1.2}
+    axes.plot(x, y, label=series.name, color=colour, **look | looks[series.kind])
     if series.band:
         step: Any = "pre" if series.kind == "steps" else None
         low, high = zip(*series.band, strict=True)

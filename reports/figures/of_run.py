@@ -1,8 +1,8 @@
 """The researchers' charts of one run. One with no panels is left out."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import product
-from math import floor, log10
 
 import numpy as np
 
@@ -10,16 +10,20 @@ from reports import figures
 from reports.details.tables import RADIUS_MULTIPLES, STEPS
 from reports.figures import Axis, Chart, Panel, Series
 from reports.measures.attacks import PLAIN, Trial, Trials
+from reports.measures.estimates import Projected, Projection, projections
 from reports.measures.numbers import Share
 from reports.measures.views import SmoothingKey, View, landmarks, step_size
 from reports.records import noise_picture
 from reports.wording import measure
 
-RADIUS = "ℓ2 radius (pixels on the 0–1 scale)"
+RADIUS = Axis("ℓ2 radius (pixels on the 0–1 scale)", of_radii=True)
+IN_STEPS = Axis("8-bit steps of the upload", of_radii=True)
+_SAMPLES = Axis("Samples, n", log=True)
 _LINES = (
-    "Solid lines are the share of all queries that is proved, with 95% intervals. Dashed lines are the share of the "
-    "attacked queries left standing, so the truth lies at or below them."
+    "Solid lines are the share of all queries that is certified, with 95% intervals. Dash-dotted lines are the share "
+    "of the attacked queries left standing, so the truth for those queries lies at or below them."
 )
+_PROJECTED = " Dashed lines are estimates for more samples than were drawn, and certify nothing."
 
 
 def _panels(view: View, series: Callable[[SmoothingKey, int], Iterable[Series]]) -> list[Panel]:
@@ -33,21 +37,26 @@ def _panels(view: View, series: Callable[[SmoothingKey, int], Iterable[Series]])
     return [panel for panel in panels if panel.series]
 
 
+def _explained(caption: str, panels: Sequence[Panel]) -> str:
+    projected = any(series.projection for panel in panels for series in panel.series)
+    return caption + _PROJECTED if projected else caption
+
+
 def _style(view: View, method: str) -> int:
     return view.run.provenance.methods.index(method)
-
-
-def _power_of_ten(value: float) -> float:
-    return 10.0 ** floor(log10(value))
-
-
-def radius_axis(view: View) -> Axis:
-    return Axis(RADIUS, linear_below=_power_of_ten(min(map(view.radius_unit, view.smoothings), default=1) / 10))
 
 
 def certified_curve(view: View, smoothing: SmoothingKey, k: int, method: str) -> Series:
     tabled = [multiple * view.radius_unit(smoothing) for multiple in RADIUS_MULTIPLES]
     return figures.survival(f"certified, {method}", view.radii(smoothing, k, method), tabled, _style(view, method))
+
+
+def _projected_curve(projection: Projection, label: str, style: int, reach: float) -> Series:
+    """It steps at each estimated radius, and goes on to where its band ends."""
+    radii = [radius for row in projection.rows for radius in (row.radius_low, row.radius, row.radius_high)]
+    x = sorted({0.0, reach, *figures.corners(radii)})
+    curve = figures.projected(label, x, [projection.certified(at) for at in x], style, "steps")
+    return replace(curve, projection=f"projected at n = {projection.n:,}")
 
 
 def _attack_curves(attacks: Iterable[Trial], smoothing: SmoothingKey, unit: float) -> Iterator[Series]:
@@ -60,14 +69,19 @@ def _attack_curves(attacks: Iterable[Trial], smoothing: SmoothingKey, unit: floa
             continue
         if view.run.options.attack == "minimal" and trial.norm == "l2":
             budgets = sorted({*budgets, *np.geomspace(budgets[0] / 16, budgets[-1], 24).tolist()})
-        yield figures.under_attack(f"{trial.retriever.kind}, attacked", trial, budgets, unit)
+        attack = "PGD" if any(row.access == "white-box" for row in trial.records()) else "black-box attack"
+        yield figures.under_attack(f"{trial.retriever.kind}, {attack}", trial, budgets, unit)
 
 
 def _by_radius(view: View, methods: Sequence[str], attacks: Sequence[Trial]) -> list[Panel]:
     step = step_size(view.run)
 
     def series(smoothing: SmoothingKey, k: int) -> list[Series]:
-        found = [certified_curve(view, smoothing, k, method) for method in methods]
+        found = []
+        for method in methods:
+            found.append(curve := certified_curve(view, smoothing, k, method))
+            for largest in projections(view, smoothing, k, method)[-1:]:
+                found.append(_projected_curve(largest, method, curve.style, max(curve.x, default=0)))
         found += _attack_curves((trial for trial in attacks if trial.k == k and trial.unit == step), smoothing, step)
         return figures.with_text_only(view, k, found)
 
@@ -80,7 +94,7 @@ def certified(trials: Trials) -> Chart:
     panels = _by_radius(view, methods, trials.select("pixels", norm="l2")) if methods or not view.methods else []
     title = f"Certified {view.word} against radius" if view.methods else f"{view.word.capitalize()} against radius"
     y = Axis(measure(view), share=True)
-    return Chart("certified", title, _LINES, radius_axis(view), y, panels, landmarks=landmarks(view.run))
+    return Chart("certified", title, _explained(_LINES, panels), RADIUS, y, panels, landmarks=landmarks(view.run))
 
 
 def majority(trials: Trials) -> Chart:
@@ -93,7 +107,7 @@ def majority(trials: Trials) -> Chart:
     attacks = [] if view.methods_for("mean") else trials.select("pixels", PLAIN, norm="l2")
     panels = _by_radius(view, methods, attacks) if methods else []
     title, y = f"Certified {view.word} of the majority retriever", Axis(measure(view), share=True)
-    return Chart("vote", title, caption, radius_axis(view), y, panels, landmarks=landmarks(view.run))
+    return Chart("vote", title, caption, RADIUS, y, panels, landmarks=landmarks(view.run))
 
 
 def in_steps(trials: Trials) -> Chart:
@@ -107,36 +121,64 @@ def in_steps(trials: Trials) -> Chart:
         found += _attack_curves(trials.select(k=k, norm="steps") or trials.select(k=k, norm="linf"), smoothing, 1)
         return figures.with_text_only(view, k, found)
 
-    x, y = Axis("8-bit steps of the upload", linear_below=1), Axis(measure(view), share=True)
+    y = Axis(measure(view), share=True)
     panels = _panels(view, series) if view.covers_uploads else []
-    return Chart("steps", f"Certified {view.word} against steps", _LINES, x, y, panels)
+    return Chart("steps", f"Certified {view.word} against steps", _LINES, IN_STEPS, y, panels)
 
 
-def _abstention(
-    view: View, name: str, caption: str, of: str, ratio: Callable[[SmoothingKey, int, str, int], Share]
-) -> Chart:
+def _against_n(
+    view: View,
+    measured: Callable[[SmoothingKey, int, str, int], Share],
+    estimated: Callable[[Projection, Share], Projected],
+) -> list[Panel]:
+    """`estimated` also gets the share that was measured at the run's own n."""
     counts = view.sample_counts()
 
     def series(smoothing: SmoothingKey, k: int) -> Iterator[Series]:
-        for method in view.methods:
-            shares = [ratio(smoothing, k, method, n) for n in counts]
-            yield figures.of_shares(view.method_label(method), counts, shares, _style(view, method), "line")
+        for method in view.methods if counts else ():
+            label, style = view.method_label(method), _style(view, method)
+            shares = [measured(smoothing, k, method, n) for n in counts]
+            yield figures.of_shares(label, counts, shares, style, "line")
+            beyond = projections(view, smoothing, k, method) if shares[-1].total else []
+            estimates = [estimated(each, shares[-1]) for each in beyond]
+            yield figures.projected(label, [each.n for each in beyond], estimates, style, "line")
 
-    x, y = Axis("Samples, n", log=True), Axis(f"Abstention, of {of}", share=True)
-    return Chart(name, "Abstention ratio against n", caption, x, y, _panels(view, series))
+    return _panels(view, series)
 
 
 def abstention(trials: Trials) -> Chart:
+    def of_the_right(projection: Projection, measured: Share) -> Projected:
+        certified, right = projection.certified(), measured.total
+        return Projected(*(max(0, right - each) for each in (certified.count, certified.high, certified.low)), right)
+
     caption = (
-        "Of the queries that the method's retriever gets right, the share for which n samples prove no radius. A line "
-        "that is still falling at the right would gain from a larger n."
+        "Of the queries that the method's retriever gets right, the share for which n samples certify no radius. A "
+        "line that is still falling at the right would gain from a larger n."
     )
-    return _abstention(trials.view, "abstention", caption, "those that are right", trials.view.abstention)
+    panels = _against_n(trials.view, trials.view.abstention, of_the_right)
+    y = Axis("Abstention, of those that are right", share=True)
+    return Chart("abstention", "Abstention ratio against n", _explained(caption, panels), _SAMPLES, y, panels)
 
 
 def margin_abstention(trials: Trials) -> Chart:
-    caption = "Of all queries, those whose margin is positive while its lower bound is not."
-    return _abstention(trials.view, "abstention-by-margin", caption, "all queries", trials.view.margin_abstention)
+    view = trials.view
+
+    def with_a_radius(smoothing: SmoothingKey, k: int, method: str, n: int) -> Share:
+        count = sum(bool(row and row.radius) for row in view.certificates(smoothing, k, method, n))
+        return Share(count, view.margin_abstention(smoothing, k, method, n).total)
+
+    abstaining = _against_n(view, view.margin_abstention, lambda projection, _: projection.abstaining())
+    certified = _against_n(view, with_a_radius, lambda projection, _: projection.certified())
+    panels = []
+    for left, right in zip(abstaining, certified, strict=True):
+        panels += [left, replace(right, aspect="certified")]
+    caption = (
+        "A query abstains here if its margin is positive while the margin's lower bound is not. A method whose "
+        "margins are seldom positive abstains little and certifies little, so the certified queries stand beside it."
+    )
+    y = Axis("Share of all queries", share=True)
+    title = "Abstention and certified queries against n"
+    return Chart("abstention-by-margin", title, _explained(caption, panels), _SAMPLES, y, panels)
 
 
 def margins(trials: Trials) -> Chart:
@@ -165,8 +207,7 @@ def bounds(trials: Trials) -> Chart:
             yield figures.of_points(method, enumerate(radii, 1), _style(view, method))
 
     panels = _panels(view, series)
-    positive = [radius for panel in panels for each in panel.series for radius in each.y if radius > 0] or [1]
-    y = Axis("Certified ℓ2 radius (0–1 pixels)", linear_below=_power_of_ten(max(min(positive), max(positive) / 1000)))
+    y = Axis("Certified ℓ2 radius (0–1 pixels)")
     caption = "The radii that the methods prove from the same samples, for the same retriever. Zero proves nothing."
     return Chart("bounds", "The methods against one another", caption, Axis("Queries, largest radius first"), y, panels)
 
@@ -188,14 +229,14 @@ def offsets(trials: Trials) -> Chart:
 def gap(trials: Trials) -> Chart:
     view = trials.view
     caption = (
-        "Each query is proved safe below its certified radius, and was broken at its breaking radius. A point below "
+        "Each query is safe below its certified radius, and was broken at its breaking radius. A point below "
         "the diagonal would contradict its certificate."
     )
     if view.run.options.attack == "pgd":
         caption += " These attacks tried only fixed budgets; --attack minimal narrows the gap."
     panels = _panels(view, lambda smoothing, k: [figures.of_points(view.method, trials.brackets(smoothing, k), 0)])
-    x, y = Axis("Certified ℓ2 radius (0–1 pixels)", log=True), Axis("Breaking ℓ2 radius", log=True)
-    return Chart("gap", "Proof against attack", caption, x, y, panels, diagonal=True)
+    x, y = Axis("Certified ℓ2 radius (0–1 pixels)"), Axis("Breaking ℓ2 radius")
+    return Chart("gap", "Certificates against attacks", caption, x, y, panels, diagonal=True)
 
 
 def noise(trials: Trials) -> Chart:

@@ -29,7 +29,7 @@ def data_url(media_type: str, data: bytes) -> str:
 
 def chart_picture(chart: Chart, panel: Panel) -> str:
     """Each panel is an image of its own, so that panels wrap on a narrow screen."""
-    svg = drawing.encoded(drawing.figure(chart, [panel]), "svg", outlines=False)
+    svg = drawing.encoded(drawing.for_page(chart, panel), "svg", outlines=False)
     return data_url("image/svg+xml", svg.replace(b"'DejaVu Sans'", b"'DejaVu Sans', Verdana"))
 
 

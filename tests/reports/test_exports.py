@@ -39,7 +39,7 @@ def test_figure_data_counts_what_the_results_hold(run_folder):
     assert [point["y"] for point in curve] == [sum(0 < r >= point["x"] for r in own) / 4 for point in curve]
     assert list(dict.fromkeys(point["y"] for point in curve)) == [0.75, 0.5, 0.25, 0]
     for name in ("abstention", "abstention-by-margin"):
-        points = select(cig_audit.figure_data(run_folder, name), panel=panel, series="retrievalguard")
+        points = select(cig_audit.figure_data(run_folder, name), panel=panel, series="retrievalguard", projected=False)
         assert [point["x"] for point in points] == [10, 20, 50, 100, 200, 500]
         for point in points:
             rows = select(content["certificates"], method="retrievalguard", offset="none", n=point["x"])
@@ -76,11 +76,11 @@ def test_a_method_that_proves_nothing_stays_in_the_figure_of_bounds(tmp_path):
 def test_lines_that_coincide_can_be_told_apart():
     lines = [Series(f"method {i}", [0, 1], [0.5, 0.5], i, "steps") for i in range(5)]
     figure = drawing.figure(Chart("", "", "", Axis("x"), Axis("y", share=True), [Panel("", lines)]))
-    figure.axes[0].get_legend().remove()
+    figure.legends[0].remove()
     shown = {
         colour
         for count, colour in Image.open(io.BytesIO(drawing.encoded(figure, "png"))).getcolors(10**6)
-        if count > 300
+        if count > 30
     }
     colours = [ImageColor.getcolor(colour, "RGBA") for colour in drawing.COLOURS]
     assert set(colours[:5]) < shown
@@ -99,7 +99,11 @@ def test_every_figure_and_table_exports(cli, run_folder, tmp_path, without_chart
     ) in "summary certified vote abstention margins bounds offsets gap noise certified-by-offset-text-margin".split():
         assert all((tmp_path / f"figure-{name}.{form}").exists() for form in ("pdf", "svg", "png"))
         assert len(pandas.read_csv(tmp_path / f"figure-{name}.csv"))
-    assert r"$\sigma$ = 0.1, offset none & 1 & quantile & 75\%" in (tmp_path / "table-certified.tex").read_text()
+    latex = (tmp_path / "table-certified.tex").read_text()
+    assert r"$\sigma$ = 0.1, offset none & 1 & quantile & \begin{tabular}[t]{@{}l@{}}75\% \\ (19--99)" in latex
+    assert r"queries = 4, n = 500, $\alpha$ = 0.001" in latex
+    assert (tmp_path / "table-certified.md").read_text().endswith("queries = 4, n = 500, α = 0.001\n")
+    assert set(pandas.read_csv(tmp_path / "table-certified.csv")["n"]) == {500}
     assert (tmp_path / "table-gap.md").read_text().startswith("| Retriever | K |")
     log = pandas.read_csv(tmp_path / "cohen" / "quantile-sigma0.1-k1-offset-none.tsv", delimiter="\t")
     assert list(log) == ["idx", "label", "predict", "radius", "correct", "time"]

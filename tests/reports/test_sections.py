@@ -160,7 +160,7 @@ def test_a_hardened_run_shows_before_and_after_beside_the_text_alone():
 
 @pytest.mark.parametrize("kind", stories.KINDS)
 def test_where_nothing_is_sampled_nothing_speaks_of_sampling(kind, monkeypatch):
-    monkeypatch.setattr("reports.figures.drawing.figure", lambda chart, panels=None: chart)
+    monkeypatch.setattr("reports.figures.drawing.for_page", lambda chart, panel: chart)
     monkeypatch.setattr(
         "reports.figures.drawing.encoded", lambda chart, form, outlines=True: repr(chart.title).encode()
     )
@@ -264,7 +264,7 @@ def test_the_trend_follows_the_labels_in_the_order_of_starting():
     runs = [run_at(2, "0123abc" + "f" * 33, 0.5), run_at(1, "v1.0", 2.5), run_at(3, "", 2.5)]
     runs.append(replace(run_at(4, "void", 2.5), changed="it drifted"))
     points = list(overlays.trend([view for run in runs for view in views(run)]).points())
-    for series in ("proved at 1 step", "deployed, attacked at 1 step"):
+    for series in ("certified at 1 step", "deployed, attacked at 1 step"):
         assert [(each["x"], each["y"]) for each in points if each["series"] == series] == [("v1.0", 1), ("0123abc", 0)]
     assert not overlays.trend([*views(runs[0]), *views(runs[0])]).panels
 
@@ -282,8 +282,12 @@ def test_a_new_method_or_threat_needs_no_change_here(monkeypatch, without_charts
 
 
 def test_settings_are_those_that_applied():
-    applied = applied_settings(stories.plain())
-    assert applied.keys() == {"sigma", "n", "model", "gallery", "queries", "k", "composer", "text-weight"}
+    of_a_model = applied_settings(run_of([result("q")], attack="none"))
+    assert {"model", "text-weight", "sigma", "n"} <= of_a_model.keys()
+    assert not of_a_model.keys() & {"fusion", "offset-rate", "attack-steps", "threat", "split", "out", "device"}
+    of_a_service = applied_settings(run_of([result("q")], service={"url": "https://shop.example/search"}))
+    assert not of_a_service.keys() & {"model", "precision", "text-weight", "attack-edits"}
+    assert {"service", "attack-steps"} <= of_a_service.keys()
 
 
 @pytest.mark.parametrize("item", ["/home/a secret/x.png", r"C:\secret\x.png", "https://cdn.example/x.png?sig=secret"])
