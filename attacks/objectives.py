@@ -4,14 +4,14 @@ g is the image's part of the query vector.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import log
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from certify.rankers import QueryRanker, ServiceRanker, VectorRanker, places
+from certify.rankers import QueryRanker, VectorRanker
 from certify.rivals import Rivals
 
 CLEAR_LEAD = 0.02  # in score: more than bf16, or another library's resize, takes back from a win
@@ -43,28 +43,16 @@ def promote(item: int, k: int) -> Goal:
     return Goal((item,), k, evicts=False)
 
 
-def deeper(ranker: QueryRanker) -> QueryRanker:
-    """As an outsider asks it."""
-    depth = ranker.depth + OUTSIDERS_DEPTH
-    return (
-        replace(ranker, depth=depth) if isinstance(ranker, ServiceRanker) else replace(ranker, depth=depth, index=None)
-    )
-
-
 def rank_in(ranker: QueryRanker, ranked: Sequence[int], goal: Goal) -> int:
     """The best place that any of the goal's items has in a list."""
-    by_picture = isinstance(ranker, ServiceRanker)
-    ranks = (int(places([ranked], item, ranker.twins(item) if by_picture else ())[0]) for item in goal.items)
+    ranks = (int(ranker.places([ranked], item)[0]) for item in goal.items)
     return min(ranker.depth + OUTSIDERS_DEPTH + 1, *ranks)
 
 
 def possible(ranker: QueryRanker, goal: Goal) -> bool:
     """Whether the picture counts, and the gallery leaves room for the goal."""
-    if isinstance(ranker, ServiceRanker):
-        return True
-    if goal.evicts:
-        return ranker.reads_image and all(len(rivals) >= goal.k for rivals in _rivals_for(ranker, goal))
-    return ranker.reads_image and _rivals_for(ranker, goal)[0].tied < goal.k
+    known = _rivals_for(ranker.scored, goal) if ranker.scored else []
+    return ranker.reads_image and all(len(each) >= goal.k if goal.evicts else each.tied < goal.k for each in known)
 
 
 def reached(ranker: VectorRanker, g: Tensor, goal: Goal) -> bool:

@@ -87,7 +87,7 @@ class Victim(ABC):
 
     def score_loss(self, goal: Goal) -> Loss | None:
         """What an attacker who holds the model descends. None for a retriever that gives only ids."""
-        if not isinstance(ranker := self.ranker, VectorRanker):
+        if (ranker := self.ranker.scored) is None:
             return None
 
         def loss(images: Tensor, step: int) -> Tensor:
@@ -98,7 +98,7 @@ class Victim(ABC):
 
     def rank_loss(self, goal: Goal) -> Loss:
         """What an attacker who sees only lists of ids can work out."""
-        search = objectives.deeper(self.ranker)
+        search = self.ranker.deeper(objectives.OUTSIDERS_DEPTH)
 
         def loss(images: Tensor, step: int) -> Tensor:
             lists = search(*self._searched(images, step))
@@ -128,8 +128,8 @@ class Victim(ABC):
         return valid(images, self.intake.pixels), fixed_generators(len(images))
 
     def _part_of(self, image: Tensor) -> Tensor:
-        ranker = self.ranker
-        assert isinstance(ranker, VectorRanker)
+        ranker = self.ranker.scored
+        assert ranker is not None
         return self._once(image, "g", lambda: ranker.embed(*self._searched(image[None], 0))[0])
 
     def _loss_of(self, ranker: VectorRanker, h: Tensor, goal: Goal) -> Tensor:
@@ -159,9 +159,9 @@ class PlainVictim(Victim):
 
     def measure(self, image: Tensor, goal: Goal) -> Verdict:
         ranker = self.ranker
-        if isinstance(ranker, VectorRanker):
+        if scored := ranker.scored:
             g = self._part_of(image)
-            return Verdict(objectives.reached(ranker, g, goal), ranker.top(g))
+            return Verdict(objectives.reached(scored, g, goal), scored.top(g))
         ranked = self._once(image, "list", lambda: ranker(*self._searched(image[None], 0))[0])
         return Verdict(goal.reached_at(objectives.rank_in(ranker, ranked, goal)), tuple(ranked))
 

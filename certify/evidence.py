@@ -135,6 +135,8 @@ class Observed:
     embeddings: Evidence | None = None
     listed: Ranks | None = None
     proofs: TargetProofs | None = None
+    # Where the image plays no part: the rivals, and those of a vote, which include the query's other targets.
+    without_image: tuple[Rivals, Rivals] | None = None
 
     @property
     def ranks(self) -> Ranks:

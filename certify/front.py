@@ -19,7 +19,7 @@ from certify.noise import Stream
 from cig_core.batches import Batches
 from cig_core.data.preprocessing import to_tensor, valid
 from cig_core.digests import tensor_digest
-from cig_core.retriever import BoundQuery, Generators, Staged
+from cig_core.retriever import BoundQuery, Generators
 
 T = TypeVar("T")
 
@@ -94,13 +94,13 @@ class SharedStage:
     @staticmethod
     def suits(query: BoundQuery, front: NoisyFront) -> bool:
         """An offset depends on the text, and a user's denoiser may be random."""
-        return isinstance(query.h, Staged) and front.offset is None and front.denoiser is None
+        return query.staged is not None and front.offset is None and front.denoiser is None
 
     @torch.no_grad()
     def sample(self, query: BoundQuery, front: NoisyFront, x: Tensor, purpose: str, indices: range) -> Tensor:
         """What `front.sample` gives. The stream stands for the seed, x, σ and the purpose."""
-        h, stream = query.h, front.stream(x, purpose)
-        assert isinstance(h, Staged)
+        h, stream = query.staged, front.stream(x, purpose)
+        assert h is not None
         if (stream, indices) in self._kept:
             first, seconds = self._kept[stream, indices]
             self.seconds_saved += seconds

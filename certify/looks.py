@@ -67,14 +67,12 @@ def until_decided(
         for scope, claim in list(undecided):
             look = _look(samples, scope, n, methods, claim)
             yield look
-            reached = look.bounds[decider.name].retrieved and look.bounds[decider.name].rho >= stop.rho
-            if (
-                reached
-                or n == stop.budget
-                or stop.hopeless(samples.forecast(scope, stop.budget, decider, claim).rho, n)
-            ):
+            bound = look.bounds[decider.name]
+            settled = n == stop.budget or (bound.retrieved and bound.rho >= stop.rho)
+            if settled or stop.hopeless(decider(samples.repeated(scope, stop.budget), claim).rho, n):
                 undecided.remove((scope, claim))
 
 
 def _look(samples: Samples, scope: str, n: int, methods: Sequence[Method], claim: Claim) -> Look:
-    return Look(scope, n, claim, {method.name: samples.bound(scope, n, method, claim) for method in methods})
+    observed = samples.observed(scope, n)
+    return Look(scope, n, claim, {method.name: method(observed, claim) for method in methods})

@@ -5,8 +5,9 @@ through these. No copy's list depends on another's, and excluded items and repea
 counted.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -39,7 +40,7 @@ class Scope:
 
 
 @dataclass(frozen=True, eq=False)
-class _Bound:
+class QueryRanker(ABC):
     texts: Texts  # as they were given
     scope: Scope
     depth: int  # of its lists
@@ -49,9 +50,36 @@ class _Bound:
         """What the model reads, whether the texts came from a file, a request or an attacker."""
         return tuple(map(prepared, self.texts))
 
+    @property
+    def scored(self) -> "VectorRanker | None":
+        """Itself, if it has vectors and scores as well as lists."""
+        return None
+
+    @property
+    def reads_image(self) -> bool:
+        return True
+
+    @abstractmethod
+    def __call__(self, images: Tensor, generators: Generators = ()) -> Lists: ...
+
+    @abstractmethod
+    def twins(self, item: int) -> Collection[int]:
+        """The candidates that tie with an item. Rounding decides their order, so each is taken to be ahead."""
+
+    def places(self, lists: Iterable[Sequence[int]], item: int) -> Rows:
+        """The item's rank in each of this ranker's lists."""
+        return places(lists, item, self.twins(item))
+
+    def deeper(self, more: int) -> "QueryRanker":
+        return replace(self, depth=self.depth + more)
+
+    def _cleaned(self, found: Iterable[Iterable[int]]) -> Lists:
+        """The lists of a search that knows nothing of the exclusions."""
+        return [[row for row in dict.fromkeys(rows) if row not in self.scope.excluded][: self.depth] for rows in found]
+
 
 @dataclass(frozen=True, eq=False)
-class VectorRanker(_Bound):
+class VectorRanker(QueryRanker):
     """Some methods take g, the image's part of the query vector: one embedding, or a mean over noise."""
 
     bind: Callable[[Texts], BoundQuery]
@@ -67,7 +95,14 @@ class VectorRanker(_Bound):
     def reads_image(self) -> bool:
         return self.query.h is not None
 
-    def __call__(self, images: Tensor, generators: Generators) -> Lists:
+    @property
+    def scored(self) -> "VectorRanker":
+        return self
+
+    def deeper(self, more: int) -> "VectorRanker":
+        return replace(self, depth=self.depth + more, index=None)
+
+    def __call__(self, images: Tensor, generators: Generators = ()) -> Lists:
         return self.of_embeddings(self.embed(images, generators))
 
     def embed(self, images: Tensor, generators: Generators) -> Tensor:
@@ -86,7 +121,8 @@ class VectorRanker(_Bound):
     def _search(self, vectors: Tensor) -> Lists:
         if self.index is None:
             return exact_search(vectors, self.gallery, self.scope.candidates, self.depth)
-        return index_search(vectors, self.index, self.scope.excluded, self.depth)
+        directions = torch.nn.functional.normalize(vectors).float().cpu().numpy()
+        return self._cleaned(self.index.search(directions, self.depth + len(self.scope.excluded)))
 
     def vector(self, g: Tensor) -> Tensor:
         return g if self.query.w is None else g + self.query.w
@@ -102,13 +138,12 @@ class VectorRanker(_Bound):
         return self._rivals[key]
 
     def twins(self, item: int) -> Collection[int]:
-        """The candidates that tie with an item. Rounding decides their order, so each is taken to be ahead."""
         apart = self.rivals(item, among_targets=True).rows
         return np.setdiff1d(self.scope.rivals_of(item, among_targets=True), apart).tolist()
 
 
 @dataclass(frozen=True, eq=False)
-class ServiceRanker(_Bound):
+class ServiceRanker(QueryRanker):
     """A ranking service, made to speak in gallery rows."""
 
     service: Ranker
@@ -116,11 +151,9 @@ class ServiceRanker(_Bound):
     images: Sequence[str] | None = None  # equal where two items have the same picture
     unknown: dict[str, int] = field(default_factory=dict)  # ids that the gallery lacks. They are rivals all the same
 
-    reads_image = True
-
     def __call__(self, images: Tensor, generators: Generators = ()) -> Lists:
         lists = self.service.search(images, self.prepared_texts, self.depth + len(self.scope.excluded))
-        return [cleaned(self._rows(ids), self.scope.excluded, self.depth) for ids in lists]
+        return self._cleaned(map(self._rows, lists))
 
     def _rows(self, ids: Sequence[str]) -> list[int]:
         found = zip(ids, self.gallery.rows_of_results(ids), strict=True)
@@ -131,9 +164,6 @@ class ServiceRanker(_Bound):
         images = self.images or ()
         same = {row for row, image in enumerate(images) if image == images[item]}
         return same.difference([item], self.scope.excluded)
-
-
-QueryRanker = VectorRanker | ServiceRanker
 
 
 def exact_search(vectors: Tensor, gallery: Vectors, candidates: Rows, depth: int) -> Lists:
@@ -147,16 +177,6 @@ def exact_search(vectors: Tensor, gallery: Vectors, candidates: Rows, depth: int
         scores, best = scores.topk(min(depth, scores.shape[1]), dim=1)
         rows = rows.gather(1, best)
     return rows.cpu().tolist()
-
-
-def index_search(vectors: Tensor, index: SearchIndex, excluded: Collection[int], depth: int) -> Lists:
-    """By the user's own index, which may be approximate."""
-    directions = torch.nn.functional.normalize(vectors).float().cpu().numpy()
-    return [cleaned(rows, excluded, depth) for rows in index.search(directions, depth + len(excluded))]
-
-
-def cleaned(rows: Iterable[int], excluded: Collection[int], depth: int) -> list[int]:
-    return [row for row in dict.fromkeys(rows) if row not in excluded][:depth]
 
 
 def places(lists: Iterable[Sequence[int]], target: int, twins: Collection[int] = ()) -> Rows:

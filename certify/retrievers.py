@@ -4,7 +4,8 @@ A run makes many checks for a contradiction, and one that fires says that a cert
 level at which the whole run raises a false alarm less than once in a million.
 """
 
-from typing import Literal, Protocol
+from abc import ABC, abstractmethod
+from typing import Literal
 
 import numpy as np
 from scipy.special import ndtri
@@ -21,27 +22,30 @@ def contradiction_level(checks: int, rivals: int) -> float:
     return FALSE_ALARM / (checks * max(1, rivals))
 
 
-class CertifiedRetriever(Protocol):
-    takes_requests: bool
+class CertifiedRetriever(ABC):
+    name: Literal["mean", "majority", "served"]
 
     @property
-    def name(self) -> Literal["mean", "majority", "served"]: ...
+    def takes_requests(self) -> bool:
+        return self.name == "served"
 
+    @abstractmethod
     def seems_lost(self, observed: Observed, k: int, voting: Voting) -> bool:
         """The samples, with no allowance for error, deny what a certificate would promise."""
 
     def has_lost(self, observed: Observed, k: int, voting: Voting, level: float) -> bool:
         """They deny it beyond doubt: by chance, with probability at most `level` for each rival."""
+        return self.seems_lost(observed, k, voting)
 
     def has_kept(self, observed: Observed, k: int, voting: Voting, level: float) -> bool:
         """They bear the promise out, at that level. It spares a longer check, and certifies nothing."""
+        return not self.seems_lost(observed, k, voting)
 
 
-class Mean:
+class Mean(CertifiedRetriever):
     """Ranks the gallery by the exact mean of h over the noise, plus w."""
 
-    name: Literal["mean"] = "mean"
-    takes_requests = False
+    name = "mean"
 
     def seems_lost(self, observed: Observed, k: int, voting: Voting) -> bool:
         evidence = observed.embeddings
@@ -67,59 +71,49 @@ class Mean:
         return evidence.rivals.kth_smallest(evidence.mean_margins - doubt, k) > 0
 
 
-class Majority:
+class Majority(CertifiedRetriever):
     """Returns the items that are in the top K for more than half of the noise."""
 
-    name: Literal["majority"] = "majority"
-    takes_requests = False
+    name = "majority"
 
     def seems_lost(self, observed: Observed, k: int, voting: Voting) -> bool:
-        return 2 * observed.ranks.within(k) <= len(observed.ranks)
+        hits, copies, needed = self._tally(observed, k, voting)
+        return hits <= needed * copies
 
     def has_lost(self, observed: Observed, k: int, voting: Voting, level: float) -> bool:
-        return upper_share(observed.ranks.within(k), len(observed.ranks), level) < 0.5
+        hits, copies, needed = self._tally(observed, k, voting)
+        return upper_share(hits, copies, level) < needed
 
     def has_kept(self, observed: Observed, k: int, voting: Voting, level: float) -> bool:
-        return lower_share(observed.ranks.within(k), len(observed.ranks), level) > 0.5
+        hits, copies, needed = self._tally(observed, k, voting)
+        return lower_share(hits, copies, level) > needed
+
+    def _tally(self, observed: Observed, k: int, voting: Voting) -> tuple[int, int, float]:
+        """How many copies kept the target, of how many, and the share that a certificate promises."""
+        return observed.ranks.within(k), len(observed.ranks), 0.5
 
 
-class Vote:
+class Vote(Majority):
     """Takes a vote among fresh copies for each request; see `Voting`.
 
     Its certificate promises that a copy votes for the target with probability p* or more. Below that, the promise is
     void, though most requests may still return the target.
     """
 
-    name: Literal["served"] = "served"
-    takes_requests = True
+    name = "served"
 
-    def seems_lost(self, observed: Observed, k: int, voting: Voting) -> bool:
+    def _tally(self, observed: Observed, k: int, voting: Voting) -> tuple[int, int, float]:
         ranks = observed.served_ranks
-        return ranks.within(voting.counted_depth(k)) < voting.needed_share(k) * len(ranks)
-
-    def has_lost(self, observed: Observed, k: int, voting: Voting, level: float) -> bool:
-        ranks = observed.served_ranks
-        return upper_share(ranks.within(voting.counted_depth(k)), len(ranks), level) < voting.needed_share(k)
-
-    def has_kept(self, observed: Observed, k: int, voting: Voting, level: float) -> bool:
-        ranks = observed.served_ranks
-        return lower_share(ranks.within(voting.counted_depth(k)), len(ranks), level) > voting.needed_share(k)
+        return ranks.within(voting.counted_depth(k)), len(ranks), voting.needed_share(k)
 
 
-class Exact:
+class Exact(CertifiedRetriever):
     """Gives one picture one answer, so a single loss inside a certificate contradicts it."""
 
-    name: Literal["served"] = "served"
-    takes_requests = True
+    name = "served"
 
     def seems_lost(self, observed: Observed, k: int, voting: Voting) -> bool:
         return not observed.served_ranks.within(voting.places(k) - voting.planted)
-
-    def has_lost(self, observed: Observed, k: int, voting: Voting, level: float) -> bool:
-        return self.seems_lost(observed, k, voting)
-
-    def has_kept(self, observed: Observed, k: int, voting: Voting, level: float) -> bool:
-        return not self.seems_lost(observed, k, voting)
 
 
 MEAN, MAJORITY, VOTE, EXACT = Mean(), Majority(), Vote(), Exact()

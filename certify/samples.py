@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from certify.copies import Copies
 from certify.evidence import Evidence, Observed, Ranks
 from certify.front import NoisyFront, SharedStage
-from certify.methods.method import Claim, Method, RadiusBound
-from certify.rankers import ABSENT, Lists, QueryRanker, ServiceRanker, VectorRanker, places
+from certify.rankers import ABSENT, Lists, QueryRanker, VectorRanker, places
+from certify.rivals import Rivals
+from certify.voting import Copies
 from cig_core.data.queries import Rows
 from cig_core.errors import PictureError
 
@@ -56,12 +56,6 @@ class Samples(ABC):
     def repeated(self, scope: str, n: int) -> Observed:
         """As if the samples so far were repeated up to n. It serves a guess, and certifies nothing."""
         return self.observed(scope, n)
-
-    def bound(self, scope: str, n: int, method: Method, claim: Claim) -> RadiusBound:
-        return method(self.observed(scope, n), claim)
-
-    def forecast(self, scope: str, budget: int, method: Method, claim: Claim) -> RadiusBound:
-        return method(self.repeated(scope, budget), claim)
 
 
 class EmbeddingSamples(Samples):
@@ -124,15 +118,21 @@ class EmbeddingSamples(Samples):
             self._listed[scope] = np.concatenate([listed, self._places_in_index(scope, self.rankers[scope], new)])
 
     def observed(self, scope: str, n: int) -> Observed:
+        ranker, target = self.rankers[scope], self.targets[scope]
+        if not ranker.reads_image:
+            in_index = Ranks(places(ranker(self.x[None]), target)) if ranker.index else None
+            return Observed(listed=in_index, without_image=self._rivals(scope, ranker))
         if (scope, self.count) not in self._observed:
             listed = self._listed.get(scope)
-            self._observed[scope, self.count] = self._against_rivals(scope, self.rankers[scope], self.h, listed)
+            self._observed[scope, self.count] = self._against_rivals(scope, ranker, self.h, listed)
         if (scope, n) not in self._observed:
             self._observed = {key: kept for key, kept in self._observed.items() if key[1] == self.count}
             self._observed[scope, n] = self._observed[scope, self.count].first(n)
         return self._observed[scope, n]
 
     def repeated(self, scope: str, n: int) -> Observed:
+        if not self.count:  # the image plays no part
+            return self.observed(scope, n)
         h = self.h[torch.arange(n, device=self.h.device) % self.count]
         listed = np.resize(self._listed[scope], n) if scope in self._listed else None
         return self._against_rivals(scope, self.rankers[scope], h, listed)
@@ -144,39 +144,24 @@ class EmbeddingSamples(Samples):
         return observe
 
     def observe_embeddings(self, scope: str, h: Tensor, ranker: QueryRanker | None = None) -> Observed:
-        ranker = ranker or self.rankers[scope]
-        assert isinstance(ranker, VectorRanker)
-        listed = self._places_in_index(scope, ranker, h) if ranker.index else None
-        return self._against_rivals(scope, ranker, h, listed)
+        scored = (ranker and ranker.scored) or self.rankers[scope]
+        listed = self._places_in_index(scope, scored, h) if scored.index else None
+        return self._against_rivals(scope, scored, h, listed)
 
     def ranking(self, scope: str) -> CleanRanking:
         ranker, mean = self.rankers[scope], self.mean
         return CleanRanking(ranker.rivals(self.targets[scope]).rank(mean), ranker.top(mean))
 
-    def bound(self, scope: str, n: int, method: Method, claim: Claim) -> RadiusBound:
-        if self._any_ranker.reads_image:
-            return super().bound(scope, n, method, claim)
-        return self._without_image(scope, method, claim)
-
-    def forecast(self, scope: str, budget: int, method: Method, claim: Claim) -> RadiusBound:
-        if self._any_ranker.reads_image:
-            return super().forecast(scope, budget, method, claim)
-        return self._without_image(scope, method, claim)
-
-    def _without_image(self, scope: str, method: Method, claim: Claim) -> RadiusBound:
-        ranker, target = self.rankers[scope], self.targets[scope]
-        through_index = ranker.index is not None and method.needs == "served_ranks"
-        if through_index and places(ranker(self.x[None], ()), target)[0] > claim.k:
-            return RadiusBound(0.0, 0.0, 0.0, retrieved=False)
-        return method.without_image(ranker.rivals(target, among_targets=not method.needs_embeddings), claim)
+    def _rivals(self, scope: str, ranker: VectorRanker) -> tuple[Rivals, Rivals]:
+        return ranker.rivals(self.targets[scope]), ranker.rivals(self.targets[scope], among_targets=True)
 
     def _places_in_index(self, scope: str, ranker: VectorRanker, h: Tensor) -> Rows:
         lists = (ranked for part in h.split(self.front.batches.size) for ranked in ranker.of_embeddings(part))
-        return places(lists, self.targets[scope], ranker.twins(self.targets[scope]))
+        return ranker.places(lists, self.targets[scope])
 
     def _against_rivals(self, scope: str, ranker: VectorRanker, h: Tensor, listed: Rows | None) -> Observed:
-        target, answered = self.targets[scope], ~h.isnan().any(dim=1)
-        rivals = ranker.rivals(target), ranker.rivals(target, among_targets=True)
+        answered = ~h.isnan().any(dim=1)
+        rivals = self._rivals(scope, ranker)
         if answered.all():
             return Observed(Evidence(h, *rivals), None if listed is None else Ranks(listed))
         if listed is None:
@@ -186,12 +171,11 @@ class EmbeddingSamples(Samples):
 
 
 class RankSamples(Samples):
-    def __init__(self, ranker: ServiceRanker, front: NoisyFront, x: Tensor) -> None:
+    def __init__(self, ranker: QueryRanker, front: NoisyFront, x: Tensor) -> None:
         self.ranker, self.front, self.x, self.sigma = ranker, front, x, front.sigma
         self._ranks = np.empty(0, dtype=np.intp)
         self._points: Counter[int] = Counter()
         self._target = self._pick_target(ranker.scope.targets)
-        self._twins = ranker.twins(self._target)
         self.targets = {WHOLE_GALLERY: self._target}
 
     def _pick_target(self, targets: tuple[int, ...]) -> int:
@@ -209,7 +193,7 @@ class RankSamples(Samples):
     def draw_to(self, n: int) -> None:
         lists = self._lists(self.x, "bound", range(self.count, n))
         self._points.update(_points(lists))
-        self._ranks = np.concatenate([self._ranks, places(lists, self._target, self._twins)])
+        self._ranks = np.concatenate([self._ranks, self.ranker.places(lists, self._target)])
         self.count = len(self._ranks)
 
     def observed(self, scope: str, n: int) -> Observed:
@@ -222,7 +206,7 @@ class RankSamples(Samples):
         assert ranker is None  # nothing can be planted in a service
 
         def observe(image: Tensor, purpose: str, count: int) -> Observed:
-            return Observed(listed=Ranks(places(self._lists(image, purpose, range(count)), self._target, self._twins)))
+            return Observed(listed=Ranks(self.ranker.places(self._lists(image, purpose, range(count)), self._target)))
 
         return observe
 

@@ -92,6 +92,11 @@ class BoundQuery:
     explain: Callable[[Tensor], dict[str, str]] = lambda image: {}  # named texts that h makes of a (3, S, S) picture
     normalised: bool = True  # False for a bounded student, whose h counts with its length
 
+    @property
+    def staged(self) -> Staged | None:
+        """h, if it has a first stage that queries can share."""
+        return self.h if isinstance(self.h, Staged) else None
+
     def for_gallery_of(self, dimension: int) -> "BoundQuery":
         """The same query, which now fails if one of its vectors does not fit the gallery's."""
         fitted = replace(self, dimension=dimension)

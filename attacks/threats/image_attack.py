@@ -19,7 +19,6 @@ from attacks.referee import Promise, Referee
 from attacks.threats.threat import Access, AttackedQuery, AttackOptions, AttackResult, Case, Change, EvidenceFile
 from attacks.users_attack import UsersAttack
 from attacks.victims import Intake, Verdict, Victim
-from certify.rankers import VectorRanker
 from certify.retrievers import MEAN
 
 _NO_GRADIENTS = "the retriever has no gradients; --attack minimal runs a gradient-free attack"
@@ -125,7 +124,7 @@ def attack_image(surface: Surface, options: AttackOptions, query: AttackedQuery)
 
 def _accesses(options: AttackOptions, case: Case) -> list[Access]:
     victim = case.victim
-    has_scores = isinstance(victim.ranker, VectorRanker)
+    has_scores = victim.ranker.scored is not None
     if case.users_attack is not None:
         return ["white-box" if has_scores else "ranks"]
     accesses: list[Access] = []
@@ -309,8 +308,8 @@ class _Attempt:
             return _ESTIMATED
         notes = []
         for side, _ in self.sides:
-            if isinstance(side.ranker, VectorRanker) and side.intake.differentiable:
-                notes.append(side.ranker.query.approximation)
+            if side.ranker.scored and side.intake.differentiable:
+                notes.append(side.ranker.scored.query.approximation)
             else:
                 notes.append(_GUARD_ONLY)
         return "; ".join(note for note in (*notes, self.surface.note) if note)

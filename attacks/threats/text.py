@@ -14,7 +14,7 @@ from attacks.objectives import CLEAR_LEAD, Goal
 from attacks.referee import Certified
 from attacks.threats.threat import AttackResult, Case, Change, Threat
 from attacks.victims import Victim
-from certify.rankers import QueryRanker, Texts, VectorRanker
+from certify.rankers import QueryRanker, Texts
 from cig_core.retriever import Staged
 
 CANDIDATES = 48  # texts tried for each edit
@@ -48,7 +48,7 @@ class Text(Threat):
             return [AttackResult(case, "not-run", note=_NO_TEXT)]
         scorer, referee, current = _Scorer(case.victim, case.goal), case.referee(), _Candidate(self.query.texts)
         found = AttackResult(case, "held", self.options.edits)
-        has_scores = isinstance(case.victim.ranker, VectorRanker)
+        has_scores = case.victim.ranker.scored is not None
         most = CANDIDATES * self.options.edits if has_scores else self.options.requests // case.victim.copies
         for edits in range(1, self.options.edits + 1):
             candidates = islice(self._one_edit_from(current), min(CANDIDATES, most // self.options.edits))
@@ -109,7 +109,7 @@ class _Scorer:
 
     def _sharing_features(self, side: Victim, ranker: QueryRanker) -> QueryRanker:
         """The image tower's output does not depend on the words, so it is computed for the first text alone."""
-        if not isinstance(ranker, VectorRanker) or not isinstance(h := ranker.query.h, Staged):
+        if (scored := ranker.scored) is None or (h := scored.query.staged) is None:
             return ranker
 
         def remembered(images: Tensor) -> Tensor:
@@ -117,8 +117,8 @@ class _Scorer:
                 self._features[side] = images, h.first(images)
             return self._features[side][1]
 
-        query = replace(ranker.query, h=Staged(remembered, h.rest))
-        return replace(ranker, bind=lambda _: query)
+        query = replace(scored.query, h=Staged(remembered, h.rest))
+        return replace(scored, bind=lambda _: query)
 
 
 @dataclass(frozen=True)

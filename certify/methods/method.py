@@ -49,13 +49,18 @@ class Method:
         return self.retriever.takes_requests
 
     def __call__(self, observed: Observed, claim: Claim) -> RadiusBound:
+        if observed.without_image is not None:
+            return self._without_image(observed, *observed.without_image, claim)
         evidence = getattr(observed, self.needs)
         if evidence is None:  # some copy failed, so there is no mean
             return RadiusBound(0.0, margin=None, margin_lower=None, retrieved=False)
         return self.bound(evidence, claim)
 
-    def without_image(self, rivals: Rivals, claim: Claim) -> RadiusBound:
-        """Where the image plays no part, every copy ranks alike, and a hit cannot be lost."""
+    def _without_image(self, observed: Observed, of_mean: Rivals, of_vote: Rivals, claim: Claim) -> RadiusBound:
+        """Every copy then ranks alike, and a hit cannot be lost."""
+        if self.needs == "served_ranks" and observed.listed is not None and not observed.listed.within(claim.k):
+            return RadiusBound(0.0, 0.0, 0.0, retrieved=False)  # the user's index misses it
+        rivals = of_mean if self.needs_embeddings else of_vote
         depth = claim.k - claim.voting.planted if self.allows_for_planted else claim.k
         margin = rivals.kth_smallest(-rivals.tau, depth) if depth > 0 else 0.0
         return RadiusBound(inf if margin > 0 else 0.0, margin, margin, retrieved=margin > 0)

@@ -5,9 +5,8 @@ sampling. If their K bands hold, K of the r_j are at most the K-th smallest true
 too.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,10 +23,17 @@ _FIRST_BATCH_BEYOND_K = 7
 
 
 def bound(evidence: Evidence, claim: Claim) -> RadiusBound:
-    k, b = claim.k, band(evidence.n, claim.alpha / claim.k)
+    k = claim.k
+    b = band(evidence.n, claim.alpha / k)
+
+    def lower_margin(scores: Floats, tau: Floats) -> Floats:
+        return b.lower_mean(scores, 0) - tau
+
+    lower = _kth_smallest(lower_margin, lambda least: _Test(evidence, b, level=least), evidence, b, k)
+    rho = 0.0
+    if lower > 0:
+        rho = _kth_smallest(b.largest_rho, lambda least: _Test(evidence, b, rho=least), evidence, b, k)
     margin = evidence.rivals.kth_smallest(evidence.mean_margins, k)
-    lower = _kth_smallest(_LowerMargin(b), evidence, b, k)
-    rho = _kth_smallest(_Radius(b), evidence, b, k) if lower > 0 else 0.0
     return RadiusBound(rho, margin, lower, retrieved_by_mean(evidence, k))
 
 
@@ -35,43 +41,29 @@ def bound(evidence: Evidence, claim: Claim) -> RadiusBound:
 class _Test:
     """A rival passes if L(ρ) − τ > level."""
 
-    rho: float
-    level: float
-
-
-class _Quantity(Protocol):
-    """Something that each rival has, and that grows with its scores."""
-
-    def of(self, scores: Floats, tau: Floats) -> Floats: ...
-
-    def at_least(self, value: float) -> _Test:
-        """A test that only rivals with this much or more can pass."""
-
-
-@dataclass(frozen=True)
-class _LowerMargin:
+    evidence: Evidence
     band: Band
+    rho: float = 0.0
+    level: float = 0.0
 
-    def of(self, scores: Floats, tau: Floats) -> Floats:
-        return self.band.lower_mean(scores, 0) - tau
+    def by_scores(self, which: Rows, scores: Floats) -> NDArray[np.bool_]:
+        return self.band.lower_mean(scores, self.rho) - self.evidence.rivals.tau[which] > self.level
 
-    def at_least(self, value: float) -> _Test:
-        return _Test(rho=0, level=value)
-
-
-@dataclass(frozen=True)
-class _Radius:
-    band: Band
-
-    def of(self, scores: Floats, tau: Floats) -> Floats:
-        return self.band.largest_rho(scores, tau)
-
-    def at_least(self, value: float) -> _Test:
-        return _Test(rho=value, level=0)
+    def by_moments(self, which: Rows) -> NDArray[np.bool_]:
+        tau = self.evidence.rivals.tau[which]
+        means = self.evidence.mean_margins[which] + tau
+        return self.band.lower_mean_by_moments(means, self.evidence.deviations[which], self.rho) - tau > self.level
 
 
-def _kth_smallest(quantity: _Quantity, evidence: Evidence, b: Band, k: int) -> float:
-    """The K-th smallest `quantity` among the rivals, exactly as if every one had been computed.
+def _kth_smallest(
+    quantity: Callable[[Floats, Floats], Floats],
+    at_least: Callable[[float], _Test],
+    evidence: Evidence,
+    b: Band,
+    k: int,
+) -> float:
+    """The K-th smallest `quantity` among the rivals, exactly as if every one had been computed. It is a function of a
+    rival's scores and τ, and only a rival that has a value or more can pass the test `at_least` of that value.
 
     Rivals proved to be at or above the K-th smallest so far cannot change the result, and are dropped: most by their
     mean and deviation alone, the next by float32 scores. Only the rest are sorted in float64.
@@ -83,24 +75,14 @@ def _kth_smallest(quantity: _Quantity, evidence: Evidence, b: Band, k: int) -> f
     while len(pending):
         batch, pending, size = pending[:size], pending[size:], evidence.step
         if np.isfinite(kth):
-            batch = evidence.screen(batch, b.ranks, partial(_pass_by_scores, quantity.at_least(kth), evidence, b))
+            batch = evidence.screen(batch, b.ranks, at_least(kth).by_scores)
         if not len(batch):
             continue
-        computed = np.append(computed, quantity.of(evidence.order_statistics(batch, b.ranks), rivals.tau[batch]))
+        computed = np.append(computed, quantity(evidence.order_statistics(batch, b.ranks), rivals.tau[batch]))
         before, kth = kth, rivals.kth_smallest(computed, k)
         if kth < before:
-            pending = pending[~_pass_by_moments(quantity.at_least(kth), evidence, b, pending)]
+            pending = pending[~at_least(kth).by_moments(pending)]
     return rivals.kth_smallest(computed, k)
-
-
-def _pass_by_scores(test: _Test, evidence: Evidence, b: Band, which: Rows, scores: Floats) -> NDArray[np.bool_]:
-    return b.lower_mean(scores, test.rho) - evidence.rivals.tau[which] > test.level
-
-
-def _pass_by_moments(test: _Test, evidence: Evidence, b: Band, which: Rows) -> NDArray[np.bool_]:
-    tau = evidence.rivals.tau[which]
-    means, deviations = evidence.mean_margins[which] + tau, evidence.deviations[which]
-    return b.lower_mean_by_moments(means, deviations, test.rho) - tau > test.level
 
 
 METHOD = Method("quantile", MEAN, "embeddings", bound, "Uses how tightly the noisy scores cluster.")

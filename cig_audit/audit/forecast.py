@@ -10,11 +10,11 @@ from statistics import fmean
 import numpy as np
 import torch
 
-from certify.copies import Copies
 from certify.evidence import Evidence, Observed
 from certify.methods.method import Claim, Method
 from certify.noise import Stream
 from certify.rivals import Rivals, Vectors
+from certify.voting import Copies
 from cig_audit.audit.prepared import PreparedRun
 from cig_audit.audit.query import Auditor
 from cig_audit.pipeline.parts import Question, TextReader, voting_of

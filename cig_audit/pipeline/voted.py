@@ -10,16 +10,15 @@ from torch import Tensor
 
 from attacks.noisy_victims import VotingVictim
 from certify.certificate import Certificate
-from certify.copies import Copies
 from certify.evidence import Ranks
 from certify.front import NoisyFront
 from certify.methods import METHODS
 from certify.methods.method import Claim, Method
 from certify.methods.votes import served_bound
 from certify.noise import Stream
-from certify.rankers import QueryRanker, ServiceRanker, VectorRanker, places
+from certify.rankers import QueryRanker, places
 from certify.samples import EmbeddingSamples, RankSamples, Samples
-from certify.voting import Voting
+from certify.voting import Copies, Voting
 from cig_audit.pipeline.base import Answer, AttackSetup, ProvedBound, ProvedPipeline, Result, Sampling, Smoothing
 from cig_audit.pipeline.parts import Parts, Question, voting_of
 from cig_core.errors import InputError
@@ -46,10 +45,9 @@ class VotedBound(ProvedBound):
         return Answer(tuple(results[:k]), tally.copies)
 
     def observe(self, x: Tensor, rankers: Mapping[str, QueryRanker], sampling: Sampling) -> Samples:
-        if isinstance(self.ranker, ServiceRanker):
-            return RankSamples(self.ranker, self.front, x)
-        by_vectors = {scope: ranker for scope, ranker in rankers.items() if isinstance(ranker, VectorRanker)}
-        return EmbeddingSamples(by_vectors, self.front, x, sampling.shared, sampling.for_votes)
+        if scored := {scope: ranker.scored for scope, ranker in rankers.items() if ranker.scored}:
+            return EmbeddingSamples(scored, self.front, x, sampling.shared, sampling.for_votes)
+        return RankSamples(self.ranker, self.front, x)
 
     def steps(self, upload: Image.Image, rows: Sequence[int], k: int, alpha: float) -> list[float] | None:
         """On copies of its own, which chose no row. Each row gets α/K, so all the proofs hold together."""
@@ -71,9 +69,8 @@ class VotedBound(ProvedBound):
 
     def _searches_one_state(self) -> bool:
         """A service or a database may change its gallery between two searches."""
-        if isinstance(self.ranker, ServiceRanker):
-            return False
-        return self.ranker.index is None or not self.parts.catalogue.in_database
+        scored = self.ranker.scored
+        return scored is not None and (scored.index is None or not self.parts.catalogue.in_database)
 
     def victim(self, setup: AttackSetup) -> VotingVictim:
         return VotingVictim(

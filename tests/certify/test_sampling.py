@@ -115,7 +115,7 @@ def test_three_targets_that_take_turns_have_no_majority():
         return torch.eye(4)[torch.bucketize(images.flatten(), torch.tensor([-0.43, 0.43]))]
 
     samples = drawn(BoundQuery(h), smoothing(), pixel(0), Vectors(torch.eye(4)), (0, 1, 2), 3000)
-    bounds = {name: samples.bound("all", 3000, method, Claim(1, 0.001)) for name, method in METHODS.items()}
+    bounds = {name: method(samples.observed("all", 3000), Claim(1, 0.001)) for name, method in METHODS.items()}
     assert (bounds["vote"].retrieved, bounds["vote"].rho) == (False, 0)
     assert bounds["quantile"].rho > 0.5  # for the mean, some target does stay first
 
@@ -138,12 +138,8 @@ def test_a_query_offset_holds_only_while_frozen():
     """The radius at x = 0.1 reaches past x = −0.1. Yet there, with e recomputed, the target usually loses."""
     search, at = OffsetSearch(rate=0.1, steps=200), smoothing(0.25, batch=4000)
     frozen = replace(at, offset=search.for_query(CURVED, at, pixel(0.1)))
-    radius = (
-        0.25
-        * drawn(CURVED, frozen, pixel(0.1), OPPOSITES, (0,), 4000)
-        .bound("all", 4000, METHODS["quantile"], Claim(1, 0.001))
-        .rho
-    )
+    observed = drawn(CURVED, frozen, pixel(0.1), OPPOSITES, (0,), 4000).observed("all", 4000)
+    radius = 0.25 * METHODS["quantile"](observed, Claim(1, 0.001)).rho
     assert radius > 0.2
     assert drawn(CURVED, frozen, pixel(-0.1), OPPOSITES, (0,), 4000).mean[0] > 0
     lost = 0

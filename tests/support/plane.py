@@ -8,12 +8,11 @@ import torch
 from attacks.noisy_victims import MeanVictim, VotingVictim
 from attacks.objectives import evict
 from attacks.victims import Intake, PlainVictim
-from certify.copies import Copies
 from certify.front import NoisyFront
 from certify.noise import Stream
 from certify.rankers import Scope, VectorRanker
 from certify.rivals import Vectors
-from certify.voting import Voting
+from certify.voting import Copies, Voting
 from cig_core.batches import Batches
 from cig_core.data.preprocessing import to_tensor
 from cig_core.retriever import BoundQuery

@@ -10,14 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from certify.copies import Copies
 from certify.evidence import Observed, Ranks
 from certify.front import NoisyFront
 from certify.noise import Stream
 from certify.rankers import exact_search
 from certify.retrievers import VOTE
 from certify.rivals import Vectors
-from certify.voting import Voting
+from certify.voting import Copies, Voting
 from cig_audit import certify_ranks
 from cig_core.batches import Batches
 from tests.support.plane import ranker

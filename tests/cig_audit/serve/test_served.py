@@ -11,9 +11,9 @@ import pytest
 import torch
 from PIL import Image
 
-from certify.copies import Copies
 from certify.noise import Stream
 from certify.rankers import VectorRanker
+from certify.voting import Copies
 from cig_audit.audit.job import offset_name
 from cig_audit.store import read_run
 from cig_core.data.preprocessing import to_tensor
