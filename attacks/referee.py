@@ -13,7 +13,7 @@ from attacks.objectives import Goal
 from attacks.victims import Verdict, Victim
 from certify.methods.method import Method
 from certify.rankers import QueryRanker
-from certify.retrievers import MAJORITY, CertifiedRetriever, contradiction_level
+from certify.retrievers import EXACT, MAJORITY, CertifiedRetriever, contradiction_level
 from certify.samples import Observe
 from certify.voting import Voting
 
@@ -35,6 +35,8 @@ class Promise:
 
     def covers(self, l2: float, steps: int | None = None) -> bool:
         """Steps are compared by themselves, so that a fault in the claim about the resize would show too."""
+        if steps is not None and steps == self.upload_steps and self.retriever is EXACT:
+            return steps > 0  # a bound on the student includes its own size, and smoothing's radius does not
         return l2 < self.radius or (steps is not None and steps < (self.upload_steps or 0))
 
 

@@ -9,7 +9,7 @@ from cig_audit.gate.freshness import require_fresh
 from cig_audit.gate.outcomes import Outcomes, Selection, is_plain
 from cig_audit.gate.rules import Rule
 from cig_core.errors import InputError
-from reports.export.gate import Check, GateVerdict, Note
+from reports.export.gate import UNATTACKABLE, Check, GateVerdict, Note
 from reports.findings.frequent_winners import frequent_winners
 from reports.measures.numbers import Share, listed
 from reports.measures.views import View, guard_keeps
@@ -25,7 +25,8 @@ def judge(run: Run, rules: Sequence[Rule], config: Path | None = None) -> GateVe
     of_rules = (each for rule in rules for each in checks(Selection(run, rule)))
     found = dict.fromkeys([*doubts, *of_rules, *_left_out_of_recall(run, rules), *_notes(run)])
     notes = [each for each in found if isinstance(each, Note)]
-    return GateVerdict(run.name, [each for each in found if isinstance(each, Check)], notes)
+    made = [each for each in found if isinstance(each, Check)]
+    return GateVerdict(run.name, sorted(made, key=lambda check: check.name != UNATTACKABLE), notes)
 
 
 def _left_out_of_recall(run: Run, rules: Sequence[Rule]) -> Iterator[Check]:
@@ -64,7 +65,7 @@ def checks(chosen: Selection) -> Iterator[Check | Note]:
     for word, least in rule.least("clean").items():
         yield from _clean(chosen, chosen.view(word, "clean"), least)
     for word, least in rule.least("attacked").items():
-        yield _attacked(chosen, chosen.view(word, "attacked"), least)
+        yield from _attacked(chosen, chosen.view(word, "attacked"), least)
 
 
 def _meaningful_k(chosen: Selection) -> Iterator[Check]:
@@ -140,16 +141,15 @@ def _abstention(chosen: Selection, view: View, most: float) -> Check:
         raise InputError(f"{chosen.run.name} stopped at radius {view.stop_radius:g}, and says nothing of abstention")
     which = "" if view.word == "recall" else ", queries with no target"
     name = f"abstention at K = {chosen.k}{which} ({chosen.certificate_label})"
-    rows, untried = view.certificates(chosen.smoothing, chosen.k, chosen.method), chosen.run.provenance.untried
-    statuses = [row.status if row else "abstain" for row in [*rows, *[None] * untried]]
-    share = Share.of(status == "abstain" for status in statuses if status != "miss")
+    tried = view.abstention(chosen.smoothing, chosen.k, chosen.method)
+    share = Share(tried.count + tried.untried, tried.total + tried.untried)
     if share.value is None:
         return Check(name, False, "No query counts towards it.", threshold=most)
     value, detail = share.value, f"{share.in_words()} ({share})"
     if chosen.rule.lower_limit:
         value = share.interval()[1]
         detail += f", upper limit {value:.1%}"
-    detail += f"; needs at most {100 * most:g}%.{outcomes.untried_remark(untried)}"
+    detail += f"; needs at most {100 * most:g}%.{outcomes.untried_remark(tried.untried)}"
     return Check(name, value <= most, detail, value, most)
 
 
@@ -170,12 +170,15 @@ def _clean(chosen: Selection, view: View, least: float) -> Iterator[Check]:
         yield _at_least(outcomes.clean(chosen, view, retriever), least, chosen.rule)
 
 
-def _attacked(chosen: Selection, view: View, least: float) -> Check:
+def _attacked(chosen: Selection, view: View, least: float) -> Iterator[Check]:
     trial = outcomes.trial_of(chosen, view)
     if trial is None:
         name = f"{outcomes.attack_measure(chosen, view)}, {chosen.label(chosen.judged)}"
-        return Check(name, False, f"No such attack ran on the {chosen.judged.name} retriever.", threshold=least)
-    return _at_least(outcomes.attacked(chosen, view, trial), least, chosen.rule)
+        yield Check(name, False, f"No such attack ran on the {chosen.judged.name} retriever.", threshold=least)
+        return
+    found = outcomes.attacked(chosen, view, trial)
+    yield (check := _at_least(found, least, chosen.rule))
+    yield from outcomes.why_lost(check, found)
 
 
 def _at_least(found: Outcomes, least: float, rule: Rule) -> Check:

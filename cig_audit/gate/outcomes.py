@@ -3,7 +3,7 @@
 A rule that could mean several, or none, is refused. What was not tried counts against the retriever.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import isclose
@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from cig_audit.gate.rules import Rule
 from cig_core.errors import InputError
+from reports.export.gate import UNATTACKABLE, Check
 from reports.measures.attacks import RetrieverKey, Trial, Trials, clean_recall
 from reports.measures.numbers import Share, counted, floor, in_steps, listed
 from reports.measures.views import SmoothingKey, View, step_size, views
@@ -134,10 +135,11 @@ class Outcomes:
     kept: dict[str, float]  # by query: 1 if it kept its target and 0 if not, or the share of its requests that did
     untried: int  # further queries, which a time limit left out
     remark: str = ""
+    blind: tuple[str, ...] = ()  # the queries that count as lost only because no attack on them could work
 
     @property
     def share(self) -> Share:
-        return Share(sum(self.kept.values()), len(self.kept) + self.untried)
+        return Share(sum(self.kept.values()), len(self.kept), self.untried).at_worst()
 
     @property
     def remarks(self) -> str:
@@ -152,8 +154,19 @@ def untried_remark(count: int) -> str:
     return f" The time limit left out {counted(count, 'query', 'queries')}, counted against it." if count else ""
 
 
+def why_lost(check: Check, found: Outcomes) -> Iterator[Check]:
+    """Where attacks fail a gate because they could not work, that is the first thing to know."""
+    if found.blind and not check.passed:
+        detail = (
+            f"For {len(found.blind):,} of {len(found.kept):,} queries it gave no usable gradient, so nothing shows "
+            "that they hold, and they count as lost. Look for torch.no_grad() or .detach() in its code."
+        )
+        yield Check(UNATTACKABLE, False, detail)
+
+
 def certified(chosen: Selection, view: View) -> Outcomes:
     rule, case, remark = chosen.rule, (chosen.smoothing, chosen.k, chosen.method), ""
+    view = view.defended
     rows = view.certificates(*case)
     _require_size_was_decided(chosen)
     if rule.steps is None:
@@ -165,12 +178,13 @@ def certified(chosen: Selection, view: View) -> Outcomes:
             remark = f" These count as not certified, since their resize is not covered: {listed(names)}."
     kept: dict[str, float] = {result.query.id: flag for result, flag in zip(view.results, flags, strict=True)}
     measure = f"certified {view.word}@{chosen.k} at {chosen.size}"
-    found = Outcomes(measure, f"{measure} ({chosen.certificate_label})", kept, chosen.run.provenance.untried, remark)
+    found = Outcomes(measure, f"{measure} ({chosen.certificate_label})", kept, view.untried, remark)
     return _of_the_plain_first_result(found, view, {row.query: row.target for row in rows if row})
 
 
 def clean(chosen: Selection, view: View, retriever: PipelineRecord) -> Outcomes:
     key, k, rule = chosen.key(retriever), chosen.k, chosen.rule
+    view = view if is_plain(retriever) else view.defended
     each_alone = [replace(view, results=[result]) for result in view.results]
     if rule.method and chosen.certified_by(rule.method) == retriever:
         shares = [one.smoothed_recall(chosen.smoothing, k, rule.method) for one in each_alone]
@@ -178,15 +192,18 @@ def clean(chosen: Selection, view: View, retriever: PipelineRecord) -> Outcomes:
         shares = [clean_recall(one, key, k) for one in each_alone]
     kept = {result.query.id: share.count for result, share in zip(view.results, shares, strict=True)}
     measure = f"clean {view.word}@{k}"
-    found = Outcomes(measure, f"{measure}, {chosen.label(retriever)}", kept, chosen.run.provenance.untried)
+    found = Outcomes(measure, f"{measure}, {chosen.label(retriever)}", kept, view.untried)
     return _of_the_plain_first_result(found, view, _targets_of(chosen, view, retriever))
 
 
 def attacked(chosen: Selection, view: View, trial: Trial) -> Outcomes:
-    budget, size = _budget(chosen, trial)
-    kept: dict[str, float] = {name: standing == "held" for name, standing in trial.standings(budget).items()}
+    budget, size = budget_of(chosen, trial)
+    standings = trial.standings(budget)
+    kept: dict[str, float] = {name: standing == "held" for name, standing in standings.items()}
+    without_gradient = {each.query for each in trial.records() if each.bad_gradient or each.outcome == "no-gradient"}
+    blind = tuple(name for name in standings if standings[name] == "not tried" and name in without_gradient)
     measure = attack_measure(chosen, view) + size
-    found = Outcomes(measure, f"{measure}, {chosen.label(chosen.judged)}", kept, _unattacked(chosen.run))
+    found = Outcomes(measure, f"{measure}, {chosen.label(chosen.judged)}", kept, trial.unattacked, blind=blind)
     return _of_the_plain_first_result(found, view, _targets_of(chosen, view, chosen.judged))
 
 
@@ -213,7 +230,7 @@ def trial_of(chosen: Selection, view: View) -> Trial | None:
     return next(iter(by_radius), None)
 
 
-def _budget(chosen: Selection, trial: Trial) -> tuple[float, str]:
+def budget_of(chosen: Selection, trial: Trial) -> tuple[float, str]:
     """The size at which to judge it, and that in words. Texts and planted pictures go as far as was asked."""
     rule, run = chosen.rule, chosen.run
     if trial.norm == "none":
@@ -231,16 +248,6 @@ def _budget(chosen: Selection, trial: Trial) -> tuple[float, str]:
     if isclose(budget, asked):
         return budget, f" at {chosen.size}"
     return budget, f" at {chosen.size} (judged at {budget * unit:g})"
-
-
-def _unattacked(run: Run) -> int:
-    """How many queries a time limit kept out of the attacks' sample."""
-    provenance = run.provenance
-    if not provenance.untried and "attack_queries" not in provenance.asked_for:
-        return 0
-    queries = provenance.planned + provenance.untried
-    asked = min(queries, (run.settings | provenance.asked_for).get("attack_queries") or queries)
-    return max(0, asked - sum(result.query.attacked for result in run.results))
 
 
 def _targets_of(chosen: Selection, view: View, retriever: PipelineRecord) -> dict[str, str]:

@@ -12,6 +12,7 @@ from certify.voting import Voting
 from cig_audit.serve.audited import Choice
 from cig_audit.serve.live_gallery import LiveGallery
 from cig_core.digests import digest
+from reports.measures.views import covered_steps
 from reports.records import PipelineRecord, Run
 
 AuditState = Literal["current", "stale"]
@@ -161,7 +162,7 @@ class Promises:
             return summary
         certificates = choice.certificates(run)
         certified = [each for each in certificates if each.radius > 0]
-        steps = [each.upload_steps for each in certificates if each.upload_steps is not None]
+        steps = [covered_steps(each) for each in certificates if each.upload_steps is not None]
         excluding = {result.query.id for result in run.results if result.query.excluded}
         rankings = [each for result in run.results for each in result.rankings if each.scope == WHOLE_GALLERY]
         by_text = [each.text_only_rank for each in rankings if each.text_only_rank is not None]

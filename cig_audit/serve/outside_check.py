@@ -40,6 +40,7 @@ from cig_core.errors import InputError, QueryError, RunError
 from cig_core.service_spec import VOTING_HEADER
 from reports.export.gate import Check, GateVerdict
 from reports.measures.numbers import listed
+from reports.measures.views import covered_steps
 from reports.records import CertificateRecord, Run
 
 DEPLOYMENT = "deployment.json"
@@ -186,7 +187,7 @@ def _covered_pictures(run: Run, query: Query, certificate: CertificateRecord) ->
     """The clean one; then, within its certified steps, a random change and the uploads of the run's own attacks."""
     clean = query.reference.load()
     yield clean
-    if (steps := int(certificate.upload_steps or 0)) < 1:
+    if (steps := int(covered_steps(certificate))) < 1:
         return
     levels = np.asarray(clean).astype(np.int16)
     signs = Stream.of("deployment", query.id).generator().choice(np.array([-1, 1], np.int16), levels.shape)

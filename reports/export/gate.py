@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from reports.export import as_markdown, markdown_text
 from reports.measures.numbers import Share, listed
 
+UNATTACKABLE = "the retriever could not be attacked"  # a check that explains others, and so comes first
 Note = str  # what a reader should know, though it decides nothing
 
 
@@ -87,6 +88,8 @@ class GateVerdict:
 
     def _what_changed(self) -> Iterator[str]:
         for check in self.checks:
+            if check.name == UNATTACKABLE:
+                yield f"{check.name.capitalize()}. {check.detail}"
             if check.change:
                 yield check.change.in_words()
                 yield f"Got worse: {listed(check.queries)}." if check.queries else "No query got worse."

@@ -60,8 +60,22 @@ class Trial:
 
     @cached_property
     def sample(self) -> list[int]:
-        """The queries drawn at random for attack. Those attacked for being weak would bias a share."""
-        return [i for i, result in enumerate(self.view.results) if result.query.attacked]
+        """The queries drawn at random for attack, less any that a time limit left out. Those attacked for being weak
+        would bias a share."""
+        work = "plain attacks" if self.retriever == PLAIN else "other attacks"
+        queries = (result.query for result in self.view.results)
+        return [i for i, query in enumerate(queries) if query.attacked and work not in query.pending]
+
+    @cached_property
+    def unattacked(self) -> int:
+        """How many queries a time limit kept out of the sample."""
+        run = self.view.run
+        waiting = sum(result.query.attacked for result in self.view.results) - len(self.sample)
+        if not run.provenance.untried and "attack_queries" not in run.provenance.asked_for:
+            return waiting
+        queries = run.provenance.planned + run.provenance.untried
+        asked = min(queries, (run.settings | run.provenance.asked_for).get("attack_queries") or queries)
+        return waiting + max(0, asked - sum(result.query.attacked for result in run.results))
 
     @cached_property
     def ran(self) -> bool:
@@ -134,17 +148,19 @@ class Trial:
 
     def untried(self) -> list[str]:
         """The sample's queries on which some attack did not run, was blind, or stopped short of the largest budget."""
-        return [self.view.results[i].query.id for i in self.sample if self.standing(i, self.reach(i)) == "not tried"]
+        drawn = (i for i, result in enumerate(self.view.results) if result.query.attacked)
+        return [self.view.results[i].query.id for i in drawn if self.standing(i, self.reach(i)) == "not tried"]
 
     def left(self, size: float) -> Share:
         """Of the sample, the queries that withstood all their attacks up to this size."""
-        return Share.of(standing == "held" for standing in self.standings(size).values())
+        return Share.of((standing == "held" for standing in self.standings(size).values()), self.unattacked)
 
     def broken(self, size: float = inf) -> Share:
         """Of the sample's queries that started out right and could be attacked, those lost at this size or less."""
         attacks = (attack for i in self.sample if (attack := self.attacks[i]) and _ran(attack))
         tried = (attack for attack in attacks if attack.outcome in ("held", "broken"))
-        return Share.of(attack.outcome == "broken" and (self.size(attack) or 0) <= size * _SLACK for attack in tried)
+        lost = (attack.outcome == "broken" and (self.size(attack) or 0) <= size * _SLACK for attack in tried)
+        return Share.of(lost, self.unattacked)
 
     def median_size(self) -> float | None:
         """Among the sample's queries that started out right. None unless more than half of them were broken."""
@@ -232,10 +248,10 @@ class Trials:
             return []
         by_majority = view.method in view.methods_for("majority")
         found = []
-        for own, attack in zip(view.radii(smoothing, k, view.method), trial.attacks, strict=True):
+        for row, attack in zip(view.certificates(smoothing, k, view.method), trial.attacks, strict=True):
             breaking = attack and (attack.vote_breaking_radius if by_majority else attack.breaking_radius)
-            if own and breaking:
-                found.append((own, breaking))
+            if row and row.radius and breaking:
+                found.append((row.radius, breaking))
         return found
 
 
@@ -256,7 +272,7 @@ def deployed(view: View) -> list[RetrieverKey]:
 
 def clean_recall(view: View, retriever: RetrieverKey, k: int) -> Share:
     if retriever.smoothing is None:
-        return Share.of(view.plain_flags(k))
+        return view.plain_recall(k)
     if view.run.pipeline(retriever.kind).takes_requests:
         return view.served_recall(retriever.smoothing, k)
     method = next(iter(view.methods_for("mean") or view.methods_for("majority")), None)

@@ -13,11 +13,16 @@ DASH = "–"
 class Share:
     count: float  # a query that is right in only some of its requests counts in part
     total: int
+    untried: int = 0  # further queries, which a time limit left out. They are no result, and no part of `total`
 
     @classmethod
-    def of(cls, flags: Iterable[bool]) -> "Share":
+    def of(cls, flags: Iterable[bool], untried: int = 0) -> "Share":
         values = list(flags)
-        return cls(sum(values), len(values))
+        return cls(sum(values), len(values), untried)
+
+    def at_worst(self) -> "Share":
+        """As a gate counts it: what was not tried is lost."""
+        return Share(self.count, self.total + self.untried)
 
     @property
     def value(self) -> float | None:
@@ -38,10 +43,16 @@ class Share:
 
     def with_interval(self) -> str:
         low, high = self.interval()
-        return f"{self} ({100 * low:.0f}–{100 * high:.0f})" if self.total else DASH
+        figure = f"{self} ({100 * low:.0f}–{100 * high:.0f})" if self.total else DASH
+        return figure + not_tried(self.untried)
 
     def in_words(self) -> str:
-        return f"{10 * self.count // 1 / 10:,.10g} of {self.total:,}"
+        return f"{10 * self.count // 1 / 10:,.10g} of {self.total:,}{not_tried(self.untried)}"
+
+
+def not_tried(count: int) -> str:
+    """To follow a figure or a label."""
+    return f" ({count:,} not tried)" if count else ""
 
 
 def floor(radius: float) -> str:

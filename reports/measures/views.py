@@ -1,8 +1,12 @@
-"""The statistics of a run. A query that failed counts against the retriever in every one of them."""
+"""The statistics of a run.
+
+A query that failed counts against the retriever in every one of them. One that a time limit left out is in none, and
+each share says how many those are.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from math import fsum, inf, nextafter
@@ -32,6 +36,16 @@ def smoothing_of(record: CertificateRecord | RankingRecord | AttackRecord) -> Sm
     return None if record.sigma is None else SmoothingKey(record.sigma, record.offset or "none")
 
 
+def covered_steps(row: CertificateRecord | None) -> float:
+    """The largest change of the upload that a certificate covers, that size included.
+
+    A bound on the student includes its own size. Smoothing certifies an open ball, so it ends just short of its radius.
+    """
+    if row is None or row.upload_steps is None:
+        return 0.0
+    return nextafter(row.upload_steps, 0) if row.sigma else row.upload_steps
+
+
 def _answers_at(ranking: RankingRecord, k: int) -> ServedAnswers | None:
     return next((answers for answers in ranking.served if answers.k == k), None)
 
@@ -49,6 +63,15 @@ class View:
     word: str  # "recall", or "stability" for queries with no target
     results: list[QueryResult]
     chosen_method: str | None = None  # leaves the run's other methods out
+    untried: int = 0  # further queries, which a time limit left out
+
+    @cached_property
+    def defended(self) -> "View":
+        """Without the queries that a time limit kept from the defended retriever. All its statistics are of these."""
+        tried = [result for result in self.results if "certificates" not in result.query.pending]
+        if len(tried) == len(self.results):
+            return self
+        return replace(self, results=tried, untried=self.untried + len(self.results) - len(tried))
 
     @property
     def measured(self) -> str:
@@ -81,7 +104,7 @@ class View:
     @property
     def methods(self) -> tuple[str, ...]:
         """Those that the run has results of."""
-        if not self.run.options.certify:
+        if not self.run.options.certify or not self.defended.results:
             return ()
         return (self.method,) if self.stop_radius or self.chosen_method else self.run.provenance.methods
 
@@ -148,7 +171,7 @@ class View:
         return sorted({n for *_, n in self._rows if n})
 
     def radii(self, smoothing: SmoothingKey, k: int, method: str) -> list[float]:
-        return [row.radius if row else 0.0 for row in self.certificates(smoothing, k, method)]
+        return [row.radius if row else 0.0 for row in self.defended.certificates(smoothing, k, method)]
 
     def mean_radius(self, smoothing: SmoothingKey, k: int, method: str) -> float:
         return fmean(self.radii(smoothing, k, method))
@@ -157,7 +180,7 @@ class View:
         return [own > 0 and own >= radius for own in self.radii(smoothing, k, method)]
 
     def certified(self, smoothing: SmoothingKey, k: int, method: str, radius: float) -> Share:
-        return Share.of(self.certified_flags(smoothing, k, method, radius))
+        return Share.of(self.certified_flags(smoothing, k, method, radius), self.defended.untried)
 
     def smoothed_recall(self, smoothing: SmoothingKey, k: int, method: str) -> Share:
         """With no attacker, of the retriever that the method certifies."""
@@ -165,31 +188,33 @@ class View:
             return self.served_recall(smoothing, k)
         if not self.run.options.certify:
             return self.ranked_recall(smoothing, k)
-        return Share.of(row is not None and row.status != "miss" for row in self.certificates(smoothing, k, method))
+        rows = self.defended.certificates(smoothing, k, method)
+        return Share.of((row is not None and row.status != "miss" for row in rows), self.defended.untried)
 
     def ranked_recall(self, smoothing: SmoothingKey, k: int) -> Share:
-        return Share.of(_within(each.rank if each else None, k) for each in self.rankings(smoothing))
+        rankings = self.defended.rankings(smoothing)
+        return Share.of((_within(each.rank if each else None, k) for each in rankings), self.defended.untried)
 
     def served_answers(self, smoothing: SmoothingKey, k: int) -> list[ServedAnswers | None]:
         return [_answers_at(each, k) if each else None for each in self.rankings(smoothing)]
 
     def served_recall(self, smoothing: SmoothingKey, k: int) -> Share:
         """By real requests. The served retriever's bound is one-sided, so a certificate's status cannot tell."""
-        answers = self.served_answers(smoothing, k)
-        return Share(fsum(each.hits / each.requests for each in answers if each and each.requests), len(answers))
+        answers = self.defended.served_answers(smoothing, k)
+        hits = fsum(each.hits / each.requests for each in answers if each and each.requests)
+        return Share(hits, len(answers), self.defended.untried)
+
+    def plain_recall(self, k: int) -> Share:
+        return Share.of(self.plain_flags(k), self.untried)
 
     def text_only_recall(self, k: int) -> Share | None:
         ranks = [each.text_only_rank if each else None for each in self.rankings(None)]
-        return Share.of(_within(rank, k) for rank in ranks) if any(ranks) else None
-
-    def steps(self, smoothing: SmoothingKey, k: int, method: str) -> list[float | None]:
-        """Each radius in steps of the upload; None where the resize is not covered, or the query failed."""
-        return [row.upload_steps if row else None for row in self.certificates(smoothing, k, method)]
+        return Share.of((_within(rank, k) for rank in ranks), self.untried) if any(ranks) else None
 
     def radii_in_steps(self, smoothing: SmoothingKey, k: int, method: str) -> list[float]:
         """The largest change that is proved: of the upload where that is covered, or else of the model's input."""
-        if self.covers_uploads:  # just under each radius, since a change of exactly that size is outside it
-            return [nextafter(steps or 0.0, 0) for steps in self.steps(smoothing, k, method)]
+        if self.covers_uploads:
+            return [covered_steps(row) for row in self.defended.certificates(smoothing, k, method)]
         return [radius / step_size(self.run) for radius in self.radii(smoothing, k, method)]
 
     @cached_property
@@ -198,8 +223,8 @@ class View:
         return any(row and row.upload_steps is not None for rows in self._rows.values() for row in rows)
 
     def step_flags(self, smoothing: SmoothingKey, k: int, method: str, steps: float) -> list[bool]:
-        """A radius is an open ball, and a file can hold a change of exactly one step, so equality is not enough."""
-        return [own is not None and own > steps for own in self.steps(smoothing, k, method)]
+        covered = map(covered_steps, self.defended.certificates(smoothing, k, method))
+        return [own > 0 and own >= steps for own in covered]
 
     def proved_at(self, smoothing: SmoothingKey, k: int, method: str, steps: float) -> Share | None:
         """In steps of the upload where that is covered, or else of the model's input. None if it was not decided."""
@@ -207,7 +232,7 @@ class View:
         if not self.methods or (self.stop_radius and radius > self.stop_radius * (1 + 1e-9)):
             return None
         if self.covers_uploads:
-            return Share.of(self.step_flags(smoothing, k, method, steps))
+            return Share.of(self.step_flags(smoothing, k, method, steps), self.defended.untried)
         return self.certified(smoothing, k, method, radius)
 
     def without_rivals(self, k: int) -> list[str]:
@@ -216,13 +241,15 @@ class View:
         return [each.id for each in queries if each.candidates.get(self.scope, inf) - max(1, len(each.targets)) < k]
 
     def abstention(self, smoothing: SmoothingKey, k: int, method: str, n: int | None = None) -> Share:
-        rows = self.certificates(smoothing, k, method, n)
-        return Share.of(row is None or row.status == "abstain" for row in rows if row is None or row.status != "miss")
+        rows = self.defended.certificates(smoothing, k, method, n)
+        right = (row for row in rows if row is None or row.status != "miss")
+        return Share.of((row is None or row.status == "abstain" for row in right), self.defended.untried)
 
     def margin_abstention(self, smoothing: SmoothingKey, k: int, method: str, n: int | None = None) -> Share:
         """The supplement's ratio: of all queries, those whose margin is positive while its lower bound is not."""
-        rows = self.certificates(smoothing, k, method, n)
-        return Share.of(row is None or (row.margin or 0) > 0 >= (row.margin_lower or 0) for row in rows)
+        rows = self.defended.certificates(smoothing, k, method, n)
+        abstains = (row is None or (row.margin or 0) > 0 >= (row.margin_lower or 0) for row in rows)
+        return Share.of(abstains, self.defended.untried)
 
     def ranking(self, result: QueryResult, smoothing: SmoothingKey | None) -> RankingRecord | None:
         in_scope = (each for each in result.rankings if each.scope == self.scope)
@@ -255,7 +282,7 @@ def views(run: Run) -> Iterator[View]:
     for scope, word in product(scopes, ("recall", "stability")):
         results = [r for r in run.results if scope in r.query.scopes and bool(r.query.targets) == (word == "recall")]
         if results:
-            yield View(run, scope, word, results)
+            yield View(run, scope, word, results, untried=run.provenance.untried)
 
 
 def step_size(run: Run, smoothed: bool = True) -> float:

@@ -5,9 +5,12 @@ from itertools import product
 
 import pytest
 
+from attacks.referee import Promise
+from certify.methods import METHODS
 from cig_audit.settings.run import Settings
 from cig_audit.store import read_run
 from reports.findings import findings_of
+from reports.measures.views import covered_steps, views
 from tests.support.gated import bounded_run, changed, numbered
 from tests.support.handmade import attack, result, run_of, upload
 
@@ -145,3 +148,14 @@ def test_a_bound_that_samples_nothing_is_gated_by_its_own_steps(judge, keeps):
         ran = judge(run, rule)
         assert (ran.code, f": {share} " in ran.out) == (share == "1 of 3", True), rule
         assert not re.search("[σαβ]", ran.out)
+
+
+def test_a_certificate_covers_its_own_size_only_where_nothing_is_sampled(judge):
+    """A bound on the student holds on a closed box, and smoothing's on an open ball."""
+    vote = changed(result("q", covered=True), "certificates", upload_steps=1.0)
+    for run, covered in ((bounded_run([1.0]), True), (run_of([vote], deployed="served"), False)):
+        (view,) = views(run)
+        assert judge(run, "--steps 1 --min-certified-recall 1").code == (not covered)
+        assert view.proved_at(view.smoothings[0], 1, view.methods[-1], 1).count == covered
+        assert (covered_steps(run.results[0].certificates[0]) >= 1) == covered  # as the server counts
+        assert Promise(METHODS[view.methods[-1]], radius=0.0, upload_steps=1.0).covers(9.0, steps=1) == covered
