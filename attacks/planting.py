@@ -37,10 +37,12 @@ class Planter:
     intake: Intake
     embed: Callable[[Tensor], Tensor]
     budget: int = _USUAL_BUDGET  # the most 8-bit steps by which a value of the first picture may move
+    looks: Callable[[Image.Image], Tensor] | None = None  # the columns after the vector, where a gallery has them
 
     def planted(self, png: bytes) -> Planted:
         picture = decoded_afresh(png)
-        return Planted(png, picture, unit(self.embed(self.intake.input_of(picture)[None]))[0])
+        vector = unit(self.embed(self.intake.input_of(picture)[None]))[0]
+        return Planted(png, picture, torch.cat([vector, self.looks(picture).to(vector)]) if self.looks else vector)
 
     def craft(self, start: Image.Image, queries: Tensor, bars: Tensor, steps: int, stream: Stream) -> Planted:
         """For (n, d) unit query vectors, each with the score to beat. With no gradients, it plants `start`."""

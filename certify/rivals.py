@@ -24,16 +24,25 @@ def distances(first: Tensor, second: Tensor) -> Tensor:
 class Vectors:
     """The gallery's vectors. They keep the type they came in, and become float64 and unit a few rows at a time."""
 
-    def __init__(self, raw: Tensor, images: Sequence[str] | None = None) -> None:
-        """`images` holds a digest of each row's pixels."""
+    def __init__(self, raw: Tensor, images: Sequence[str] | None = None, dimension: int | None = None) -> None:
+        """`images` holds a digest of each row's pixels. Columns beyond `dimension` do not count in a row's length."""
         self.raw = raw
+        self.dimension = dimension or raw.shape[1]
         self.step = max(1, _VALUES_AT_ONCE // raw.shape[1])
         self.lengths = torch.empty(len(raw), dtype=torch.float64, device=raw.device)
         for part, lengths in zip(raw.split(self.step), self.lengths.split(self.step), strict=True):
-            lengths[:] = part.double().norm(dim=1)
+            lengths[:] = part[:, : self.dimension].double().norm(dim=1)
         if len(bad := torch.where(~(self.lengths.isfinite() & (self.lengths > 0)))[0]):
             raise InputError(f"gallery vector {int(bad[0])} is zero, NaN or infinite")
         self.images = np.arange(len(raw)) if images is None else np.unique(images, return_inverse=True)[1]
+
+    def with_looks(self, columns: Tensor) -> "Vectors":
+        """The unit vectors, each followed by its picture's looks, as `cig_core.students.weighing` lays them out."""
+        raw = torch.cat([self.raw, columns], dim=1)
+        raw[:, : self.dimension] /= self.lengths[:, None]
+        longer = Vectors(raw, dimension=self.dimension)
+        longer.images = self.images
+        return longer
 
     def __len__(self) -> int:
         return len(self.raw)

@@ -41,7 +41,7 @@ class QueryRecord(Record):
     reference_digest: str = ""  # of the reference's file; empty if that is not known
     excluded: tuple[str, ...] = ()
     candidates: dict[str, int] = {}  # by scope: how many items it ranks, targets included
-    trained_on: bool = False  # the student saw its reference in training
+    trained_on: bool = False  # the student was trained or tuned on its reference
     samples: int = 0  # drawn for bounds
     sampling_seconds: float = 0.0
     seconds: float = 0.0
@@ -247,6 +247,7 @@ class StudentRecord(Record):
     architecture: str
     training_pictures: int
     summary: str  # how well it matched its teacher on pictures held out of training
+    ignores_picture: bool = False  # its weighing leaves only the text and the mean, so it is no defence
 
 
 class Fingerprint(Record):

@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from attacks.objectives import promote
 from attacks.planting import Planted, Planter
@@ -16,7 +17,6 @@ from attacks.victims import Victim
 from certify.rankers import QueryRanker, Scope, VectorRanker
 from certify.rivals import Vectors
 from cig_core.data.preprocessing import to_image
-from cig_core.retriever import unit
 
 _CLOSED = "the service keeps its gallery to itself, so nothing can be planted in it"
 _NO_GRADIENTS = "the retriever has no gradients, so the query's own picture was planted as it is"
@@ -84,12 +84,15 @@ class PlantedPictures(Threat):
         return replace(found, outcome="broken", change=change) if verdict.won else found
 
     def _made_for(self, victim: Victim, ranker: VectorRanker, planter: Planter) -> Planted:
-        """From the query's own picture; or from the one made for the last victim, which is mostly good enough."""
+        """From the query's own picture; or from the one made for the last victim, which is mostly good enough.
+
+        Only its vector is worked on. Where looks count too, the query's own are the best that it can have.
+        """
         if self._made is None or self._made[0] is not victim:
             start = to_image(planter.intake.x) if self._made is None else self._made[1].picture
-            direction = unit(ranker.vector(victim.clean_part()).double())
-            best = ranker.gallery.best(direction, ranker.scope.candidates, 1)
-            bar = ranker.gallery.unit(best) @ direction
+            gallery, query = ranker.gallery, ranker.vector(victim.clean_part()).double()
+            direction = normalize(query[: gallery.dimension], dim=0)
+            bar = gallery.unit(gallery.best(query, ranker.scope.candidates, 1))[:, : gallery.dimension] @ direction
             stream = self.query.stream.child("planted")
             self._made = victim, planter.craft(start, direction[None], bar, self.options.steps, stream)
         return self._made[1]
@@ -108,4 +111,4 @@ class PlantedPictures(Threat):
 
 def _with_copies(gallery: Vectors, vector: Tensor, count: int) -> Vectors:
     raw = torch.cat([gallery.raw, vector.to(gallery.raw).expand(count, -1)])
-    return Vectors(raw, [*map(str, gallery.images), *["planted"] * count])
+    return Vectors(raw, [*map(str, gallery.images), *["planted"] * count], gallery.dimension)

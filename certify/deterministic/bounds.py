@@ -7,6 +7,9 @@ sound by itself, and each costs more for a pair, and is usually tighter, than th
 - `ellipsoid` is one matrix for all pairs, which clears most of a gallery;
 - `by_tangent` takes the gradient at x, and adds what the units that switch on or off can do;
 - `by_relaxation` is the better of Fast-Lin's linear relaxation (Weng et al., 2018) and plain intervals.
+
+Where the pictures' looks φ count too, the lead gains 2φ(x)·(φ_t − φ_j). `by_looks` bounds the fall of that term, and is
+added to any of the three.
 """
 
 from dataclasses import dataclass
@@ -18,6 +21,7 @@ from torch import Tensor
 
 from cig_core.data.queries import Rows
 from cig_core.students.mlp import HiddenUnits, Mlp
+from cig_core.students.weighing import Looks, Weighing
 
 _JITTER = 1e-9  # of a Gram matrix's trace. It is far above the rounding error of the matrix and of its factor
 _TINY = 1e-150
@@ -27,8 +31,10 @@ _GRADIENTS_AT_ONCE = 8  # so that their hidden units stay in the processor's cac
 class Weights:
     """What the bounds need of a network, whatever the picture."""
 
-    def __init__(self, network: Mlp) -> None:
-        self.network, self.groups = network, network.groups
+    def __init__(self, network: Mlp, looks: Looks | None = None) -> None:
+        self.network = network
+        self.groups = network.groups
+        self.looks = looks or Looks(Weighing(), network.size, network.mix.device)
         self.mix = network.mix.T.contiguous()  # (features, directions)
         self.absolute = [units.weight.abs() for units in self.groups]
         self.lengths = [units.weight.norm(dim=1) / units.group.shrink for units in self.groups]  # of W₁'s rows
@@ -48,7 +54,9 @@ class Tangent:
     """The network's first layer, and its Jacobian, at one picture."""
 
     def __init__(self, weights: Weights, x: Tensor) -> None:
-        self.weights, self.x = weights, x
+        self.weights = weights
+        self.x = x
+        self.looks = weights.looks(x[None])[0]
         self.z = [units.before_relu(x[None])[0] for units in weights.groups]
         self.on = [(z > 0).to(z.dtype) for z in self.z]
 
@@ -93,7 +101,8 @@ class Ball:
     """A set of changes δ to the picture. `changes` holds, for each group, the least and the greatest W₁δ."""
 
     def __init__(self, tangent: Tangent, changes: list[tuple[Tensor, Tensor]]) -> None:
-        self.tangent, self.weights = tangent, tangent.weights
+        self.tangent = tangent
+        self.weights = tangent.weights
         self.ranges = [(z + least, z + greatest) for z, (least, greatest) in zip(tangent.z, changes, strict=True)]
 
     def linear_fall(self, gradients: Tensor) -> Tensor:
@@ -103,6 +112,14 @@ class Ball:
     def linear_gram(self) -> Tensor:
         """G with (directionᵀ J δ)² ≤ directionᵀ G direction, where J is the Jacobian."""
         raise NotImplementedError
+
+    def looks_reach(self) -> float:
+        """The most by which 2φ can move, in ℓ2."""
+        raise NotImplementedError
+
+    def by_looks(self, differences: Tensor) -> Tensor:
+        """For each row φ_t − φ_j, by Cauchy–Schwarz."""
+        return self.looks_reach() * differences.norm(dim=1)
 
     @cached_property
     def excess(self) -> Tensor:
@@ -164,6 +181,8 @@ class Box(Ball):
         self.epsilon = epsilon
         down, up = tangent.x.clamp(max=epsilon), (1 - tangent.x).clamp(max=epsilon)
         self.middle, self.half = (up - down) / 2, (up + down) / 2
+        least, greatest = tangent.weights.looks.between((tangent.x - down)[None], (tangent.x + up)[None])
+        self.looks_down, self.looks_up = 2 * (tangent.looks - least[0]), 2 * (greatest[0] - tangent.looks)
         changes = []
         for units, absolute in zip(tangent.weights.groups, tangent.weights.absolute, strict=True):
             middle, half = units.patches(torch.stack([self.middle, self.half]))
@@ -176,6 +195,13 @@ class Box(Ball):
 
     def linear_gram(self) -> Tensor:
         return self.epsilon**2 * self.tangent.gram_of_box
+
+    def looks_reach(self) -> float:
+        return float(torch.maximum(self.looks_down, self.looks_up).norm())
+
+    def by_looks(self, differences: Tensor) -> Tensor:
+        """By intervals, which are exact for the thumbnail where its cells share no pixel."""
+        return differences.relu() @ self.looks_down + (-differences).relu() @ self.looks_up
 
 
 class Sphere(Ball):
@@ -190,6 +216,9 @@ class Sphere(Ball):
 
     def linear_gram(self) -> Tensor:
         return self.epsilon**2 * self.tangent.gram_of_sphere
+
+    def looks_reach(self) -> float:
+        return 2 * self.epsilon * self.weights.looks.lipschitz
 
 
 def _features(values: list[Tensor]) -> Tensor:

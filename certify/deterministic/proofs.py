@@ -14,15 +14,17 @@ import torch
 from torch import Tensor
 
 from certify.deterministic.bounds import Ball, Box, Pairs, Sphere, Tangent, Weights
-from certify.rivals import TIE, Floats, Vectors, distances
+from certify.rivals import TIE, Floats, Vectors
 from cig_core.data.queries import Rows
 from cig_core.errors import NoDirectionError, QueryError
 from cig_core.students import Student
 from cig_core.students.mlp import Mlp
+from cig_core.students.weighing import Looks
 
 LADDER = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)  # steps
 
 _CAST = 2.0**-23  # twice what two casts to float32 can add to a difference; the rest covers the resize's sums
+_CANCELLATION = 1e-9  # of ‖a‖² + ‖b‖². With n terms, ‖a‖² + ‖b‖² − 2a·b errs by about 2n·2⁻⁵³ of that at most
 _PRECISION = 1 / 128  # a search ends when its bracket is this share of the size
 _SMALLEST = 2.0**-12  # of a search's first size
 _SPARE_RIVALS = 12  # a search starts with this many rivals more than there are places
@@ -34,17 +36,30 @@ class Prover:
     """One student and one gallery. It never changes, so threads may share it."""
 
     def __init__(self, student: Student, vectors: Vectors) -> None:
-        if not isinstance(student.network, Mlp):
+        if student.weighed_network is None:
             raise ValueError("only an mlp student can be bounded")
-        self.network, self.vectors, self.weights = student.network, vectors, Weights(student.network)
-        basis = self.network.basis
-        if len(basis) != vectors.raw.shape[1]:
-            raise QueryError(f"the student has dimension {len(basis)}, but the gallery has {vectors.raw.shape[1]}")
+        self.student = student
+        self.network = student.weighed_network
+        self.vectors = vectors
+        self.weights = Weights(self.network, student.looks)
+        basis, width = self.network.basis, student.looks.width
+        if len(basis) != vectors.dimension:
+            raise QueryError(f"the student has dimension {len(basis)}, but the gallery has {vectors.dimension}")
+        if vectors.raw.shape[1] != len(basis) + width + bool(width):
+            raise ValueError("the gallery does not have the looks that the student's weighing asks for")
+        self.embedding = slice(0, len(basis))  # of an item's columns
+        self.looks = slice(len(basis), len(basis) + width)
         self.projected = basis.new_empty(len(vectors), basis.shape[1], dtype=torch.float32)  # basisᵀv, for screening
+        longest_looks = basis.new_zeros(())
         for rows in self._chunks():
-            self.projected[rows] = vectors.raw[rows].double() @ basis / vectors.lengths[rows, None]
+            items = vectors.raw[rows].double() / vectors.lengths[rows, None]
+            self.projected[rows] = items[:, self.embedding] @ basis
+            longest_looks = torch.maximum(longest_looks, items[:, len(basis) :].norm(dim=1).max())
+        if not longest_looks.isfinite():
+            raise ValueError("an item's looks are NaN or infinite")
         self.projection_error = _CAST * float(basis.norm())  # of a difference between two of those rows
-        self._magnitude, self._terms = _magnitude(self.network), _longest_sum(self.network)
+        self._magnitude = _magnitude(self.network) + _magnitude_of_looks(student.looks) * float(longest_looks)
+        self._terms = _longest_sum(self.network) + (2 * width + 4 * student.size + 64 if width else 0)
 
     @torch.no_grad()
     def scores(self, images: Tensor, w: Tensor | None) -> Tensor:
@@ -52,10 +67,10 @@ class Prover:
         return self.scores_of(self.queries(images, w))
 
     def queries(self, images: Tensor, w: Tensor | None) -> Tensor:
-        """h + w, (B, d)."""
+        """The picture's part of each query vector, plus w."""
         if images.shape[1:] != (3, self.network.size, self.network.size):
             raise ValueError(f"the student takes a side of {self.network.size}, not the shape {tuple(images.shape)}")
-        h = self.network(images.detach().to(self.network.mix))
+        h = self.student.picture_part(images.detach().to(self.network.mix))
         queries = h if w is None else h + w.detach().to(h)
         if not queries.isfinite().all():
             raise NoDirectionError("a query embedding is NaN or infinite")
@@ -67,6 +82,15 @@ class Prover:
         for rows in self._chunks():
             scores[:, rows] = queries @ self.vectors.raw[rows].double().T
         return scores / self.vectors.lengths
+
+    def looks_apart(self, rows: list[int]) -> Tensor:
+        """(rows, G): no less than ‖φ_t − φ_j‖."""
+        vectors = self.vectors
+        targets = vectors.unit(rows)[:, self.looks]
+        apart = targets.new_zeros(len(rows), len(vectors))
+        for part in self._chunks() if self.student.looks.width else ():
+            apart[:, part] = _no_nearer_than(targets, vectors.raw[part, self.looks] / vectors.lengths[part, None])
+        return apart
 
     def at(self, x: Tensor, w: Tensor | None, candidates: Rows | None = None) -> "Proofs":
         """The proofs for one (3, S, S) input. Only `candidates` can be returned, and None stands for every row."""
@@ -92,6 +116,19 @@ class _Contest:
     row: int
     rivals: Rows
     spare: int  # negative where the target has no place at x itself
+    looks_apart: Tensor  # from every item
+
+
+@dataclass(frozen=True)
+class _Leads:
+    """A target's lead over some rivals at x, and what the bounds need of each pair."""
+
+    at_x: Floats
+    pairs: Pairs
+    looks: Tensor  # φ_t − φ_j
+
+    def __getitem__(self, which: Rows) -> "_Leads":
+        return _Leads(self.at_x[which], self.pairs[which], self.looks[which])
 
 
 @dataclass(frozen=True)
@@ -101,11 +138,12 @@ class _Test:
     ball: Ball
     rounding: float
 
-    def uncleared(self, leads: Floats, pairs: Pairs, relax: bool) -> Rows:
-        """The positions of the pairs whose lead is not above any bound on its fall."""
-        left = np.flatnonzero(leads - self.rounding <= _checked(self.ball.by_tangent(pairs)))
+    def uncleared(self, leads: _Leads, relax: bool) -> Rows:
+        """The positions of the leads that are not above any bound on their fall."""
+        room = leads.at_x - self.rounding - _checked(self.ball.by_looks(leads.looks))  # for the student's fall
+        left = np.flatnonzero(room <= _checked(self.ball.by_tangent(leads.pairs)))
         if relax and len(left):
-            return left[leads[left] - self.rounding <= _checked(self.ball.by_relaxation(pairs.c[left]))]
+            return left[room[left] <= _checked(self.ball.by_relaxation(leads.pairs.c[left]))]
         return left
 
 
@@ -116,9 +154,11 @@ class Proofs:
         query = prover.queries(x[None], w)
         if x.min() < 0 or x.max() > 1:
             raise ValueError("the student's input must lie in [0, 1]")
-        self._prover, self._scores = prover, prover.scores_of(query)[0].cpu().numpy()
+        self._prover = prover
+        self._scores = prover.scores_of(query)[0].cpu().numpy()
         self._tangent = Tangent(prover.weights, x.detach().to(query))
-        self._query_length, self._w_length = float(query.norm()), 0.0 if w is None else float(w.detach().norm())
+        self._query_length = float(query.norm())
+        self._w_length = 0.0 if w is None else float(w.detach().norm())
         self._root_of_d = sqrt(x.numel())
         self._is_candidate = np.full(len(self._scores), candidates is None)
         if candidates is not None:
@@ -131,18 +171,20 @@ class Proofs:
     @torch.inference_mode()
     def steps(self, row: int, places: int, ignored: Collection[int] = ()) -> float:
         """An s such that `row` keeps one of the first `places` for every upload within s steps. At most 255."""
-        return self._largest(self._contest(row, places, ignored), self._box, first=1.0, most=255.0)
+        (contest,) = self._contests([row], places, ignored)
+        return self._largest(contest, self._box, first=1.0, most=255.0)
 
     @torch.inference_mode()
     def radius(self, row: int, places: int, ignored: Collection[int] = ()) -> float:
         """The same for an ℓ2 ball at the student's input. At most √D, which spans all pictures."""
-        return self._largest(self._contest(row, places, ignored), self._sphere, first=0.125, most=self._root_of_d)
+        (contest,) = self._contests([row], places, ignored)
+        return self._largest(contest, self._sphere, first=0.125, most=self._root_of_d)
 
     @torch.inference_mode()
     def steps_on_ladder(self, rows: Sequence[int], places: int) -> list[float]:
         """For each row, the last size on the ladder that the two quicker bounds prove."""
         proved = dict.fromkeys(rows, 0.0)
-        contests = [each for each in (self._contest(row, places, ()) for row in proved) if each.spare >= 0]
+        contests = [each for each in self._contests(list(proved), places, ()) if each.spare >= 0] if rows else []
         for steps in LADDER:
             if not contests:
                 break
@@ -173,9 +215,12 @@ class Proofs:
         behind[close] = vectors.each(close, lambda v: (v - target).norm(dim=1)) > TIE
         return np.flatnonzero(behind), int(is_rival.sum() - behind.sum())
 
-    def _contest(self, row: int, places: int, ignored: Collection[int]) -> _Contest:
-        rivals, ahead = self._rivals(row, ignored)
-        return _Contest(row, rivals, places - 1 - ahead if self._is_candidate[row] else -1)
+    def _contests(self, rows: list[int], places: int, ignored: Collection[int]) -> list[_Contest]:
+        contests = []
+        for row, looks_apart in zip(rows, self._prover.looks_apart(rows), strict=True):
+            rivals, ahead = self._rivals(row, ignored)
+            contests.append(_Contest(row, rivals, places - 1 - ahead if self._is_candidate[row] else -1, looks_apart))
+        return contests
 
     def _largest(self, contest: _Contest, test_of: Callable[[float], _Test], first: float, most: float) -> float:
         """Searches with the nearest rivals alone, and then tests all the others at the size that it found."""
@@ -201,16 +246,19 @@ class Proofs:
         After a size has held, the rivals that it did not clear are given up. After one has failed, those that it
         cleared need no other test, since every later size is smaller.
         """
-        held, failed, spare, size = 0.0, np.inf, contest.spare, min(first, most)
-        leads, pairs = self._pairs(contest.row, rivals)
+        held, failed = 0.0, np.inf
+        spare = contest.spare
+        size = min(first, most)
+        leads = self._leads(contest.row, rivals)
         while True:
-            uncleared = test_of(size).uncleared(leads, pairs, relax=True)
+            uncleared = test_of(size).uncleared(leads, relax=True)
             if len(uncleared) <= spare:
-                held, spare = size, spare - len(uncleared)
-                undecided = np.delete(np.arange(len(leads)), uncleared)
+                held = size
+                spare -= len(uncleared)
+                leads = leads[np.delete(np.arange(len(leads.at_x)), uncleared)]
             else:
-                failed, undecided = size, uncleared
-            leads, pairs = leads[undecided], pairs[undecided]
+                failed = size
+                leads = leads[uncleared]
             if held == most or failed - held <= _PRECISION * held or failed <= _SMALLEST * first:
                 return held
             size = min(2 * held, most) if failed == np.inf else (held + failed) / 2
@@ -223,8 +271,9 @@ class Proofs:
         falls = targets.new_empty(len(rows), len(self._scores))
         for part, out in zip(prover.projected.split(_ROWS_AT_ONCE), falls.split(_ROWS_AT_ONCE, dim=1), strict=True):
             items = part.double()
-            apart = distances(targets @ ellipsoid.axes, items @ ellipsoid.axes)
+            apart = _no_nearer_than(targets @ ellipsoid.axes, items @ ellipsoid.axes)
             out[:] = apart - (targets @ ellipsoid.shift)[:, None] + items @ ellipsoid.shift
+        falls += test.ball.looks_reach() * torch.stack([contest.looks_apart for contest in contests])
         error = test.rounding + prover.projection_error * float(ellipsoid.axes.norm() + ellipsoid.shift.norm())
         found = []
         for contest, fall in zip(contests, _checked(falls), strict=True):
@@ -240,16 +289,22 @@ class Proofs:
         uncleared = rivals[:0]
         for start in range(0, len(rivals), _PAIRS_AT_ONCE):
             part = rivals[start : start + _PAIRS_AT_ONCE]
-            uncleared = np.concatenate([uncleared, part[test.uncleared(*self._pairs(contest.row, part), relax)]])
+            uncleared = np.concatenate([uncleared, part[test.uncleared(self._leads(contest.row, part), relax)]])
             if len(uncleared) >= enough:
                 break
         return uncleared
 
-    def _pairs(self, row: int, rivals: Rows) -> tuple[Floats, Pairs]:
-        """The lead of `row` over each rival at x, and what the bounds need of each pair."""
-        items = self._prover.vectors.unit(np.append(rivals, row))
-        directions = (items[-1] - items[:-1]) @ self._prover.network.basis
-        return self._scores[row] - self._scores[rivals], self._tangent.pairs(directions)
+    def _leads(self, row: int, rivals: Rows) -> _Leads:
+        prover = self._prover
+        differences = prover.vectors.unit([row]) - prover.vectors.unit(rivals)
+        pairs = self._tangent.pairs(differences[:, prover.embedding] @ prover.network.basis)
+        return _Leads(self._scores[row] - self._scores[rivals], pairs, differences[:, prover.looks])
+
+
+def _no_nearer_than(first: Tensor, second: Tensor) -> Tensor:
+    """The distances between all their rows, raised by more than this quick way can lose to cancellation."""
+    squares = first.square().sum(dim=1, keepdim=True) + second.square().sum(dim=1)
+    return torch.addmm(squares, first, second.T, beta=1 + _CANCELLATION, alpha=-2).sqrt_()
 
 
 def _checked(falls: Tensor) -> Floats:
@@ -265,6 +320,11 @@ def _magnitude(network: Mlp) -> float:
         (units.weight.abs().sum(dim=1) + units.bias.abs()).repeat(units.group.cells**2) for units in network.groups
     ]
     return float((network.centre.abs() + network.basis.abs() @ (network.mix.abs() @ torch.cat(features))).norm())
+
+
+def _magnitude_of_looks(looks: Looks) -> float:
+    """The same for (2φ, −1). In absolute values, no entry of φ exceeds 3 times its scale."""
+    return 6 * max(looks.thumbnail_scale, looks.edges_scale) * sqrt(looks.width) + 1
 
 
 def _longest_sum(network: Mlp) -> int:

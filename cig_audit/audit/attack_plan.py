@@ -97,17 +97,19 @@ def attack_options(context: RunContext) -> AttackOptions:
 
 
 def planters_of(parts: Parts, context: RunContext, start: Image.Image) -> dict[Vectors, Planter]:
-    """For the plain model's gallery, and for a guard's own. A service keeps its gallery to itself."""
+    """For the plain retriever's gallery, and the defended one's. A service keeps its gallery to itself."""
     planters = {}
-    for name, models, gallery in (
-        ("proved gallery", parts.models.proved_side(), parts.proved_vectors),
-        ("plain gallery", parts.models, parts.vectors),
+    looks = parts.models.looks
+    for name, models, gallery, columns in (
+        ("proved" if parts.spec.guard else "plain", parts.models.proved_side(), parts.proved_vectors, looks),
+        ("plain", parts.models, parts.vectors, None),
     ):
         model = models.plain
         if isinstance(model, Embedder) and gallery is not None:
-            x, differentiable = models.plain_input(start), context.differentiable.get(name, False)
+            x, differentiable = models.plain_input(start), context.differentiable.get(f"{name} gallery", False)
             intake = Intake(x, models.plain_input, model.preprocessing, models.batches, differentiable, model.pixels)
-            planters[gallery] = Planter(intake, model.embed_gallery, context.settings.attacks.attack_upload_steps)
+            budget = context.settings.attacks.attack_upload_steps
+            planters[gallery] = Planter(intake, model.embed_gallery, budget, columns and columns.columns_of)
     return planters
 
 

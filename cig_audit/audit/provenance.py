@@ -125,8 +125,12 @@ def _properties(method: Method) -> MethodRecord:
 def _student(student: Student | None) -> StudentRecord | None:
     if student is None:
         return None
+    card = student.card
     return StudentRecord(
-        architecture=student.architecture, training_pictures=student.training_pictures, summary=student.summary
+        architecture=card.architecture,
+        training_pictures=len(card.pictures),
+        summary=card.summary,
+        ignores_picture=card.weighing.ignores_picture,
     )
 
 

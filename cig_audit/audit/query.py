@@ -219,7 +219,7 @@ class Auditor:
         learned = {
             "notice": recorder.notice,
             "explanation": recorder.explanation,
-            "trained_on": self.models.student is not None and self.models.student.saw(job.upload),
+            "trained_on": self.models.student is not None and self.models.student.was_fitted_to(job.upload),
             "samples": recorder.drawn,
             "sampling_seconds": recorder.sampling_seconds,
         }

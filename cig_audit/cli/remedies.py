@@ -26,7 +26,11 @@ from cig_core.errors import InputError
 _MOST_PRINTED = 10
 
 
-@with_flags(HardenSettings, HARDEN_KEYS)
+@with_flags(
+    HardenSettings,
+    HARDEN_KEYS,
+    first="out images tuning against_steps k student gallery queries model composer".split(),
+)
 def harden(
     config: Annotated[
         Path | None, typer.Argument(help="An audit.toml, for its retriever, gallery and queries. Flags win over it.")
@@ -45,13 +49,18 @@ def harden(
     typer.echo(card.summary)
     kind = f"against {card.against_steps:g} step(s)" if card.bounded else f"σ = {card.sigma:g}, {card.precision}"
     typer.echo(f"Student: {settings.hardening.out} ({card.architecture} at {card.size} pixels, {kind})")
-    if card.bounded and settings.retriever.composer not in (None, "sum", "image"):
+    if card.weighing.ignores_picture:
+        typer.echo(
+            "Ignoring the picture certified as much as any use of it, so this student ignores it. That is no defence: "
+            "it gives up searching by picture. Try fewer --against-steps, or more pictures like your users' uploads."
+        )
+    elif card.bounded and settings.retriever.composer not in (None, "sum", "image"):
         typer.echo("Next, name it as `hardened` beside its `model` in a TOML file, and run with --guard FILE --keep N")
     else:
         typer.echo(f"Next, add to `cig-audit run`: --hardened {shlex.quote(str(settings.hardening.out))}")
 
 
-@with_flags(ScanSettings, SCAN_KEYS)
+@with_flags(ScanSettings, SCAN_KEYS, first="gallery queries model retriever index ids false_alarms hardened".split())
 def scan(
     out: Annotated[Path, typer.Option(help="A folder for scan.html, scan.json and scan.sarif.")],
     config: Annotated[
@@ -77,8 +86,8 @@ def scan(
     raise typer.Exit(FAILED if found.failing else 0)
 
 
-@with_flags(Settings, SERVING_KEYS, show_defaults=False)
-@with_flags(Limits)
+@with_flags(Settings, SERVING_KEYS, show_defaults=False, first="retriever service guard gallery hardened".split())
+@with_flags(Limits, first=["workers"])
 def serve(
     folder: Folder,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",

@@ -1,66 +1,91 @@
-"""The driver of `cig-audit harden`: the teacher embeds the pictures, the student learns, and it is measured."""
+"""`cig-audit harden`: the teacher embeds the pictures, the student learns, and it is weighed and measured."""
 
 import hashlib
 import time
-from collections.abc import Collection
-from dataclasses import replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from math import inf
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from cig_audit.harden.measure import measure
+from cig_audit.harden.measure import FEWEST_TO_CHOOSE_BY, Measure, Trial, Trials
 from cig_audit.harden.recipe import Checkpoint, Recipe, StudentFolder, Trainer, fastest_precision, locked
-from cig_audit.harden.teacher import Split, StudentPictures, Teaching
+from cig_audit.harden.teacher import MOST_HELD_OUT, GallerySample, Split, StudentPictures, Teaching, thumbnails_of
 from cig_audit.pipeline.inputs import GallerySource, read_gallery
 from cig_audit.progress import Progress, say
-from cig_audit.settings.commands import HardenData, HardenSettings
+from cig_audit.settings.commands import HardenSettings
 from cig_audit.settings.run import RetrieverSettings
 from cig_core.data.pictures import Picture
-from cig_core.data.queries import read_queries
+from cig_core.data.preprocessing import LinearResize
+from cig_core.data.queries import Query, read_queries
 from cig_core.digests import digest
 from cig_core.errors import InputError, QueryError
 from cig_core.loading import Parts
-from cig_core.students import Card, serialised, student_of
+from cig_core.students import Card, Student, Thumbnails, serialised, student_of, thumbnail
+from cig_core.students.examples import Example
 from cig_core.students.mlp import Mlp
 from cig_core.students.voting import ARCHITECTURES, StudentNetwork
 
 _TEACHERS_SHARE = 0.5  # of --minutes, at most
-_CLOSING_SHARE, _CLOSING_SECONDS = 0.1, 60.0  # the smaller is kept for measuring and saving
+_CLOSING_SHARE, _CLOSING_SECONDS = 0.1, 60.0  # the smaller is kept for weighing, measuring and saving
 _SAVE_EVERY = 30.0  # seconds
 _FEW_PICTURES = 1000
+_MOST_PLACES, _ITEMS_FOR_A_PLACE = 10, 8
 _GALLERY_ONLY = (
     "the student sees only the gallery's pictures. Its certificates hold all the same, but expect it to recognise only "
     "uploads that look like those."
 )
+_UNTUNED = "With --tuning, the student would be weighed against the text and the pictures' looks, and may certify more."
 
 
 def harden(settings: HardenSettings, started: float, withheld: Collection[Picture] = ()) -> Card:
     """--minutes count from `started`, a reading of time.monotonic. The student sees no copy of a picture that is
-    `withheld`, or that is a reference of the settings' queries."""
+    `withheld`, or that is a reference of the settings' queries, and no such picture helps to choose its weighing."""
     wanted = settings.hardening
     source = read_gallery(settings.data)
     recipe = Recipe.of(wanted, settings.architecture)
-    unseen = {*withheld, *_references(settings.data, source)}
+    audited = {*withheld, *(query.reference for query in _queries(settings.data.queries, settings, source))}
+    tuning = _tuning_queries(settings, source, audited)
+    unseen = audited | {query.reference for query in tuning}
     pictures = StudentPictures(source, wanted.images, unseen, recipe.size, recipe.seed)
     try:
         teaching = Teaching(_teacher_spec(settings.retriever, recipe), settings.machine, recipe.bounded)
-        folder = StudentFolder(wanted.out, digest(teaching.digest(), pictures.digest(), recipe), teaching.answers)
+        if tuning and (not teaching.teacher.adds or (settings.retriever.composer == "cig" and not recipe.bounded)):
+            raise InputError("--tuning weighs the parts of a sum, and this composer is none; leave it out")
+        made_of = [teaching.digest(), pictures.digest(), recipe]
+        if tuning:
+            described = [(each.reference.digest(), each.texts, each.targets, each.excluded) for each in tuning]
+            made_of += [described, wanted.k, settings.retriever.text_weight]
+        folder = StudentFolder(wanted.out, digest(*made_of), teaching.answers)
         with locked(folder.path):
             if card := folder.finished():
                 say(f"{folder.path} is finished already.")
                 return card
             teaching.check_index(source)
-            return _make_student(recipe, teaching, source, pictures, folder, started)
+            return _Hardening(recipe, teaching, source, tuning, wanted.k, folder).carried_out(pictures, started)
     except QueryError as error:
         raise InputError(f"the teacher could not embed the pictures: {error}") from error
 
 
-def _references(data: HardenData, source: GallerySource) -> list[Picture]:
-    if data.queries is None:
+def _queries(file: Path | None, settings: HardenSettings, source: GallerySource, keep: bool = True) -> list[Query]:
+    return [] if file is None else read_queries(file, source.gallery, keep, settings.data.encoding).queries
+
+
+def _tuning_queries(settings: HardenSettings, source: GallerySource, audited: Collection[Picture]) -> list[Query]:
+    if not (given := _queries(settings.hardening.tuning, settings, source, settings.data.keep_reference)):
         return []
-    task = read_queries(data.queries, source.gallery, keep_reference=True, encoding=data.encoding)
-    return [query.reference for query in task.queries]
+    of_audit = Thumbnails(thumbnails_of(audited))
+    queries = [query for query in given if not of_audit.has_copy_of(thumbnail(query.reference.load()))]
+    if not queries:
+        raise InputError(f"every query of {settings.hardening.tuning} has a picture of the audit's; tune on others")
+    if len(queries) < len(given):
+        say(f"{len(given) - len(queries):,} tuning queries are left out, since the audit asks about their pictures.")
+    if len(queries) < FEWEST_TO_CHOOSE_BY:
+        say(f"Warning: {len(queries)} tuning queries are few, so luck will choose the weights. Give 100 or more.")
+    return queries
 
 
 def _teacher_spec(spec: RetrieverSettings, recipe: Recipe) -> RetrieverSettings:
@@ -75,49 +100,148 @@ def _teacher_spec(spec: RetrieverSettings, recipe: Recipe) -> RetrieverSettings:
     return spec.model_copy(update={"precision": fastest_precision(Parts(spec).device)})
 
 
-def _make_student(
-    recipe: Recipe,
-    teaching: Teaching,
-    source: GallerySource,
-    pictures: StudentPictures,
-    folder: StudentFolder,
-    started: float,
-) -> Card:
-    if checkpoint := folder.checkpoint():
-        read, examples = teaching.examples(pictures.order[: checkpoint.pictures_read], recipe.size, deadline=inf)
-    else:
-        if not recipe.bounded:  # so that a failed download costs none of the teacher's time
-            ARCHITECTURES[recipe.architecture].body(True)
-        deadline = started + _TEACHERS_SHARE * (recipe.seconds or inf)
-        read, examples = teaching.examples(pictures.order, recipe.size, deadline)
-    split = pictures.split(examples)
-    _warn(split, read, pictures.available)
-    usual = F.normalize(torch.stack([example.feature for example in split.training])).mean(dim=0)
-    gallery = teaching.gallery(source, split.gallery, len(usual), recipe.seed)
-    checkpoint = checkpoint or folder.first_checkpoint(read, split.digest(), _training_seconds(recipe, started))
-    if checkpoint.pictures_digest != split.digest():
-        raise folder.another_recipe()
-    resumed = checkpoint.trainer is not None
-    trainer = recipe.trainer(split.training, gallery.vectors, teaching.teacher.joined_by_text, resumed)
-    _train(trainer, recipe, checkpoint, folder)
-    say(f"Trained for {trainer.steps:,} steps on {len(split.training):,} pictures.")
-    network = trainer.finished()
-    weights = serialised(network)
-    card = _card(network, weights, recipe, teaching, split, folder)
-    student, deadline = (
-        student_of(card, weights, teaching.model.device),
-        time.monotonic() + _closing_seconds(recipe) / 2,
-    )
-    found = measure(student, teaching.teacher.framing, split.held_out, gallery, usual, recipe.against_steps, deadline)
-    summary = f"{found.in_words()} But {_GALLERY_ONLY}" if split.gallery_only else found.in_words()
-    card = card.model_copy(update={"summary": summary})
-    folder.save_student(card, weights)
-    return card
+@dataclass(frozen=True)
+class _Hardening:
+    recipe: Recipe
+    teaching: Teaching
+    source: GallerySource
+    tuning: Sequence[Query]
+    ks: Sequence[int]
+    folder: StudentFolder
+
+    def carried_out(self, pictures: StudentPictures, started: float) -> Card:
+        recipe, teaching, folder = self.recipe, self.teaching, self.folder
+        if checkpoint := folder.checkpoint():
+            read, examples = teaching.examples(pictures.order[: checkpoint.pictures_read], recipe.size, deadline=inf)
+        else:
+            if not recipe.bounded:  # so that a failed download costs none of the teacher's time
+                ARCHITECTURES[recipe.architecture].body(True)
+            deadline = started + _TEACHERS_SHARE * (recipe.seconds or inf)
+            read, examples = teaching.examples(pictures.order, recipe.size, deadline)
+        split = pictures.split(examples)
+        _warn(split, read, pictures.available)
+        targets = [row for query in self.tuning for row in query.targets]
+        gallery = teaching.gallery(self.source, split.gallery, targets, len(examples[0].feature), recipe.seed)
+        tuning = self._tuning_trials(gallery)
+        checkpoint = checkpoint or folder.first_checkpoint(read, split.digest(), _training_seconds(recipe, started))
+        if checkpoint.pictures_digest != split.digest():
+            raise folder.another_recipe()
+        resumed = checkpoint.trainer is not None
+        trainer = recipe.trainer(split.training, gallery.vectors, teaching.teacher.joined_by_text, resumed)
+        _train(trainer, recipe, checkpoint, folder)
+        say(f"Trained for {trainer.steps:,} steps on {len(split.training):,} pictures.")
+        network = trainer.finished()
+        weights = serialised(network)
+        student = student_of(self._card(network, weights, split), weights, teaching.model.device)
+        card = self._weighed(student, split, gallery, tuning)
+        folder.save_student(card, weights)
+        return card
+
+    @torch.no_grad()
+    def _weighed(self, student: Student, split: Split, gallery: GallerySample, tuning: Sequence[Trial]) -> Card:
+        """Its card, with the weighing and the summary. Without tuning queries there is no text to weigh it against."""
+        alone = not self.teaching.teacher.joined_by_text
+        chooses = bool(tuning) or (student.bounded and len(split.held_out) >= FEWEST_TO_CHOOSE_BY)
+        held_out = [] if tuning else self._held_out_trials([*split.held_out, *split.withheld][:MOST_HELD_OUT], gallery)
+        trials = Trials(
+            all=tuning or held_out,
+            vectors=gallery.vectors,
+            pictures=self._small_pictures(gallery) if chooses and student.bounded else None,
+            mean=F.normalize(torch.stack([each.feature for each in split.training])).mean(dim=0).to(gallery.vectors),
+            places=self._places(len(gallery.rows)),
+            steps=self.recipe.against_steps,
+            deadline=time.monotonic() + _closing_seconds(self.recipe) / 2,
+        )
+        card = student.card
+        if chooses:
+            choosing = trials if tuning else replace(trials, all=held_out[: len(split.held_out)])
+            chosen_by = [query.reference for query in self.tuning] or [each.picture for each in split.held_out]
+            weighing = choosing.choose(student, weighs_student=bool(tuning) or alone)
+            card = card.model_copy(update={"weighing": weighing, "tuning_thumbnails": sorted(thumbnails_of(chosen_by))})
+        sentences = [self._in_words(trials.measure(Student(card, student.network)), trials)]
+        if chooses:
+            sentences.append(f"The weights are: {card.weighing.in_words()}. Their choice flatters that figure.")
+        if self.teaching.teacher.adds and not (tuning or (chooses and alone)):
+            sentences.append(_UNTUNED)
+        if split.gallery_only and card.weighing.student:
+            sentences.append(f"But {_GALLERY_ONLY}")
+        return card.model_copy(update={"summary": " ".join(sentences)})
+
+    def _places(self, items: int) -> int:
+        if self.ks:
+            return max((k for k in self.ks if k <= _MOST_PLACES), default=min(self.ks))
+        return min(_MOST_PLACES, max(1, items // _ITEMS_FOR_A_PLACE))
+
+    def _tuning_trials(self, gallery: GallerySample) -> list[Trial]:
+        if not self.tuning:
+            return []
+        _, examples = self.teaching.examples([query.reference for query in self.tuning], self.recipe.size, inf)
+        features = {each.picture: each.feature for each in examples}
+        return [
+            gallery.trial(
+                self._small(each.reference), features[each.reference], self.teaching.text_vector(each.texts), each
+            )
+            for each in self.tuning
+            if each.reference in features
+        ]
+
+    def _held_out_trials(self, examples: Sequence[Example], gallery: GallerySample) -> list[Trial]:
+        """A gallery item is left out of its own search, as in an audit."""
+        own = {picture: (row,) for row, picture in enumerate(self.source.gallery.pictures or ())}
+        trials = []
+        for each in examples:
+            query = Query("", each.picture, "", (), excluded=own.get(each.picture, ()))
+            trials.append(gallery.trial(self._small(each.picture), each.feature, None, query))
+        return trials
+
+    def _small(self, picture: Picture) -> Tensor:
+        return LinearResize(self.teaching.teacher.framing, self.recipe.size)(picture.load())
+
+    def _small_pictures(self, gallery: GallerySample) -> Tensor | None:
+        if (pictures := self.source.gallery.pictures) is None:
+            return None
+        try:
+            return torch.stack([self._small(pictures[row]) for row in gallery.rows]).to(gallery.vectors.device)
+        except InputError as error:
+            say(f"The pictures' looks are not weighed, since that takes every item's picture: {error}")
+            return None
+
+    def _in_words(self, found: Measure, trials: Trials) -> str:
+        if self.tuning:
+            asked, wanted = f"{found.trials:,} tuning queries, searched", "the target"
+        else:
+            asked, wanted = f"{found.trials:,} held-out picture(s), searched with no text", "the teacher's first result"
+        return (
+            f"Of {asked} in {len(trials.vectors):,} gallery items, {wanted} is certified among the first "
+            f"{trials.places} for {found.shares_in_words()}. A list that ignores the picture holds it for "
+            f"{found.blind:.0%}."
+        )
+
+    def _card(self, network: StudentNetwork | Mlp, weights: bytes, split: Split) -> Card:
+        recipe, teaching = self.recipe, self.teaching
+        return Card(
+            architecture=recipe.architecture,
+            precision=recipe.precision or "float32",
+            size=recipe.size,
+            sigma=recipe.sigma,
+            against_steps=recipe.against_steps if recipe.bounded else None,
+            layout=network.layout if isinstance(network, Mlp) else None,
+            dimension=len(network.centre),
+            codes=0 if isinstance(network, Mlp) or network.codes is None else len(network.codes),
+            teacher=teaching.teacher.fingerprint,
+            teacher_name=teaching.name,
+            teacher_answers=teaching.answers,
+            weights_sha256=hashlib.sha256(weights).hexdigest(),
+            recipe=self.folder.recipe,
+            summary="",
+            pictures=sorted(example.hash for example in split.training),
+            thumbnails=sorted(example.thumbnail for example in split.training),
+        )
 
 
 def _warn(split: Split, read: int, available: int) -> None:
     if split.withheld:
-        say(f"{split.withheld:,} picture(s) are withheld from training: they are queries' references, or copies.")
+        say(f"{len(split.withheld):,} picture(s) are withheld from training: they are queries' references, or copies.")
     if read < available:
         say(
             f"Warning: only {read:,} of the {available:,} pictures are used, chosen at random. The teacher gets half "
@@ -164,31 +288,3 @@ def _train(trainer: Trainer, recipe: Recipe, start: Checkpoint, folder: StudentF
             if now - saved >= _SAVE_EVERY:
                 folder.save_checkpoint(replace(start, share=share, trainer=trainer.state()))
                 saved = now
-
-
-def _card(
-    network: StudentNetwork | Mlp,
-    weights: bytes,
-    recipe: Recipe,
-    teaching: Teaching,
-    split: Split,
-    folder: StudentFolder,
-) -> Card:
-    return Card(
-        architecture=recipe.architecture,
-        precision=recipe.precision or "float32",
-        size=recipe.size,
-        sigma=recipe.sigma,
-        against_steps=recipe.against_steps if recipe.bounded else None,
-        layout=network.layout if isinstance(network, Mlp) else None,
-        dimension=len(network.centre),
-        codes=0 if isinstance(network, Mlp) or network.codes is None else len(network.codes),
-        teacher=teaching.teacher.fingerprint,
-        teacher_name=teaching.name,
-        teacher_answers=teaching.answers,
-        weights_sha256=hashlib.sha256(weights).hexdigest(),
-        recipe=folder.recipe,
-        summary="",
-        pictures=sorted(example.hash for example in split.training),
-        thumbnails=sorted(example.thumbnail for example in split.training),
-    )

@@ -1,9 +1,13 @@
-"""The measure that `harden` ends with. It needs no labels, and is the same for every kind of student: the share of
-held-out pictures for which the teacher's first result is certified to stay among the student's first results."""
+"""Chooses a student's weighing for certified recall, and measures the student under it.
+
+Both use trials: tuning queries, or else held-out pictures with no text. Nothing here is a certificate. The audit makes
+those, on other queries.
+"""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from math import sqrt
 
 import numpy as np
@@ -13,90 +17,199 @@ from scipy.special import ndtri
 from torch import Tensor
 
 from certify.deterministic import Prover
+from certify.deterministic.bounds import Box, Tangent, Weights
 from certify.evidence import lower_share
 from certify.front import NoisyFront
-from certify.rivals import Vectors
+from certify.rivals import Floats, Vectors
 from certify.voting import Voting
-from cig_audit.harden.teacher import GallerySample
 from cig_core.batches import Batches
-from cig_core.data.preprocessing import LinearResize, Preprocessing
 from cig_core.data.queries import Rows
 from cig_core.students import Student
-from cig_core.students.examples import Example
+from cig_core.students.mlp import Mlp
+from cig_core.students.weighing import Looks, Weighing, item_columns
 
-_MOST_PLACES, _ITEMS_FOR_A_PLACE = 10, 8
+_GRID = {
+    "student": (1, 0.5, 0.25, 0),
+    "mean": (1, 0.5, 0),
+    "thumbnail": (0, 0.05, 0.1, 0.2, 0.4, 0.8),
+    "edges": (0, 0.05, 0.15, 0.4),
+}
+FEWEST_TO_CHOOSE_BY = 24
 _FEWEST_IN_A_HURRY = 8
+_NEAREST = 100  # rivals that are bounded for each weighing. The choice takes the others to be cleared
+_LEAST_SPREAD = 1e-3  # below it the gallery's pictures all look alike by that measure, as flat ones do by their edges
 _VOTING = Voting(samples=512, early=True)  # as a hardened run votes by default
 _SAMPLES, _SAMPLES_AT_ONCE, _ALPHA = 500, 25, 0.001
 
 
 @dataclass(frozen=True)
-class Measure:
-    pictures: int
-    items: int
+class Trial:
+    """A query, in the rows of a sample of the gallery."""
+
+    x: Tensor  # the student's input
+    w: Tensor | None
+    targets: list[int]
+    rivals: Rows
+
+
+@dataclass(frozen=True)
+class Trials:
+    all: Sequence[Trial]
+    vectors: Tensor  # (G, d), of unit length
+    pictures: Tensor | None  # (G, 3, S, S), as the student would read them; None where their looks cannot count
+    mean: Tensor  # the teacher's mean embedding
     places: int
+    steps: float
+    deadline: float
+
+    def choose(self, student: Student, weighs_student: bool) -> Weighing:
+        """The most trials certified, and then the fewest parts. Unless `weighs_student`, only the looks are weighed."""
+        unit = self._unit_weighing()
+        weighings = [each for each in self._grid(unit, weighs_student) if student.bounded or each.student]
+        trials = self._in_time(FEWEST_TO_CHOOSE_BY)
+        if isinstance(student.network, Mlp):
+            parts = _Parts(self, student.network, unit)
+            weights = torch.tensor([_weights(each) for each in weighings]).to(student.network.centre)
+            ranks = np.array([parts.certified_ranks(trial, weights) for trial in trials])
+            certified, nearness = (ranks <= self.places).sum(axis=0), (1 / ranks).sum(axis=0)
+        else:
+            steps = np.array([self._steps_by_vote(student, trial, weighings, self.steps) for trial in trials])
+            certified, nearness = (steps >= self.steps).sum(axis=0), steps.sum(axis=0)
+        best = max(range(len(weighings)), key=lambda i: (certified[i], -_complexity(weighings[i]), nearness[i]))
+        return weighings[best]
+
+    def measure(self, student: Student) -> "Measure":
+        sizes, steps, blind = sorted({1.0, self.steps}), [], []
+        prover = Prover(student, self._gallery_of(student)) if student.bounded else None
+        for trial in self._in_time(_FEWEST_IN_A_HURRY):
+            if prover:
+                proofs = prover.at(trial.x, student.fixed_part(trial.w), np.append(trial.rivals, trial.targets))
+                steps.append(max(proofs.steps(row, self.places, trial.targets) for row in trial.targets))
+            else:
+                steps.append(self._steps_by_vote(student, trial, [student.card.weighing], sizes[0])[0])
+            fixed = self.mean if trial.w is None else trial.w
+            blind.append(int(_ranks(self.vectors @ fixed, trial)) <= self.places)
+        certified = {size: float(np.mean(np.array(steps) >= size)) for size in sizes}
+        return Measure(len(steps), certified, float(np.mean(blind)))
+
+    def _in_time(self, fewest: int) -> Iterator[Trial]:
+        for done, trial in enumerate(self.all):
+            if done >= fewest and time.monotonic() > self.deadline:
+                return
+            yield trial
+
+    def _unit_weighing(self) -> Weighing:
+        """Each measure of looks that can count has the weight 1, and its spread."""
+        values: dict[str, float] = {}
+        for name in ("thumbnail", "edges") if self.pictures is not None else ():
+            looks = self.looks_of_items(Weighing.model_validate({name: 1}))[1]
+            if (spread := 2 * float(looks.var(dim=0, correction=0).sum())) > _LEAST_SPREAD:
+                values |= {name: 1, f"{name}_spread": spread}
+        return Weighing.model_validate(values | {"mean_embedding": self.mean.tolist()})
+
+    def looks_of_items(self, weighing: Weighing) -> tuple[Looks, Tensor]:
+        assert self.pictures is not None
+        looks = Looks(weighing, self.pictures.shape[-1], self.vectors.device)
+        return looks, torch.cat([looks(part) for part in self.pictures.split(256)])
+
+    def _grid(self, unit: Weighing, weighs_student: bool) -> Iterator[Weighing]:
+        grid = _GRID if weighs_student else _GRID | {"student": (1,), "mean": (1,)}
+        has_text = any(trial.w is not None for trial in self.all)
+        for values in product(*grid.values()):
+            weighing = unit.model_copy(update=dict(zip(grid, map(float, values), strict=True)))
+            has_its_looks = weighing.thumbnail <= unit.thumbnail and weighing.edges <= unit.edges
+            if has_its_looks and (has_text or any(values)):
+                yield weighing
+
+    def _gallery_of(self, student: Student) -> Vectors:
+        vectors, weighing = Vectors(self.vectors), student.card.weighing
+        if not weighing.uses_looks:
+            return vectors
+        return vectors.with_looks(item_columns(self.looks_of_items(weighing)[1].float()))
+
+    def _steps_by_vote(self, student: Student, trial: Trial, weighings: Sequence[Weighing], least: float) -> Floats:
+        """The method `served`, for each weighing. It gives up, with 0, once `least` steps are out of every reach."""
+        assert student.sigma is not None
+        front = NoisyFront(student.sigma, 0, Batches(_SAMPLES_AT_ONCE))
+        stream = front.stream(trial.x, "held out")
+        text = 0 if trial.w is None else trial.w
+        fixed = torch.stack([((each.mean - each.student) * self.mean + text) / each.student for each in weighings])
+        votes = np.full(len(weighings), _SAMPLES)
+        for start in range(0, _SAMPLES, _SAMPLES_AT_ONCE):
+            copies, _ = front.copies(trial.x, stream, range(start, start + _SAMPLES_AT_ONCE))
+            scores = (F.normalize(student(copies))[:, None] + fixed) @ self.vectors.T
+            votes -= (_ranks(scores, trial) > _VOTING.votes_at(self.places)).sum(dim=0).cpu().numpy()
+            shares = [lower_share(int(each), _SAMPLES, _ALPHA) for each in votes]
+            radii = student.sigma * (ndtri(shares) - ndtri(_VOTING.needed_share(self.places)))
+            steps = 255 * radii / sqrt(trial.x.numel())
+            if steps.max() < least:
+                break
+        return np.where(steps < least, 0, steps)
+
+
+@dataclass(frozen=True)
+class Measure:
+    trials: int
     certified: dict[float, float]  # the share at each number of steps
     blind: float  # the share that a list gets which ignores the picture, and so holds at any number of steps
 
-    def in_words(self) -> str:
-        shares = [
-            f"{share:.0%} at {steps:g} step{'' if steps == 1 else 's'}" for steps, share in self.certified.items()
-        ]
-        return (
-            f"Of {self.pictures:,} held-out picture(s), searched with no text in {self.items:,} gallery items, the "
-            f"teacher's first result is certified among the student's first {self.places} for {' and '.join(shares)}. "
-            f"A list that ignores the picture holds it for {self.blind:.0%}."
-        )
+    def shares_in_words(self) -> str:
+        shares = self.certified.items()
+        return " and ".join(f"{share:.0%} at {steps:g} step{'' if steps == 1 else 's'}" for steps, share in shares)
 
 
-@torch.no_grad()
-def measure(
-    student: Student,
-    framing: Preprocessing,
-    held_out: Sequence[Example],
-    gallery: GallerySample,
-    usual: Tensor,
-    against_steps: float,
-    deadline: float,
-) -> Measure:
-    """`usual` is the teacher's mean embedding. A gallery item is left out of its own search, as in an audit."""
-    vectors, resize = gallery.vectors, LinearResize(framing, student.size)
-    places, sizes = min(_MOST_PLACES, max(1, len(vectors) // _ITEMS_FOR_A_PLACE)), sorted({1.0, against_steps})
-    prover = Prover(student, Vectors(vectors)) if student.bounded else None
-    steps, blind = [], []
-    for example in held_out:
-        own = gallery.rows.get(example.picture) if len(vectors) > 1 else None
-        candidates = np.delete(np.arange(len(vectors)), [] if own is None else [own])
-        first = int((vectors[candidates] @ example.feature.to(vectors)).argmax())
-        x = resize(example.picture.load()).to(vectors.device)
-        if prover:
-            steps.append(prover.at(x, None, candidates).steps(int(candidates[first]), places))
+class _Parts:
+    """Each part's lead, and the bound on its fall, are linear in its weight. So they are worked out once for a trial,
+    and serve the whole grid. The parts are in the order of `_weights`."""
+
+    def __init__(self, trials: Trials, network: Mlp, unit: Weighing) -> None:
+        self.trials = trials
+        self.network = network
+        self.vectors = trials.vectors.double()
+        if unit.uses_looks:
+            looks, self.looks = trials.looks_of_items(unit)
         else:
-            steps.append(_steps_by_vote(student, x, vectors, candidates, first, places, sizes[0]))
-        blind.append(int(_ranks(usual[None].to(vectors), vectors[candidates], first)) <= places)
-        if time.monotonic() > deadline and len(steps) >= _FEWEST_IN_A_HURRY:
-            break
-    certified = {size: float(np.mean(np.array(steps) >= size)) for size in sizes}
-    return Measure(len(steps), len(vectors), places, certified, float(np.mean(blind)))
+            looks, self.looks = Looks(unit, network.size, self.vectors.device), self.vectors[:, :0]
+        self.weights = Weights(network, looks)
+        of_thumbnail = torch.arange(looks.width, device=self.vectors.device) < looks.thumbnail_width
+        self.masks = torch.stack([of_thumbnail, ~of_thumbnail]).double()
+
+    def certified_ranks(self, trial: Trial, weights: Tensor) -> Rows:
+        """For each row of `weights`, the best of the last places to which a target could fall."""
+        x, mean = trial.x.double(), self.trials.mean.double()
+        box = Box(Tangent(self.weights, x), self.trials.steps / 255)
+        text = torch.zeros_like(mean) if trial.w is None else trial.w.double()
+        by_vectors = torch.stack([text, self.network(x[None])[0] - mean, mean]) @ self.vectors.T
+        by_looks = -self.masks @ (self.looks - box.tangent.looks).square_().T
+        scores = weights @ torch.cat([by_vectors, by_looks])
+        rivals = torch.as_tensor(trial.rivals, device=scores.device)
+        clean = _ranks(scores, trial)
+        hopeful = scores[clean <= self.trials.places][:, rivals]
+        near = rivals[hopeful.topk(min(_NEAREST, len(rivals))).indices.unique()]
+        ranks = []
+        for target in trial.targets:
+            falls = weights @ self._falls(box, target, near)
+            ranks.append(1 + (scores[:, [target]] - scores[:, near] <= falls).sum(dim=1))
+        return torch.stack(ranks).amin(dim=0).maximum(clean).cpu().numpy()
+
+    def _falls(self, box: Box, target: int, rivals: Tensor) -> Tensor:
+        pairs = box.tangent.pairs((self.vectors[target] - self.vectors[rivals]) @ self.network.basis)
+        of_student = torch.minimum(box.by_tangent(pairs), box.by_intervals(pairs.c))
+        of_looks = [box.by_looks(mask * (self.looks[target] - self.looks[rivals])) for mask in self.masks]
+        none = torch.zeros_like(of_student)
+        return torch.stack([none, of_student, none, *of_looks])
 
 
-def _steps_by_vote(
-    student: Student, x: Tensor, vectors: Tensor, candidates: Rows, first: int, places: int, least: float
-) -> float:
-    """The method `served`. It gives up, with 0, once `least` steps are out of reach."""
-    assert student.sigma is not None
-    front, items = NoisyFront(student.sigma, 0, Batches(_SAMPLES_AT_ONCE)), vectors[candidates]
-    stream, needed, votes = front.stream(x, "held out"), ndtri(_VOTING.needed_share(places)), _SAMPLES
-    for start in range(0, _SAMPLES, _SAMPLES_AT_ONCE):
-        copies, _ = front.copies(x, stream, range(start, start + _SAMPLES_AT_ONCE))
-        votes -= int((_ranks(F.normalize(student(copies)), items, first) > _VOTING.votes_at(places)).sum())
-        radius = student.sigma * (ndtri(lower_share(votes, _SAMPLES, _ALPHA)) - needed)
-        if (steps := 255 * radius / sqrt(x.numel())) < least:
-            return 0.0
-    return float(steps)
+def _weights(weighing: Weighing) -> list[float]:
+    return [1, weighing.student, weighing.mean, weighing.thumbnail, weighing.edges]
 
 
-def _ranks(queries: Tensor, items: Tensor, target: int) -> Tensor:
-    """From 1, with ties against the target."""
-    scores = queries @ items.T
-    return (~(scores < scores[:, [target]])).sum(dim=1)
+def _complexity(weighing: Weighing) -> int:
+    """By what it costs to serve. Ignoring the picture is the simplest of all."""
+    return 4 * bool(weighing.student) + 2 * bool(weighing.edges) + bool(weighing.thumbnail)
+
+
+def _ranks(scores: Tensor, trial: Trial) -> Tensor:
+    """(…, G) -> (…): the best target's place, from 1, with ties against it."""
+    best = scores[..., trial.targets].amax(dim=-1, keepdim=True)
+    return 1 + (~(scores[..., torch.as_tensor(trial.rivals, device=scores.device)] < best)).sum(dim=-1)

@@ -15,23 +15,26 @@ from torch import Tensor
 
 from certify.noise import Stream, seeded
 from cig_audit.checks.index import check_compressed, spot_check
+from cig_audit.harden.measure import Trial
 from cig_audit.pipeline.inputs import GallerySource
 from cig_audit.progress import Progress, say
 from cig_audit.settings.run import BatchSettings, RetrieverSettings
 from cig_core.batches import Batches
 from cig_core.data.gallery import scan
 from cig_core.data.pictures import Picture
+from cig_core.data.queries import Query
+from cig_core.data.text import prepared
 from cig_core.digests import digest, tensor_digest
 from cig_core.embeddings import Cache, embed, probe_images
 from cig_core.errors import InputError
 from cig_core.loading import load_model
-from cig_core.retriever import Embedder
+from cig_core.retriever import Embedder, Request
 from cig_core.students import Thumbnails, thumbnail
 from cig_core.students.examples import Example, ExampleMaker
 from cig_core.students.teacher import teacher_of
 
 _MOST_BYTES = 4 * 2**30  # of small copies, in memory
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 200
+_HELD_OUT_SHARE, MOST_HELD_OUT = 0.05, 200
 _FEWEST = 4
 _MOST_GALLERY_VECTORS = 4096
 _FEWEST_IN_A_HURRY = 16
@@ -40,9 +43,9 @@ _FEWEST_IN_A_HURRY = 16
 @dataclass(frozen=True)
 class Split:
     training: list[Example]
-    held_out: list[Example]
-    gallery: list[Example]  # those of either kind that are gallery items
-    withheld: int  # how many are held out as references of the audit, or copies of those
+    held_out: list[Example]  # at random
+    withheld: list[Example]  # as the references of queries, or copies of those
+    gallery: list[Example]  # those of any kind that are gallery items
     gallery_only: bool  # there was no picture but the gallery's
 
     def digest(self) -> str:
@@ -55,8 +58,9 @@ class StudentPictures:
     def __init__(
         self, source: GallerySource, folders: Sequence[Path], withheld: Collection[Picture], size: int, seed: int
     ) -> None:
-        self.index, self.seed = source.index, seed
-        self.withheld = sorted(_thumbnails(withheld))
+        self.index = source.index
+        self.seed = seed
+        self.withheld = sorted(thumbnails_of(withheld))
         gallery = list(source.gallery.pictures or ())
         self.in_gallery = set(gallery)
         found = dict.fromkeys(chain.from_iterable(_pictures_in(each, source.gallery.background) for each in folders))
@@ -78,7 +82,8 @@ class StudentPictures:
     def split(self, examples: Sequence[Example]) -> Split:
         """Holds out what is withheld, and a share of the pictures outside the gallery if there are any."""
         gallery = _distinct([each for each in examples if each.picture in self.in_gallery])
-        distinct, references = _distinct([*gallery, *examples]), Thumbnails(self.withheld)
+        distinct = _distinct([*gallery, *examples])
+        references = Thumbnails(self.withheld)
         withheld = {each.hash for each in distinct if references.has_copy_of(each.thumbnail)}
         if len(distinct) - len(withheld) < _FEWEST:
             raise InputError(
@@ -87,14 +92,13 @@ class StudentPictures:
             )
         others = [each for each in distinct[len(gallery) :] if each.hash not in withheld]
         candidates = others or [each for each in gallery if each.hash not in withheld]
-        at_random = candidates[-min(_MOST_HELD_OUT, max(1, round(_HELD_OUT_SHARE * len(candidates)))) :]
+        at_random = candidates[-min(MOST_HELD_OUT, max(1, round(_HELD_OUT_SHARE * len(candidates)))) :]
         unseen = withheld | {each.hash for each in at_random}
-        held_out = [*at_random, *(each for each in distinct if each.hash in withheld)][:_MOST_HELD_OUT]
         training = [each for each in distinct if each.hash not in unseen]
         if torch.stack([each.feature for each in training]).std(dim=0).max() == 0:
             raise InputError("the retriever gives every picture the same embedding, so there is nothing to learn")
         shuffled = [training[row] for row in np.random.default_rng(self.seed).permutation(len(training))]
-        return Split(shuffled, held_out, gallery, len(withheld), not others)
+        return Split(shuffled, at_random, [each for each in distinct if each.hash in withheld], gallery, not others)
 
 
 def _pictures_in(folder: Path, background: str) -> Sequence[Picture]:
@@ -104,7 +108,7 @@ def _pictures_in(folder: Path, background: str) -> Sequence[Picture]:
     return found.pictures or ()
 
 
-def _thumbnails(pictures: Collection[Picture]) -> Iterator[bytes]:
+def thumbnails_of(pictures: Collection[Picture]) -> Iterator[bytes]:
     for picture in pictures:
         with suppress(InputError):  # the audit names a reference that cannot be read
             yield thumbnail(picture.load())
@@ -129,7 +133,17 @@ class GallerySample:
     """The gallery, or a random part of a large one."""
 
     vectors: Tensor  # (G, d), of unit length
-    rows: dict[Picture, int]  # where the items' pictures are known
+    rows: list[int]  # of the whole gallery
+
+    def trial(self, x: Tensor, feature: Tensor, w: Tensor | None, query: Query) -> Trial:
+        """A query with no target must keep the plain retriever's first result. `feature` is the teacher's."""
+        candidates = np.flatnonzero(~np.isin(self.rows, query.excluded))
+        targets = np.flatnonzero(np.isin(self.rows, query.targets)).tolist()
+        if not targets:
+            plain = F.normalize(feature, dim=0).to(self.vectors) + (0 if w is None else w)
+            candidates = candidates if len(candidates) else np.arange(len(self.rows))
+            targets = [int(candidates[int((self.vectors[candidates] @ plain).argmax())])]
+        return Trial(x.to(self.vectors.device), w, targets, np.setdiff1d(candidates, targets))
 
 
 class Teaching:
@@ -138,9 +152,11 @@ class Teaching:
     def __init__(self, spec: RetrieverSettings, machine: BatchSettings, bounded: bool) -> None:
         with seeded(Stream.of("load")):  # as an audit loads it, so that random weights are the same ones
             model = load_model(spec)
-        self.teacher, self.bounded = teacher_of(model), bounded
+        self.teacher = teacher_of(model)
         assert isinstance(model, Embedder)
-        self.model, self.name = model, re.split(r"[/\\]", spec.retriever or spec.model)[-1]
+        self.model = model
+        self.bounded = bounded
+        self.name = re.split(r"[/\\]", spec.retriever or spec.model)[-1]
         self.batches = Batches(machine.batch_size or Batches.size_for(model.image_size, model.device))
         with torch.no_grad():
             probe = self.teacher.features(probe_images(model)).clone()
@@ -182,24 +198,37 @@ class Teaching:
                     break
         return read, examples
 
-    def gallery(self, source: GallerySource, items: Sequence[Example], dimension: int, seed: int) -> GallerySample:
-        """`items` are the examples that are in the gallery, in random order."""
+    def gallery(
+        self, source: GallerySource, items: Sequence[Example], needed: Sequence[int], dimension: int, seed: int
+    ) -> GallerySample:
+        """`items` are the examples that are in the gallery, in random order. The sample has all the `needed` rows."""
+        pictures = source.gallery.pictures or ()
         if source.index is not None:
-            rows = np.random.default_rng(seed).permutation(len(source.index.vectors))[:_MOST_GALLERY_VECTORS]
+            rows = _with(needed, np.random.default_rng(seed).permutation(len(source.index.vectors)).tolist())
             vectors = torch.from_numpy(source.index.vectors[rows]).float()
-            pictures = [source.gallery.pictures[row] for row in rows] if source.gallery.pictures else []
         elif not items:
             raise InputError("no picture of the gallery could be read")
         else:
-            items = items[:_MOST_GALLERY_VECTORS]
-            pictures, features = [each.picture for each in items], torch.stack([each.feature for each in items])
-            vectors = features if self.has_one_tower else self._as_gallery_items(pictures)
+            row_of = {picture: row for row, picture in enumerate(pictures)}
+            rows = _with(needed, [row_of[each.picture] for each in items])
+            known = {row_of[each.picture]: each.feature for each in items if self.has_one_tower}
+            if others := [row for row in rows if row not in known]:
+                known |= zip(others, self._as_gallery_items([pictures[row] for row in others]).cpu(), strict=True)
+            vectors = torch.stack([known[row] for row in rows])
         if vectors.shape[1] != dimension:
             what = "index" if source.index else "gallery"
             raise InputError(f"the {what} has dimension {vectors.shape[1]}, but the model gives {dimension}")
-        rows_by_picture = {picture: row for row, picture in enumerate(pictures)}
-        return GallerySample(F.normalize(vectors, dim=1).to(self.model.device), rows_by_picture)
+        return GallerySample(F.normalize(vectors, dim=1).to(self.model.device), rows)
+
+    @torch.no_grad()
+    def text_vector(self, texts: tuple[str, ...]) -> Tensor | None:
+        blank = torch.full((3, self.model.image_size, self.model.image_size), 0.5, device=self.model.device)
+        return self.model.bind(Request(tuple(map(prepared, texts)), blank)).w
 
     def _as_gallery_items(self, pictures: Sequence[Picture]) -> Tensor:
         files = [picture.digest() for picture in pictures]
         return embed(self.model, pictures, files, self.batches, self.gallery_cache).vectors
+
+
+def _with(needed: Sequence[int], in_random_order: list[int]) -> list[int]:
+    return list(dict.fromkeys([*in_random_order[:_MOST_GALLERY_VECTORS], *needed]))

@@ -38,6 +38,7 @@ class Catalogue:
     # Only in a server. The vectors of these rows only hold the place, and are not searched.
     lacking: Problems = field(default_factory=dict)
     proved_lacking: Problems = field(default_factory=dict)
+    looks: NDArray[np.float32] | None = None  # of each item's picture, where the student's weighing counts them
 
     @property
     def problems(self) -> Problems:
@@ -75,8 +76,18 @@ class GalleryBuilder:
         self._models = models
         self._plain = _PictureVectors(models, spec.retriever.precision, cache, strict)
         self._guard = spec.guard and _PictureVectors(models.proved_side(), spec.guard.precision, cache, strict)
+        self._looks = models.looks and _PictureVectors(replace(models, plain=models.looks), "float32", cache, strict)
 
     def build(self, source: GallerySource) -> Catalogue:
+        if self._looks is None:
+            return self._with_vectors(source)
+        if source.gallery.pictures is None:
+            raise InputError("this student compares how pictures look, so it needs the gallery's; give --gallery")
+        catalogue = self._with_vectors(source)
+        looks, _, lacking = self._looks.of(source)
+        return replace(catalogue, looks=looks, proved_lacking={**lacking, **catalogue.proved_lacking})
+
+    def _with_vectors(self, source: GallerySource) -> Catalogue:
         index, images = source.index, source.files or None
         vectors = None
         lacking: Problems = {}

@@ -19,7 +19,7 @@ from cig_core.models.composers.simple import ImageOnly
 from cig_core.models.denoisers import Denoiser, load_denoiser
 from cig_core.retriever import Embedder, Model
 from cig_core.students import Student, load_student
-from cig_core.students.teacher import hardened
+from cig_core.students.teacher import GalleryLooks, hardened
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,13 @@ class Models:
             resize = LinearResize(proved.preprocessing or Preprocessing(proved.image_size), smoothed.image_size)
         pixels = spec.copy_pixels or smoothed.pixels
         return cls(plain, proved, smoothed, batches(plain), batches(smoothed), pixels, resize, denoiser, student)
+
+    @property
+    def looks(self) -> GalleryLooks | None:
+        """What reads the looks of the gallery's pictures, where the student's weighing counts them."""
+        if self.student is None or self.linear_resize is None or not self.student.looks.width:
+            return None
+        return GalleryLooks(self.student, self.linear_resize)
 
     def proved_side(self) -> "Models":
         """As if the guard's own model were the deployed one."""

@@ -22,7 +22,8 @@ from cig_audit.settings.spec import PipelineSpec
 from cig_core.data.queries import Rows
 from cig_core.errors import InputError, did_you_mean
 from cig_core.indexes import SearchIndex
-from cig_core.retriever import BoundQuery, Embedder, Model, Ranker, Request, Staged
+from cig_core.retriever import BoundQuery, Embedder, Model, Ranker, Request
+from cig_core.students.teacher import GalleryLooks
 from reports.records import PipelineRecord
 
 _REMEMBERED_TEXTS = 256
@@ -51,7 +52,7 @@ class TextReader:
         models = self.models
         if models.student is not None and models.adds_text:  # the text's vector is the teacher's, and is made once
             taught = self.plain(texts) if models.proved is models.plain else self._bound(models.proved, texts, None)
-            return replace(taught, h=Staged(models.student), normalised=not models.student.bounded)
+            return models.student.weighed(taught)
         if models.smoothed is models.plain and models.linear_resize is None:
             return self.plain(texts)
         return self._bound(models.smoothed, texts, models.smoothed_input)
@@ -96,9 +97,11 @@ class Parts:
 
     @cached_property
     def proved_vectors(self) -> Vectors | None:
-        if self.spec.guard is None:
-            return self.vectors
-        return self._on_device(self.catalogue.proved_vectors, self.models.proved)
+        catalogue = self.catalogue
+        vectors = self._on_device(catalogue.proved_vectors, self.models.proved) if self.spec.guard else self.vectors
+        if vectors is None or catalogue.looks is None:
+            return vectors
+        return vectors.with_looks(GalleryLooks.columns(torch.as_tensor(catalogue.looks, device=vectors.raw.device)))
 
     @property
     def proved_index(self) -> SearchIndex | None:

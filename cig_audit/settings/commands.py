@@ -108,7 +108,7 @@ class HardenSettings(Grouped):
         return wanted.student or ("resnet18" if of_a_vote or self.retriever.composer in ("inversion", "cig") else "mlp")
 
 
-HARDEN_KEYS = options_of(StudentSettings, ModelSpec, HardenData, BatchSettings).keys() - {"keep_reference"}
+HARDEN_KEYS = options_of(StudentSettings, ModelSpec, HardenData, BatchSettings).keys()
 
 
 def harden_settings(config: Path | None, flags: Mapping[str, Any]) -> HardenSettings:

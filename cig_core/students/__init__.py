@@ -5,12 +5,14 @@ import json
 import logging
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 import numpy as np
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from torch import Tensor
@@ -18,12 +20,14 @@ from torch import Tensor
 from cig_core.digests import digest
 from cig_core.errors import InputError
 from cig_core.models.kernels import cpu_has_bf16
+from cig_core.retriever import BoundQuery, Staged
 from cig_core.students.mlp import Layout, Mlp
 from cig_core.students.voting import ARCHITECTURES, StudentNetwork
+from cig_core.students.weighing import Looks, Weighing
 
 Precision = Literal["float32", "bf16"]
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MLP = "mlp"
 CARD, WEIGHTS = "student.json", "student.safetensors"
 DTYPES = {"float32": torch.float32, "bf16": torch.bfloat16}
@@ -31,6 +35,9 @@ _ANSWERS_DRIFT = 0.02
 _log = logging.getLogger("cig_audit")
 THUMBNAIL_BYTES = 3 * 8 * 8
 _SAME_WITHIN = 2.0  # levels of 255, as a root mean square over two thumbnails
+
+
+Thumbnail = Annotated[bytes, Field(min_length=THUMBNAIL_BYTES, max_length=THUMBNAIL_BYTES)]
 
 
 class Card(BaseModel):
@@ -52,7 +59,9 @@ class Card(BaseModel):
     recipe: str  # a digest of the pictures and the settings that made it
     summary: str  # how well it matches its teacher
     pictures: list[str]  # the `picture_hash` of each that it was trained on
-    thumbnails: list[Annotated[bytes, Field(min_length=THUMBNAIL_BYTES, max_length=THUMBNAIL_BYTES)]] = []
+    thumbnails: list[Thumbnail] = []
+    weighing: Weighing = Weighing()
+    tuning_thumbnails: list[Thumbnail] = []  # of the pictures on which that was chosen
 
     @property
     def bounded(self) -> bool:
@@ -63,6 +72,11 @@ class Card(BaseModel):
     def _describes_its_kind(self) -> Self:
         if self.bounded != (self.layout is not None) or self.bounded != (self.sigma is None):
             raise ValueError("an mlp has a layout, and every other student a sigma")
+        weighing = self.weighing
+        if not self.bounded and (weighing.uses_looks or not weighing.student):
+            raise ValueError("a voting student's weighing has no thumbnail and no edges, and a student above 0")
+        if weighing.mean != weighing.student and len(weighing.mean_embedding) != self.dimension:
+            raise ValueError("the weighing's mean_embedding does not have the student's dimension")
         return self
 
 
@@ -76,11 +90,18 @@ class Student:
     clean ones, with its length. A bounded one estimates the teacher's unit embedding, and is never normalised."""
 
     def __init__(self, card: Card, network: StudentNetwork | Mlp) -> None:
-        self.card, self.network, self.bounded = card, network, card.bounded
-        self.sigma, self.size, self.precision = card.sigma, card.size, card.precision
-        self.teacher, self.architecture, self.summary = card.teacher, card.architecture, card.summary
-        self.training_pictures = len(card.pictures)
-        self._hashes, self._thumbnails = frozenset(card.pictures), Thumbnails(card.thumbnails)
+        self.card = card
+        self.network = network
+        self.bounded = card.bounded
+        self.sigma = card.sigma
+        self.size = card.size
+        self.precision = card.precision
+        self.teacher = card.teacher
+        self.looks = Looks(card.weighing, card.size, network.centre.device)
+        self.weighed_network = network.times(card.weighing.student) if isinstance(network, Mlp) else None  # g·h
+        self._hashes = frozenset(card.pictures)
+        self._thumbnails = Thumbnails(card.thumbnails)
+        self._tuning_thumbnails = Thumbnails(card.tuning_thumbnails)
 
     def __call__(self, images: Tensor) -> Tensor:
         if images.shape[1:] != (3, self.size, self.size):
@@ -88,13 +109,46 @@ class Student:
         with torch.autocast(images.device.type, enabled=False):  # its precision is its own
             return self.network(images)
 
+    def weighed(self, taught: BoundQuery) -> BoundQuery:
+        """From the teacher's query, which adds a text's vector to the picture's, to the defended retriever's."""
+        w = self.fixed_part(taught.for_gallery_of(self.card.dimension).w)
+        if not self.bounded:
+            return replace(taught, h=Staged(self), w=w)
+        h = None if self.card.weighing.ignores_picture else Staged(self.picture_part)
+        guide = None if taught.guide is None else self._padded(taught.guide)
+        return replace(taught, h=h, w=w, guide=guide, normalised=False)
+
+    def picture_part(self, images: Tensor) -> Tensor:
+        """Of a bounded student's query vector. It computes in float64, and answers in the type of `images`."""
+        assert self.weighed_network is not None
+        return torch.cat([self.weighed_network(images), self.looks.of_queries(images).to(images.dtype)], dim=1)
+
+    def fixed_part(self, w: Tensor | None) -> Tensor | None:
+        """The rest of the query vector, from the text's. A vote's is divided by g, as its answers have unit length."""
+        weighing, centre = self.card.weighing, self.network.centre
+        if weighing.mean != weighing.student or weighing.ignores_picture:
+            mean = centre.new_tensor(weighing.mean_embedding or [0.0] * len(centre)).float()
+            w = (weighing.mean - weighing.student) * mean + (0 if w is None else w)
+        if w is None:
+            return None
+        return self._padded(w) if self.bounded else w / weighing.student
+
+    def _padded(self, vector: Tensor) -> Tensor:
+        return F.pad(vector, (0, self.looks.width + 1)) if self.looks.width else vector
+
     def saw(self, picture: Image.Image) -> bool:
         """Whether it was trained on this picture, or on a resized or recompressed copy."""
         return picture_hash(picture) in self._hashes or self._thumbnails.has_copy_of(thumbnail(picture))
 
+    def was_fitted_to(self, picture: Image.Image) -> bool:
+        """The same for its training and the choice of its weighing together."""
+        return self.saw(picture) or self._tuning_thumbnails.has_copy_of(thumbnail(picture))
+
     def digest(self) -> str:
-        layout = [self.card.layout.model_dump()] if self.card.layout else []
-        return digest(self.card.weights_sha256, self.architecture, self.precision, self.size, *layout)
+        card = self.card
+        layout = [card.layout.model_dump()] if card.layout else []
+        weighing = [] if card.weighing == Weighing() else [card.weighing.model_dump()]
+        return digest(card.weights_sha256, card.architecture, card.precision, card.size, *layout, *weighing)
 
 
 def load_student(folder: Path, device: torch.device) -> Student:

@@ -5,6 +5,7 @@ over cells. One patch that spans the picture makes a dense layer. Names and shap
 """
 
 from collections.abc import Sequence
+from copy import deepcopy
 
 import torch
 import torch.nn.functional as F
@@ -85,6 +86,16 @@ class Mlp(nn.Module):
         inputs = images.to(self.mix.dtype)
         features = torch.cat([units(inputs) for units in self.groups], dim=1)
         return (self.centre + features @ self.mix.T @ self.basis.T).to(images.dtype)
+
+    def times(self, factor: float) -> "Mlp":
+        """A network whose answers are multiplied. For 0 it has a single unit, so that it costs nothing to bound."""
+        if factor == 0:
+            layout = Layout(groups=(Group(filters=1, kernel=1, shrink=self.size),), directions=1)
+            return Mlp(layout, self.size, len(self.centre)).to(self.centre)
+        network = deepcopy(self)
+        network.basis *= factor
+        network.centre *= factor
+        return network
 
 
 def _patch_pixels(group: Group, side: int) -> Tensor:

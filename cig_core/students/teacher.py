@@ -18,6 +18,7 @@ from cig_core.models.composers.inversion import Inversion
 from cig_core.models.composers.simple import ImageOnly, TextOnly
 from cig_core.retriever import BoundQuery, Embedder, Model, Request, Staged, unit
 from cig_core.students import Student, same_answers
+from cig_core.students.weighing import item_columns
 
 _PROBE_TEXTS = ("is red", "has long sleeves and no collar", "a photo of two dogs")
 _LARGEST_ROUNDING = 1e-3
@@ -33,6 +34,7 @@ class Teacher:
     fingerprint: str  # the same for every composer and precision
     framing: Preprocessing  # which part of a picture it looks at
     joined_by_text: bool  # whether a query's text is weighed against its feature
+    adds: bool  # whether a query is its unit feature, plus at most a vector of the text alone
 
 
 def teacher_of(model: Model) -> Teacher:
@@ -45,12 +47,15 @@ def teacher_of(model: Model) -> Teacher:
         raise InputError("the text composer ignores the picture, so it has nothing to harden")
     if isinstance(model, ImageOnly | Inversion):
         features, fingerprint = model.encoder.encode_image, model.encoder.image_fingerprint()
-        return Teacher(model.preprocess, model.device, features, fingerprint, model.preprocessing, model.uses_text)
+        adds = isinstance(model, ImageOnly)
+        return Teacher(
+            model.preprocess, model.device, features, fingerprint, model.preprocessing, model.uses_text, adds
+        )
     if isinstance(model, EmbeddingPlugin):
         _require_image_only(model)
         embed = partial(_embed_query, model, _PROBE_TEXTS[0])
         framing, has_text = Preprocessing(model.image_size), hasattr(model.own, "text_vector")
-        return Teacher(model.preprocess, model.device, embed, model.weights_digest(), framing, has_text)
+        return Teacher(model.preprocess, model.device, embed, model.weights_digest(), framing, has_text, adds=True)
     raise InputError(
         "this retriever has no image embedding for a student to learn. The composers image, sum, inversion and cig "
         "can be hardened, and so can a --retriever with embed_query"
@@ -102,6 +107,42 @@ class Hardened(Embedder):
 
     def gallery_digest(self) -> str:
         return digest(self.original.gallery_digest(), repr(self.resize))
+
+
+class GalleryLooks(Embedder):
+    """Gives each gallery picture its looks, φ, by the way that it gets its vector: cached, and kept up to date.
+
+    That way keeps only directions. So φ travels with a 1 after it, from which `columns` gets its length back.
+    """
+
+    thread_safe = True
+    may_change = False
+
+    def __init__(self, student: Student, resize: LinearResize) -> None:
+        self.looks = student.looks
+        self.resize = resize
+        self.image_size = student.size
+        self.device = student.network.centre.device
+
+    def preprocess(self, image: Image.Image) -> Tensor:
+        return self.resize(image)
+
+    def embed_gallery(self, images: Tensor) -> Tensor:
+        return torch.nn.functional.pad(self.looks(images), (0, 1), value=1)
+
+    def bind(self, request: Request) -> BoundQuery:
+        return BoundQuery(Staged(self.embed_gallery))
+
+    def weights_digest(self) -> str:
+        return digest("looks", self.looks.thumbnail_scale, self.looks.edges_scale, repr(self.resize))
+
+    @staticmethod
+    def columns(directions: Tensor) -> Tensor:
+        """What follows each item's unit vector."""
+        return item_columns(directions[:, :-1] / directions[:, -1:])
+
+    def columns_of(self, picture: Image.Image) -> Tensor:
+        return item_columns(self.looks(self.resize(picture)[None].to(self.device)))[0]
 
 
 def _with_student(model: Embedder, student: Student) -> Embedder:

@@ -1,6 +1,7 @@
 """Students that take no time to make."""
 
 import hashlib
+import json
 
 import torch
 
@@ -74,8 +75,9 @@ def random_mlp(layout=SMALL, size=8, dimension=24, seed=0):
     return network
 
 
-def mlp_card(network, teacher="someone"):
+def mlp_card(network, teacher="someone", **weighing):
     return Card(
+        weighing=weighing,
         architecture="mlp",
         precision="float32",
         size=network.size,
@@ -91,8 +93,16 @@ def mlp_card(network, teacher="someone"):
     )
 
 
-def as_student(network):
-    return Student(mlp_card(network), network.double())
+def as_student(network, **weighing):
+    return Student(mlp_card(network, **weighing), network.double())
+
+
+def reweigh(folder, **weighing):
+    """The mean embedding is an arbitrary one."""
+    card = json.loads((folder / CARD).read_text())
+    card["weighing"] = {"mean_embedding": [0.02] * card["dimension"]} | weighing
+    (folder / CARD).write_text(json.dumps(card))
+    return folder
 
 
 def save_mlp(folder, network, teacher="someone"):

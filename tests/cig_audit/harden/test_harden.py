@@ -10,7 +10,7 @@ from PIL import Image
 
 from cig_audit.harden.recipe import locked
 from cig_audit.settings.commands import harden_settings
-from cig_core.students import load_student
+from cig_core.students import load_student, read_card
 from cig_core.students.mlp_training import MlpTrainer
 from cig_core.students.voting_training import StudentTrainer
 from tests.support.world import ROOT, TOYS, final, results, save
@@ -81,7 +81,7 @@ def test_a_student_learns_direction_and_length_and_is_certified_at_one_step(shop
     assert "Of 2 held-out picture(s)" in ran.out and "first 1 for 100% at 1 step." in ran.out
     assert "42 pictures are few" in ran.err
     student = shop.student()
-    assert (student.sigma, student.size, student.training_pictures) == (0.04, 8, 42)
+    assert (student.sigma, student.size, len(student.card.pictures)) == (0.04, 8, 42)
     assert sum(student.saw(Image.open(path)) for path in (shop.root / "photos").iterdir()) == 38  # 5% are held out
     colours = torch.tensor(list(COLOURS.values())) / 255
     features = 50 * (colours - colours.mean(dim=1, keepdim=True))
@@ -136,7 +136,7 @@ class Clock:
             return step(trainer, share)
 
         monkeypatch.setattr(StudentTrainer, "step", timed)
-        for module in ("cli.remedies", "harden", "harden.teacher"):
+        for module in ("cli.remedies", "harden", "harden.teacher", "harden.measure"):
             monkeypatch.setattr(f"cig_audit.{module}.time", self)
 
     def monotonic(self):
@@ -167,8 +167,8 @@ def test_the_gallery_alone_is_enough_and_a_copy_of_it_is_no_more(shop):
     for images in (None, "copy"):
         ran = shop.harden("--steps 1", images=images, out=f"from-{images}")
         assert "Warning: the student sees only the gallery's pictures" in ran.err
-        assert "only the gallery's pictures" in shop.student(f"from-{images}").summary
-        assert shop.student(f"from-{images}").training_pictures == 3
+        assert "only the gallery's pictures" in shop.student(f"from-{images}").card.summary
+        assert len(shop.student(f"from-{images}").card.pictures) == 3
 
 
 def test_an_index_stands_in_for_the_gallery_and_a_broken_picture_is_left_out(shop):
@@ -361,3 +361,77 @@ def test_a_picture_in_a_format_that_is_not_read_is_left_out_by_name(shop):
         (shop.root / "photos" / name).write_bytes(b"\0\0\0\x18ftypheic")
     ran = shop.harden("--steps 1")
     assert "phone.heic" in ran.err and "camera.dng" in ran.err
+
+
+def tuning_file(world, rows, header="reference,text,target"):
+    (file := world.root / "tuning.csv").write_text("\n".join([header, *rows]))
+    return file
+
+
+def tuned(cli, world, tuning, *flags, retriever="with_text", code=0):
+    teacher = ["--retriever", f"{TOYS}:{retriever}", "--gallery", world.gallery, "--queries", world.queries]
+    ran = cli(
+        "harden", teacher, "--student-size 8 --steps 1 --k 1 --tuning", tuning, "--out", world.root / "student", *flags
+    )
+    assert ran.code == code, ran.err
+    return ran
+
+
+def test_tuning_finds_that_the_thumbnail_matches_copies_and_no_audited_query_chooses(cli, world, audit):
+    world.ask(*(f"q{i},ref-{i}.png,text {i},item-{i:02}" for i in range(4)))
+    ran = tuned(
+        cli, world, tuning_file(world, [f"ref-{i}.png,text {i},item-{i:02}" for i in range(3, 10)]), "--against-steps 8"
+    )
+    assert "1 tuning queries are left out" in ran.err and "Of 6 tuning queries" in ran.out and "100% at 8" in ran.out
+    weighing = read_card(world.root / "student").weighing
+    assert (weighing.student, weighing.thumbnail > 0, weighing.edges) == (0, True, 0)
+    pixels = np.stack([np.asarray(Image.open(file)) / 255 for file in world.gallery.iterdir()])
+    assert weighing.thumbnail_spread == pytest.approx(2 * pixels.var(axis=0).sum())
+    world.ask(*(f"q{i},ref-{i}.png,text {i},item-{i:02}" for i in (0, 3, 4)))
+    content = audit("--k 1 --hardened", world.root / "student", retriever="with_text")
+    assert {query["id"]: query["trained_on"] for query in content["queries"]} == {"q0": False, "q3": False, "q4": True}
+    assert min(row["upload_steps"] for row in final(content)) > 8
+
+
+def test_where_the_picture_tells_nothing_it_is_ignored_and_the_last_line_says_so(cli, world):
+    ran = tuned(
+        cli,
+        world,
+        tuning_file(world, [f"ref-{i}.png,item-00" for i in range(4, 12)], "reference,target"),
+        "--against-steps 32 --k 11",
+    )
+    assert read_card(world.root / "student").weighing.ignores_picture
+    assert "That is no defence" in ran.out.splitlines()[-1]
+
+
+def test_tuning_references_are_withheld_and_other_tuning_is_another_recipe(cli, world):
+    tuned(cli, world, tuning_file(world, ["item-05,text,item-06"]))
+    assert not load_student(world.root / "student", torch.device("cpu")).saw(Image.open(world.gallery / "item-05.png"))
+    assert "other pictures" in tuned(cli, world, tuning_file(world, ["item-05,text,item-07"]), code=2).err
+    assert "a picture of the audit's" in tuned(cli, world, world.queries, code=2).err
+
+
+def test_a_vote_is_weighed_against_the_text_but_has_no_looks(cli, world):
+    tuning = tuning_file(world, ["ref-5.png,text,item-05"])
+    assert "thumbnail 0, edges 0" in tuned(cli, world, tuning, "--student tiny").out
+    ran = cli(
+        "harden --model demo --composer inversion --student tiny --gallery",
+        world.gallery,
+        "--tuning",
+        tuning,
+        "--out",
+        world.root / "other",
+    )
+    assert (ran.code, "leave it out" in ran.err) == (2, True), ran.err
+
+
+@pytest.mark.parametrize(
+    ("more", "only_looks"), [("", False), ("Colour.text_vector = lambda self, text: torch.ones(3)", True)]
+)
+def test_without_tuning_a_student_beside_a_text_keeps_its_weight(shop, monkeypatch, more, only_looks):
+    monkeypatch.setattr("cig_audit.harden.teacher._HELD_OUT_SHARE", 0.6)
+    (shop.root / "teacher.py").write_text(TEACHER + more)
+    ran = shop.with_mlp().harden("--steps 1")
+    weighing = shop.student().card.weighing
+    assert (weighing.thumbnail > 0, "100% at 2 steps" in ran.out) == (True, True)
+    assert (weighing.student == weighing.mean == 1, "With --tuning" in ran.out) == (only_looks, only_looks)
