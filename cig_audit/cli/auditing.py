@@ -34,17 +34,17 @@ def try_pictures(
 ) -> None:
     """Start here: from a folder of pictures to a report, with nothing else to prepare.
 
-    It makes queries from the pictures, attacks the model through real uploads, trains a small student, and proves
-    what that withstands. It leaves an audit.toml to go on from.
+    Some of the pictures play new uploads. It attacks the model's search through those, trains a small student to guard
+    it, and certifies what that withstands. It leaves an audit.toml to go on from.
     """
-    from cig_audit.first_audit import CROPS_ARE_EASY, first_audit
+    from cig_audit.first_audit import first_audit
 
     plan = first_audit(pictures, out, combine(RetrieverSettings, None, flags).model)
     _carry_out(plan)
-    typer.echo(f"{CROPS_ARE_EASY} To go on with your own, edit {plan.config}.")
+    typer.echo(f"To go on with real uploads, or with texts, edit {plan.config}.")
 
 
-@with_flags(Settings, _DEMO_FLAGS, show_defaults=False)
+@with_flags(Settings, _DEMO_FLAGS, show_defaults=False, first="out composer k threat subset export".split())
 def demo(**flags: Any) -> None:
     """Audit the small model that ships with cig-audit, offline.
 

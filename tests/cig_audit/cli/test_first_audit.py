@@ -23,35 +23,46 @@ def no_model(monkeypatch):
     monkeypatch.setattr("cig_core.loading.load_encoder", load)
 
 
-def test_try_attacks_proves_and_leaves_settings_to_go_on_from(cli, tmp_path, monkeypatch):
+def test_try_attacks_certifies_and_leaves_settings_to_go_on_from(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("cig_audit.harden.recipe.MLP_STEPS", 20)
     monkeypatch.setattr("cig_audit.first_audit._MOST_QUERIES", 3)
+    monkeypatch.setattr("cig_audit.first_audit._FEWEST_FOR_TOP_FIVE", 10)
     monkeypatch.chdir(tmp_path)
     (pictures := tmp_path / 'my "shop"').mkdir()
-    for file in sorted((FILES / "gallery").iterdir())[::29]:
+    for file in sorted((FILES / "gallery").iterdir())[::15]:
         shutil.copy(file, pictures / f"é|{file.name}")
     ran = cli("try", pictures, "--model demo")
     assert (ran.code, "runs/try/report.html" in ran.out) == (0, True), ran.err
     content = results(out := tmp_path / "runs" / "try")
-    assert {(row["retriever"], row["threat"]) for row in content["attacks"]} == {
-        ("plain", "upload"),
-        ("served", "upload"),
-    }
-    assert len(final(content, method="deterministic")) == 3
-    assert "real uploads will be harder" in (out / "report.html").read_text(encoding="utf-8")
-    assert cli("gate", out, "--steps 1 --min-certified-recall 0").code == 0
+    assert {(row["retriever"], row["threat"]) for row in content["attacks"]} == {("plain", "upload")}
+    assert (content["settings"]["keep"], content["provenance"]["gallery_size"]) == (1, 15)
+    assert [query["trained_on"] for query in content["queries"]] == [False] * 3
+    firsts = {row["query"]: row["top"][0] for row in select(content["rankings"], retriever="plain")}
+    assert {row["query"]: row["target"] for row in final(content, method="deterministic")} == firsts
+    assert "stand for new uploads" in (out / "report.html").read_text(encoding="utf-8")
     assert cli("run", out / "audit.toml", "--attack none").code == 0
     assert results(out / "next")["certificates"] == content["certificates"]
 
 
-def test_each_query_is_a_crop_of_its_target_and_of_its_copies(world):
-    shutil.copy(world.gallery / "item-00.png", world.gallery / "twin.png")
-    first_audit(world.gallery, world.root / "out", "demo")
-    queries = [json.loads(line) for line in (world.root / "out" / "queries.jsonl").read_text().splitlines()]
-    assert [query["target"] for query in queries] == [["item-00.png", "twin.png"]] + [
-        [f"item-{i:02}.png"] for i in range(1, 12)
-    ]
-    assert {Image.open(world.root / "out" / query["reference"]).size for query in queries} <= {(7, 7), (8, 8)}
+def test_no_query_has_a_copy_in_the_gallery_and_equal_pixels_are_one_item(world):
+    for file in sorted(world.gallery.iterdir()):
+        Image.open(file).save(file.with_suffix(".webp"), lossless=True)
+    first_audit(world.gallery, out := world.root / "out", "demo")
+    items = [Image.open(world.gallery / name).tobytes() for name in json.loads((out / "gallery.json").read_text())]
+    uploads = [Image.open(file).tobytes() for file in (out / "queries").iterdir()]
+    assert (len(uploads), len(items), len({*uploads, *items})) == (2, 10, 12)
+
+
+def test_a_resized_copy_of_a_query_leaves_the_gallery_too(tmp_path, rng):
+    (pictures := tmp_path / "pictures").mkdir()
+    for number in range(10):
+        picture = Image.fromarray(rng.integers(256, size=(4, 4, 3), dtype=np.uint8)).resize((128, 128))
+        picture.save(pictures / f"{number}.png")
+        picture.resize((96, 96)).save(pictures / f"{number}.jpg", quality=90)
+    first_audit(pictures, out := tmp_path / "out", "demo")
+    items = [Image.open(pictures / name) for name in json.loads((out / "gallery.json").read_text())]
+    for upload in map(Image.open, (out / "queries").iterdir()):
+        assert min(np.abs(np.float32(upload) - np.float32(each.resize(upload.size))).mean() for each in items) > 20
 
 
 def test_try_resumes_but_overwrites_nothing(world):
