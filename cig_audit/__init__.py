@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from certify.certificate import Certificate, certify_ranks, certify_samples
-    from cig_audit.api import assert_gate, evaluate, figure, figure_data, results, run
+    from cig_audit.api import assert_gate, evaluate, figure, figure_data, results, run, verify
     from cig_audit.scan.scanner import Scanner
     from cig_audit.serve.served import ServedRetriever
     from cig_audit.serve.smoothed import SmoothedRetriever
@@ -32,6 +32,7 @@ __all__ = [
     "figure_data",
     "results",
     "run",
+    "verify",
 ]
 
 _HOMES = {
@@ -40,7 +41,7 @@ _HOMES = {
     "cig_audit.scan.scanner": ("Scanner",),
     "cig_audit.serve.served": ("ServedRetriever",),
     "cig_audit.serve.smoothed": ("SmoothedRetriever",),
-    "cig_audit.api": ("assert_gate", "evaluate", "figure", "figure_data", "results", "run"),
+    "cig_audit.api": ("assert_gate", "evaluate", "figure", "figure_data", "results", "run", "verify"),
 }
 
 

@@ -1,7 +1,8 @@
 """The commands, from Python."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, cast, get_args
@@ -9,11 +10,12 @@ from typing import TYPE_CHECKING, Any, Literal, cast, get_args
 from cig_audit.gate.checks import judge
 from cig_audit.gate.rules import Rule
 from cig_audit.settings.plans import run_plan, search_settings
-from cig_audit.settings.reading import validated
-from cig_audit.settings.run import EVALUATION_KEYS
+from cig_audit.settings.reading import given, validated
+from cig_audit.settings.run import EVALUATION_KEYS, MOVABLE_KEYS
 from cig_audit.store import read_run
 from cig_audit.store.outputs import read_runs, results_of
 from cig_core.errors import InputError, RunError
+from cig_core.objects import objects_named
 from reports.measures.views import views
 
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from reports.figures.overlays import Overlay
 
 Folder = str | os.PathLike[str]
+Keys = dict[str, Any]
 
 
 def run(settings: Folder | Mapping[str, Any] | None = None, **keys: Any) -> Path | None:
@@ -31,13 +34,17 @@ def run(settings: Folder | Mapping[str, Any] | None = None, **keys: Any) -> Path
 
         cig_audit.run("audit.toml", k=[1, 10], attack="none", out="runs/first")
 
+    `retriever` may be an object or a factory, `gallery` a dict of pictures, and `queries` a list of dicts. `bound` and
+    `attack_with` take functions.
+
     Returns the run's folder. Raises ValueError for bad input, and RuntimeError for an incomplete or contradicted run.
     """
     from cig_audit.plans import carry_out
 
-    file, table = _file_or_table(settings)
-    plan = run_plan(file, keys, table)
-    for each in carry_out(plan):
+    with _given(settings, keys) as (file, flags, table):
+        plan = run_plan(file, flags, table)
+        runs = carry_out(plan)
+    for each in runs:
         if each.contradictions or not each.complete:
             problem = "an attack contradicts a certificate" if each.contradictions else "it is incomplete"
             raise RunError(f"{each.folder}: {problem}; see its report")
@@ -48,15 +55,34 @@ def evaluate(settings: Folder | Mapping[str, Any] | None = None, **keys: Any) ->
     """As `cig-audit evaluate`, with settings as for `run`. Returns what --json prints."""
     from cig_audit import evaluation as plain
 
-    file, table = _file_or_table(settings)
-    out = keys.pop("out", table.get("out"))
-    return plain.evaluate(search_settings(file, keys, EVALUATION_KEYS, table), out and Path(out)).as_json()
+    with _given(settings, keys) as (file, flags, table):
+        out = flags.pop("out", table.get("out"))
+        return plain.evaluate(search_settings(file, flags, EVALUATION_KEYS, table), out and Path(out)).as_json()
 
 
-def _file_or_table(settings: Folder | Mapping[str, Any] | None) -> tuple[Path | None, dict[str, Any]]:
-    if isinstance(settings, Mapping):
-        return None, {key.replace("-", "_"): value for key, value in settings.items()}
-    return (None if settings is None else Path(settings)), {}
+def verify(run: Folder, *, query: str | Sequence[str] = (), count: int = 3, **inputs: Any) -> list[str]:
+    """As `cig-audit verify`. `inputs` gives the run's objects and code again, and the paths of files that have moved.
+
+    Returns what was checked, line by line. Raises RuntimeError unless the certificates are confirmed.
+    """
+    from cig_audit.gate.verify import verify as recompute
+
+    if count < 1 or inputs.keys() - MOVABLE_KEYS:
+        raise InputError(f"verify takes query, a count of 1 or more, and these inputs: {', '.join(MOVABLE_KEYS)}")
+    with objects_named(inputs) as named:
+        verdict = recompute(Path(run), [query] if isinstance(query, str) else query, count, named)
+    if not verdict.passed:
+        raise RunError("\n".join(verdict.lines()))
+    return list(verdict.lines())
+
+
+@contextmanager
+def _given(settings: Folder | Mapping[str, Any] | None, keys: Keys) -> Iterator[tuple[Path | None, Keys, Keys]]:
+    """The settings' file, the keywords, and the dict that stands in for a file. Objects have names until the end."""
+    file = None if settings is None or isinstance(settings, Mapping) else Path(settings)
+    table = {key.replace("-", "_"): value for key, value in settings.items()} if isinstance(settings, Mapping) else {}
+    with objects_named(table | given(keys)) as named:
+        yield file, {key: named[key] for key in given(keys)}, named
 
 
 def results(run: Folder) -> dict[str, Any]:
