@@ -11,7 +11,7 @@ from cig_audit.gate.checks import judge
 from cig_audit.gate.rules import Rule
 from cig_audit.settings.plans import run_plan, search_settings
 from cig_audit.settings.reading import given, validated
-from cig_audit.settings.run import EVALUATION_KEYS, MOVABLE_KEYS
+from cig_audit.settings.run import EVALUATION_KEYS, VERIFY_KEYS
 from cig_audit.store import read_run
 from cig_audit.store.outputs import read_runs, results_of
 from cig_core.errors import InputError, RunError
@@ -67,8 +67,8 @@ def verify(run: Folder, *, query: str | Sequence[str] = (), count: int = 3, **in
     """
     from cig_audit.gate.verify import verify as recompute
 
-    if count < 1 or inputs.keys() - MOVABLE_KEYS:
-        raise InputError(f"verify takes query, a count of 1 or more, and these inputs: {', '.join(MOVABLE_KEYS)}")
+    if count < 1 or inputs.keys() - VERIFY_KEYS:
+        raise InputError(f"verify takes query, a count of 1 or more, and these inputs: {', '.join(VERIFY_KEYS)}")
     with objects_named(inputs) as named:
         verdict = recompute(Path(run), [query] if isinstance(query, str) else query, count, named)
     if not verdict.passed:

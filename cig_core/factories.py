@@ -24,6 +24,7 @@ from cig_core.digests import digest, module_digest, tensor_digest
 from cig_core.errors import InputError, OutOfTime, PictureError, QueryError, RunError, did_you_mean
 from cig_core.objects import is_object, object_at
 
+PLUGIN_PREFIX = "cig_audit_plugin_"  # of the modules that are made of users' files
 _OUR_NAMES = ("attacks", "certify", "reports")
 _SEARCH_DEPTH = 4
 
@@ -150,7 +151,7 @@ def _instructions(code: CodeType) -> list[Any]:
 
 def _import_file(path: Path) -> ModuleType:
     """By path and under a name of ours, so that a file called attacks.py neither hides our package nor is hidden."""
-    name = f"cig_audit_plugin_{digest(path)[:12]}"
+    name = PLUGIN_PREFIX + digest(path)[:12]
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
     if str(path.parent) not in sys.path:

@@ -141,6 +141,7 @@ class AttackRecord(Record):
     text      edits    evict
     gallery   planted  evict, hub
 
+    A user's attack gives `pixels` rows with its name as `variant`, and a win inside a user's bound one more row.
     `pixels` and `upload` give further rows for each black box that was asked for; see `access`. A query withstood a
     threat only if it withstood all its rows. Rows with `weakest` are no part of the random sample, so no share
     may count them. `pixels` has rows for the served retriever only where that is the one deployed or hardened.
@@ -163,7 +164,8 @@ class AttackRecord(Record):
     bad_gradient: bool = False  # some gradient was zero or NaN, so no budget counts as withstood
     note: str = ""  # why it did not run, or how its gradient was approximated
     vote_breaking_radius: float | None = None
-    contradicts: tuple[str, ...] = ()  # methods
+    contradicts: tuple[str, ...] = ()  # methods of ours
+    contradicts_bound: str | None = None  # a bound of the user's, which says nothing against the run
     unconfirmed: bool = False  # it seemed to win inside a certified radius, but the samples could not confirm it
     top_after: tuple[str, ...] = ()  # from the very samples that judged the win. A planted picture is PLANTED here
     survives_8bit: bool | None = None
@@ -297,6 +299,10 @@ class Provenance(Record):
     spec: dict[str, Any] = {}  # all that decides the answers, but the gallery and the weights
     # What stands for the target of a query that names none: the plain retriever's first result, or each one's own.
     unlabelled_target: Literal["plain", "own"] = "plain"
+    # The digests of --bound and --attack-with, by name. Those bounds are not among `methods`, so that nothing leads
+    # with one, serves it or judges by it unless it is named.
+    users_bounds: dict[str, str] = {}
+    users_attacks: dict[str, str] = {}
     spec_digest: str = ""  # of that and the weights
     label: str = ""  # --label, or else the whole hash of the commit that was checked out; empty if there is neither
     folder: str = ""  # the run's own, from the folder in which its command was given; or else just its name
@@ -374,6 +380,15 @@ class Run:
     @cached_property
     def contradictions(self) -> list[AttackRecord]:
         return [attack for result in self.results for attack in result.attacks if attack.contradicts]
+
+    @cached_property
+    def contradicted_bounds(self) -> dict[str, list[AttackRecord]]:
+        """The user's own bounds inside which an attack won, each with those attacks."""
+        found: dict[str, list[AttackRecord]] = {}
+        for attack in (attack for result in self.results for attack in result.attacks):
+            if attack.contradicts_bound:
+                found.setdefault(attack.contradicts_bound, []).append(attack)
+        return found
 
     def as_json(self) -> dict[str, Any]:
         lists = {

@@ -92,6 +92,7 @@ def attack_options(context: RunContext) -> AttackOptions:
         ranks_only=attacks.ranks_only,
         transfer=attacks.transfer_from is not None,
         requests=attacks.attack_requests,
+        users_attacks=context.users_attacks,
         keeps_inputs=minimal or attacked <= _MOST_QUERIES_WITH_INPUTS_KEPT,
     )
 

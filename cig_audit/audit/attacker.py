@@ -155,7 +155,8 @@ class Attacker:
         last = {row.method: Promise(self.methods[row.method], row.radius, row.upload_steps) for row in own}
         groups = self.context.planned * len(self.job.query.scopes)
         groups *= len(smoothing.sigma) * len(smoothing.offset) * len(smoothing.k)
-        return Certified(
+        users_promises = [last.pop(each.name) for each in self.context.users_bounds if each.name in last]
+        ours = Certified(
             promises=list(last.values()),
             k=k,
             voting=voting_of(self.context.spec),
@@ -164,6 +165,7 @@ class Attacker:
             n=self.context.settings.certificates.n,
             level=Certified.level_for(groups, len(self.context.ids)),
         )
+        return replace(ours, users_bounds=[replace(ours, promises=[promise]) for promise in users_promises])
 
 
 def _observed_with(

@@ -25,6 +25,7 @@ from cig_audit.audit.query import Auditor
 from cig_audit.pipeline.models import Models
 from cig_audit.settings.run import RetrieverSettings, locations
 from cig_core.errors import InputError, RunError
+from cig_core.factories import PLUGIN_PREFIX
 
 _RESTARTS = 3
 _CLUSTER_CONFIG = "ray_bootstrap_config.yaml"
@@ -83,6 +84,8 @@ def spread(run: PreparedRun, jobs: Iterable[Job]) -> Iterator[Done | None]:
         files, other = pack(spec.retriever, settings.machine.ray_file), surrogate_settings(settings)
         context = replace(run.context, settings=settings, spec=spec)
         needed = (context, files, spec.guard and pack(spec.guard), other and pack(other))
+        for name in [name for name in sys.modules if name.startswith(PLUGIN_PREFIX)]:
+            ray.cloudpickle.register_pickle_by_value(sys.modules[name])  # a user's bound or attack travels as code
         shared = [ray.put(each) for each in needed]
         yield from _gather(ray, _actors(ray, run, shared), iter(jobs))
     except ray.exceptions.RayError as error:

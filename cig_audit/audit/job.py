@@ -15,6 +15,7 @@ from cig_audit.settings.run import Settings
 from cig_audit.settings.spec import PipelineSpec
 from cig_core.credentials import published
 from cig_core.data.queries import Query
+from cig_core.factories import UsersFunction
 from reports.records import QueryRecord, QueryResult, Work
 
 ALL_WORK = frozenset(get_args(Work))
@@ -35,6 +36,8 @@ class RunContext:
     promoted: int | None
     surrogate_vectors: NDArray[np.float32] | None = None  # the gallery's, by --transfer-from
     hub: Hub | None = None
+    users_bounds: tuple[UsersFunction, ...] = ()
+    users_attacks: tuple[UsersFunction, ...] = ()
 
     @property
     def ids(self) -> Sequence[str]:
@@ -61,7 +64,7 @@ class RunContext:
             serve_samples=1,
             serve_requests=1,
         )
-        return replace(self, settings=settings, spec=PipelineSpec.of(settings))
+        return replace(self, settings=settings, spec=PipelineSpec.of(settings), users_bounds=())
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from certify.methods import METHODS
 from certify.offsets import text_pool
 from cig_audit.audit import attack_plan
 from cig_audit.audit.attack_plan import l2_budgets, load_surrogate, surrogate_settings, surrogate_vectors, threats_of
@@ -26,6 +27,7 @@ from cig_audit.settings.run import Settings
 from cig_audit.settings.spec import PipelineSpec
 from cig_core.data.gallery import Gallery
 from cig_core.errors import InputError, QueryError, did_you_mean, refuse
+from cig_core.factories import UsersFunction
 from cig_core.retriever import BoundQuery, Embedder, Model
 from reports.records import Provenance, Work
 
@@ -58,6 +60,10 @@ class PreparedRun:
             raise InputError("--offset text is computed on gallery images; give --gallery")
         for side in filter(None, (spec.retriever, spec.guard)):
             check_before_loading(side, inputs.task)
+        bounds = _users_functions("bound", settings.certificates.bound if settings.certificates.certify else ())
+        attacks = _users_functions(
+            "attack", settings.attacks.attack_with if "pixels" in settings.attacks.threat else ()
+        )
         far_gpus = _only_the_cluster_has_gpus(settings)
         models = Models.load(spec.on("cpu") if far_gpus else spec, settings.machine.batch_size)
         require_text(models.plain, inputs)
@@ -69,6 +75,11 @@ class PreparedRun:
             raise InputError(f"the index has dimension {found}, but the model gives {findings.dimension}")
         pipeline = served_pipeline(Parts(spec, models, catalogue, settings.seed))
         _require_the_victims(settings, pipeline)
+        if bounds and not any(method.needs_embeddings for method in pipeline.methods):
+            raise InputError(
+                "--bound is about the mean of noisy embeddings, which a guard, an mlp student and a retriever that "
+                "returns only ids do not have"
+            )
         context = RunContext(
             settings=settings,
             spec=spec,
@@ -79,6 +90,8 @@ class PreparedRun:
             budgets=l2_budgets(settings, models.smoothed.image_size),
             differentiable=findings.differentiable,
             promoted=promoted,
+            users_bounds=bounds,
+            users_attacks=attacks,
         )
         if other := surrogate_settings(settings.changed(device="cpu") if far_gpus else settings):
             models = replace(models, surrogate=(surrogate := load_surrogate(other)))
@@ -136,6 +149,15 @@ def _examples(models: Models, inputs: Inputs) -> list[preflight.CheckedQuery]:
             problems.append(str(error))
     refuse(problems)
     return examples
+
+
+def _users_functions(kind: str, specs: Collection[str]) -> tuple[UsersFunction, ...]:
+    functions = tuple(UsersFunction.load(kind, spec) for spec in specs)
+    names = [*METHODS, *(function.name for function in functions)]
+    for function in functions:
+        if names.count(function.name) > 1:
+            raise InputError(f'your {kind} needs a name of its own in the results, and "{function.name}" is taken')
+    return functions
 
 
 def _require_the_victims(settings: Settings, pipeline: ProvedPipeline) -> None:

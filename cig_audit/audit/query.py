@@ -10,6 +10,7 @@ from torch import Tensor
 from attacks.canvas import as_npy
 from certify.estimates import agreement
 from certify.front import SharedStage
+from certify.methods.users import users_method
 from certify.noise import Stream, seeded
 from certify.rankers import QueryRanker, VectorRanker, places
 from certify.rivals import Rivals, Vectors
@@ -187,6 +188,7 @@ class Auditor:
         self.models, self.context = models, context
         self.pipeline = served_pipeline(Parts(context.spec, models, context.catalogue, context.settings.seed))
         self.methods = [method for method in self.pipeline.methods if method.name in context.methods]
+        self.methods += map(users_method, context.users_bounds)
         self.surrogate_gallery = None
         if context.surrogate_vectors is not None:
             self.surrogate_gallery = Vectors(torch.as_tensor(context.surrogate_vectors, device=models.plain.device))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from math import isfinite
 from statistics import fmean
@@ -119,7 +119,8 @@ class Recorder:
         )
 
     def _looks(self, samples: Samples) -> Iterator[Look]:
-        settings, claims = self.settings, claims_of(self.context.spec, self.settings.alpha)
+        settings = self.settings
+        claims = [replace(claim, sigma=samples.sigma) for claim in claims_of(self.context.spec, settings.alpha)]
         if not settings.certify or "certificates" not in self.job.work:
             samples.draw_to(min(settings.n, UNCERTIFIED_SAMPLES))
             return iter(())
@@ -218,6 +219,7 @@ class AttackRecords:
             "masked_gradients": result.masked_gradients,
             "requests": result.requests,
             "held_out": result.held_out,
+            "contradicts_bound": result.contradicts_bound,
         }
         if result.outcome == "already":
             fields |= {"breaking_radius": 0.0, "breaking_linf": 0.0}

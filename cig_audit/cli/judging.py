@@ -13,7 +13,7 @@ from cig_audit.cli.flags import BROKEN, FAILED, StrictCommand, with_flags
 from cig_audit.gate.checks import judge
 from cig_audit.gate.rules import BASELINE_KEYS, Rule, read_rules
 from cig_audit.settings.reading import given
-from cig_audit.settings.run import MOVABLE_KEYS, Settings
+from cig_audit.settings.run import VERIFY_KEYS, Settings
 from cig_audit.store import read_run, write_whole
 from cig_core.credentials import redact
 from cig_core.errors import InputError, RunError
@@ -89,7 +89,7 @@ def gate(
     raise typer.Exit(BROKEN if verdict.void else 0 if verdict.passed else FAILED)
 
 
-@with_flags(Settings, MOVABLE_KEYS, first="gallery queries retriever hardened".split())
+@with_flags(Settings, VERIFY_KEYS, first="gallery queries retriever hardened".split())
 def verify(
     folder: Folder,
     query: Annotated[list[str] | None, typer.Option(help="A query's id. May be repeated.")] = None,

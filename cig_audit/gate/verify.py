@@ -14,6 +14,8 @@ from cig_audit.audit.prepared import PreparedRun
 from cig_audit.audit.query import Auditor
 from cig_audit.pipeline.inputs import read_inputs
 from cig_audit.progress import say
+from cig_audit.settings.reading import anchored
+from cig_audit.settings.run import Settings
 from cig_audit.settings.spec import spec_of
 from cig_audit.store import read_run
 from cig_audit.store.outputs import RESULTS
@@ -37,7 +39,10 @@ def verify(folder: Path, names: Sequence[str], count: int, moved: Mapping[str, A
     """`moved` has the inputs that lie elsewhere on this machine."""
     run = read_run(folder)
     chosen = _choose(run, names, count)
-    settings, spec = spec_of(run, moved, **_WITHOUT_ATTACKS, ray=None, cache=False)
+    if (used := ", ".join(run.provenance.users_bounds)) and not moved.get("bound"):
+        raise InputError(f"this run used the bound {used}; to run that again, name your own with --bound")
+    bounds = anchored(Settings, {"bound": moved.get("bound")}, Path())
+    settings, spec = spec_of(run, {**moved, "bound": None}, **bounds, **_WITHOUT_ATTACKS, ray=None, cache=False)
     inputs = read_inputs(settings.data, settings.retriever.pseudo_targets)
     prepared = PreparedRun.open(settings, inputs, spec).continuing(run.provenance)
     here, precision = provenance.describe(prepared), spec.proved_model.precision
@@ -52,6 +57,7 @@ def verify(folder: Path, names: Sequence[str], count: int, moved: Mapping[str, A
         checks.append(_compare(stored, done.result, tolerance))
     notes = [
         f"{len(chosen)} of {len(run.results)} queries were recomputed.",
+        *(f"An attack contradicts your bound {name}, whatever radii it gives." for name in run.contradicted_bounds),
         *provenance.version_differences(run.provenance, here),
     ]
     return GateVerdict(run.name, checks, notes)

@@ -266,6 +266,9 @@ class CertificateSettings(SmoothingSettings):
     stop_method: str | None = option(
         None, "Certificates", "The method that decides it. Default: quantile, or the served retriever's own."
     )
+    bound: tuple[str, ...] = location(
+        (), "Certificates", "A bound of your own, as file.py:name, to compare with ours and to attack.", needs=_SAMPLING
+    )
     allow_large_sigma: bool = option(
         False, "Certificates", f"Accept a σ above {_LARGEST_USUAL_SIGMA:g}.", may_change=True, needs=_NOISE
     )
@@ -291,6 +294,8 @@ class CertificateSettings(SmoothingSettings):
             )
         if self.stop_method and not self.stop_at_radius:
             raise ValueError("--stop-method needs --stop-at-radius")
+        if self.bound and self.stop_at_radius:
+            raise ValueError("--stop-at-radius decides by one method and compares none, so it takes no --bound")
         if self.planted and "text" in self.offset:
             raise ValueError("a planted item could change a text offset, so --planted cannot go with --offset text")
         return self
@@ -368,6 +373,9 @@ class AttackSettings(Options):
         "Also attack with the gradients of this local model, as --model names one, or file.py:factory.",
         needs=_threat("pixels", "upload"),
     )
+    attack_with: tuple[str, ...] = location(
+        (), "Attacks", "Also attack with a function of your own, as file.py:name.", needs=_threat("pixels")
+    )
     attack_requests: int = option(
         1000, "Attacks", "The most requests that one black-box attack may send.", ge=1, needs=_ATTACK
     )
@@ -376,6 +384,7 @@ class AttackSettings(Options):
     def _consistent(self) -> Self:
         if self.attack == "none":
             asked = {"--promote": self.promote, "--ranks-only": self.ranks_only, "--transfer-from": self.transfer_from}
+            asked["--attack-with"] = bool(self.attack_with)
             for flag, value in asked.items():
                 if value:
                     raise ValueError(f"{flag} is an attack; leave out --attack none")
@@ -536,5 +545,8 @@ def published_settings(values: dict[str, Any]) -> dict[str, Any]:
 
 SEARCH_KEYS = tuple(options_of(ModelSpec, GallerySettings, BatchSettings))  # what one plain search takes
 EVALUATION_KEYS = tuple(options_of(ModelSpec, DataSettings, BatchSettings))
-MOVABLE_KEYS = (*locations(Settings), "batch_size")  # what may be said again about a stored run
+USERS_FUNCTIONS = ("bound", "attack_with")
+# What may be said again about a stored run.
+MOVABLE_KEYS = (*(key for key in locations(Settings) if key not in USERS_FUNCTIONS), "batch_size")
+VERIFY_KEYS = (*MOVABLE_KEYS, "bound")
 SERVING_KEYS = (*MOVABLE_KEYS, "index_table", "index_id_column", "index_vector_column", "device", "cache")

@@ -7,7 +7,14 @@ from typing import Any, Literal, Self
 
 from cig_audit.settings import options_of
 from cig_audit.settings.reading import anchored, given, read_guard, refuse_others, validated
-from cig_audit.settings.run import SERVING_KEYS, RetrieverSettings, Settings, SmoothingSettings, locations
+from cig_audit.settings.run import (
+    SERVING_KEYS,
+    USERS_FUNCTIONS,
+    RetrieverSettings,
+    Settings,
+    SmoothingSettings,
+    locations,
+)
 from cig_core.credentials import published
 from cig_core.digests import digest
 from cig_core.errors import InputError
@@ -115,6 +122,7 @@ def settings_of(run: Run, moved: Mapping[str, Any], **changes: Any) -> Settings:
     """`moved` has the flags that say where its inputs lie now. Nothing may be loaded from the result; see `spec_of`."""
     refuse_others(moved, SERVING_KEYS, options_of(Settings))
     places = {key: run.local[key] for key in locations(Settings) if key in run.local and key != "service"}
+    places |= dict.fromkeys(USERS_FUNCTIONS, ())  # they run only if they are named again
     return validated(Settings, {**run.settings, **places, **changes, **anchored(Settings, given(moved), Path())})
 
 
