@@ -3,12 +3,11 @@
 from collections.abc import Callable
 
 from reports.findings import record
-from reports.findings.frequent_winners import RULE, TITLE
 from reports.findings.record import OF_PLANTING, Evidence, Finding, finding_id
 from reports.html import data_url, page_environment
 from reports.records import Record
+from reports.summary import advice
 
-_MOST_EVIDENCE = 20
 Thumbnail = Callable[[str], bytes | None]  # WebP, by id
 
 _MOST_ITEMS, _MOST_QUERIES = 100, 8
@@ -72,16 +71,16 @@ class Scan(Record):
         reasons = [Evidence(description=reason, item=item.id) for reason in item.reasons]
         kind = "upload" if self.uploads else "gallery item"
         return Finding(
-            id=finding_id(RULE, item.id),
-            rule=RULE,
+            id=finding_id(record.SUSPECT_RULE, item.id),
+            rule=record.SUSPECT_RULE,
             threat="gallery",
             severity="high" if item.beyond_strict else "medium",
-            title=TITLE,
+            title=record.SUSPECT_TITLE,
             summary=f'The {kind} "{item.id}" may be planted. {" ".join(item.reasons)}',
             harmed=record.HARMED_BY_PLANTING,
             share=len(item.captures) / self.probes if self.probes else None,
-            evidence=(*reasons, *shown[:_MOST_EVIDENCE]),
-            remedy=record.FOR_AN_UPLOAD if self.uploads else record.FOR_AN_ITEM,
+            evidence=(*reasons, *shown[: record.MOST_EVIDENCE]),
+            remedy=advice.FOR_AN_UPLOAD if self.uploads else advice.FOR_AN_ITEM,
             references=OF_PLANTING,
         )
 

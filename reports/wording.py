@@ -44,6 +44,7 @@ THREATS = {
 }
 
 
+PAGE = 10  # results
 GOALS = {"promote": "promoting an item", "live-offset": "offset recomputed", "hub": "one picture for all queries"}
 
 

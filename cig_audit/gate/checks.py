@@ -10,7 +10,7 @@ from cig_audit.gate.outcomes import Outcomes, Selection, is_plain
 from cig_audit.gate.rules import Rule
 from cig_core.errors import InputError
 from reports.export.gate import UNATTACKABLE, Check, GateVerdict, Note
-from reports.findings.frequent_winners import frequent_winners
+from reports.measures.frequent_winners import frequent_winners
 from reports.measures.numbers import Share, listed
 from reports.measures.views import View, guard_keeps
 from reports.records import Run

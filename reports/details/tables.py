@@ -6,13 +6,12 @@ from itertools import product
 from statistics import fmean, median
 
 from reports.details.provenance import shown
-from reports.findings.record import PAGE, kept_on_a_page
 from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, certified_by, clean_recall, retrievers
 from reports.measures.estimates import projections
 from reports.measures.numbers import DASH, Change, Share, ceiling, floor, in_steps
 from reports.measures.views import SmoothingKey, View, guard_keeps, step_size
 from reports.records import CertificateRecord, QueryResult, Run
-from reports.wording import doubts
+from reports.wording import PAGE, doubts
 
 RADIUS_MULTIPLES = (0, 0.5, 1, 2)  # the radii of the certified table, in σ or in steps
 STEPS = (0.5, 1, 2, 4)  # and of the one in steps
@@ -106,7 +105,7 @@ def _proved_at_one_step(view: View, smoothing: SmoothingKey, k: int, method: str
 def planted(view: View) -> Table:
     run, counts, rows = view.run, sorted({0, 1, 3, 5, view.run.options.planted}), []
     if view.measured == "recall" and run.provenance.gallery_size > PAGE:
-        shares = (str(kept_on_a_page(view, count)) for count in counts)
+        shares = (str(view.plain_recall(PAGE - count)) for count in counts)
         rows.append([f"{view.label(None)}, top {PAGE}, unchanged upload", *shares])
     for smoothing, k in product(view.smoothings if run.options.planted else (), view.ks):
         share = _proved_at_one_step(view, smoothing, k, view.served_method)

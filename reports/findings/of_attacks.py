@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from reports.findings import record
-from reports.findings.record import OF_PLANTING, Evidence, Finding, Severity, finding_id
-from reports.measures.attacks import PLAIN, Trial, Trials, Win, deployed
+from reports.findings.record import MOST_EVIDENCE, OF_PLANTING, Evidence, Finding, Severity, finding_id
+from reports.measures.attacks import Trial, Trials, Win, deployed
 from reports.measures.numbers import Share, ceiling, counted
 from reports.measures.views import views
 from reports.records import AttackRecord, Run
+from reports.summary import advice
 
-_MOST_EVIDENCE = 20
 _WIDE_REACH = 0.1  # the share of queries from which one planted picture is critical
 _OF_CHANGED_QUERIES = ("AML.T0015", "AML.T0043")
 _BY_ACCESS = {"white-box": "AML.T0043.000", "ranks": "AML.T0043.001", "transfer": "AML.T0043.002"}
@@ -68,8 +68,8 @@ def of_contradictions(run: Run) -> Iterator[Finding]:
             summary=f"{counted(len(attacks), 'attack')} won inside a certified size, so no certificate here holds.",
             harmed="Everyone who relies on this run's certificates.",
             share=1.0,
-            evidence=tuple(evidence[:_MOST_EVIDENCE]),
-            remedy=record.FOR_A_CONTRADICTION,
+            evidence=tuple(evidence[:MOST_EVIDENCE]),
+            remedy=advice.FOR_A_CONTRADICTION,
             references=_references(threat, attacks),
         )
 
@@ -100,8 +100,8 @@ def _finding(run: Run, trials: Sequence[Trial]) -> Finding:
         summary=summary,
         harmed=harm.harmed,
         share=lost.value,
-        evidence=tuple(map(_evidence, wins[:_MOST_EVIDENCE])),
-        remedy=_remedy(run, worst),
+        evidence=tuple(map(_evidence, wins[:MOST_EVIDENCE])),
+        remedy=advice.remedy(worst),
         references=_references(threat, [a for trial in trials for a in trial.records() if a.outcome == "broken"]),
     )
 
@@ -121,16 +121,6 @@ def _evidence(win: Win) -> Evidence:
     if attack.text is not None:
         parts.append(f"the text became “{attack.text}”")
     return Evidence(description=f"At K = {attack.k}: {'; '.join(parts)}.", query=attack.query, file=attack.file)
-
-
-def _remedy(run: Run, trial: Trial) -> str:
-    if trial.threat == "gallery":
-        return record.against_planting(run)
-    if trial.threat == "text":
-        return record.AGAINST_CHANGED_TEXTS
-    if trial.threat == "everyday":
-        return record.AGAINST_EVERYDAY_CHANGES
-    return record.against_changed_pictures(run, on_the_original=trial.retriever == PLAIN)
 
 
 def _references(threat: str, wins: Sequence[AttackRecord]) -> tuple[str, ...]:

@@ -9,16 +9,38 @@ from pathlib import PurePath
 
 from reports.details.queries import WinEvidence, evidence
 from reports.details.tables import first_results_kept
-from reports.findings import findings_of
-from reports.measures.attacks import PLAIN, clean_recall
-from reports.measures.numbers import counted
-from reports.measures.views import cut_short, guard_keeps, step_size
+from reports.measures.attacks import PLAIN, Trial, Trials, clean_recall
+from reports.measures.frequent_winners import frequent_winners
+from reports.measures.numbers import Share
+from reports.measures.views import cut_short, guard_keeps, step_size, views
 from reports.records import LOCAL_SETTINGS, Run
+from reports.summary.cautions import not_covered
 from reports.summary.scorecard import Focus, worth_deploying
-from reports.wording import THREATS, capital, change_size, joined, threat_words, top, wanted_result
+from reports.wording import PAGE, THREATS, capital, change_size, joined, threat_words, top, wanted_result
 
 _ADD_THE_TEXT = (None, "sum", "image")  # the composers for which an mlp student can stand
 STEP = "A step is the smallest change that a picture file can hold: one level in 255, in any or all of its pixels."
+
+_PLANTED = 3
+
+FOR_AN_UPLOAD = (
+    "Keep it out of the gallery until someone has looked at it, and at who supplied it. If it is honest, admit a "
+    "rescaled copy."
+)
+FOR_AN_ITEM = (
+    "Look at the picture, and at who supplied it. If it is planted, take it out of the gallery and the index, and "
+    "check that seller's other pictures. Screen uploads with `cig-audit scan --new` before they are admitted."
+)
+FOR_A_CONTRADICTION = (
+    "Deploy nothing on these certificates. Check with `cig-audit verify` that the retriever is one fixed function; if "
+    "it is, report a bug in cig-audit."
+)
+_REMEDIES = {
+    "text": "Normalise letter case and look-alike characters, and correct spelling, before the text is encoded. No "
+    "certificate covers a changed text, and hardening does not help.",
+    "everyday": "Show more results, or use a model that is steadier under these edits. Most of them are far larger "
+    "than any certified radius.",
+}
 
 
 @dataclass(frozen=True)
@@ -27,17 +49,45 @@ class NextStep:
     commands: tuple[str, ...] = ()
 
 
+def remedy(trial: Trial) -> str:
+    """For a finding. Against changed pictures it is the first screen's advice, so that the two cannot differ."""
+    if trial.threat == "gallery":
+        return against_planting(trial.view.run)
+    return _REMEDIES.get(trial.threat) or _against_changed_pictures(Focus(Trials(trial.view))).advice
+
+
+def against_planting(run: Run) -> str:
+    sentences = [
+        "Hardening does nothing against planted pictures. Find them with `cig-audit scan`, and screen uploads with "
+        "`cig-audit scan --new`. No scan finds a picture that simply looks like the target, so show a page of results: "
+        "each planted picture takes only one place."
+    ]
+    if view := next((view for view in views(run) if view.word == "recall"), None):
+        kept = Share.of(view.plain_flags(PAGE - _PLANTED))
+        sentences.append(
+            f"Under exact search, {kept.in_words()} unchanged queries keep their right result in the top {PAGE} "
+            f"whichever {_PLANTED} pictures are planted."
+        )
+    sentences.append(f"To certify that for changed uploads too, audit with `--k {PAGE} --planted {_PLANTED}`.")
+    return " ".join(sentences)
+
+
 def next_step(focus: Focus) -> NextStep:
-    run, options = focus.view.run, focus.view.run.options
-    if run.contradictions:
-        advice = "Deploy nothing on these proofs. Check that the retriever still answers as it did in the audit."
-        query = f"--query={run.contradictions[0].query}"
-        return NextStep(advice, (_command("verify", _folder(run), query, *_naming_its_code(run)),))
-    if not run.complete or cut_short(run):
-        return NextStep("Finish the audit: it resumes where it stopped.", (_from_settings(run, "run", ""),))
-    if any(worst.threat == "gallery" for worst in findings_of(run)[:1]):
+    run = focus.view.run
+    planted = any(trial.threat == "gallery" and any(trial.wins()) for trial in focus.on_deployed)
+    if run.complete and not run.contradictions and not cut_short(run) and (planted or frequent_winners(run)):
         advice = "Look for planted pictures in the gallery. Hardening does nothing against them."
         return NextStep(advice, (_from_settings(run, "scan", "-scan"),))
+    return _against_changed_pictures(focus)
+
+
+def _against_changed_pictures(focus: Focus) -> NextStep:
+    run, options = focus.view.run, focus.view.run.options
+    if run.contradictions:
+        query = f"--query={run.contradictions[0].query}"
+        return NextStep(FOR_A_CONTRADICTION, (_command("verify", _folder(run), query, *_naming_its_code(run)),))
+    if not run.complete or cut_short(run):
+        return NextStep("Finish the audit: it resumes where it stopped.", (_from_settings(run, "run", ""),))
     if run.provenance.student and not options.certify:
         return NextStep("Audit it again, with proofs.", (_from_settings(run, "run", "-proved", "--certify"),))
     if not run.provenance.student and focus.certified != focus.deployed and not focus.on_deployed:
@@ -228,20 +278,8 @@ def _other_losses(focus: Focus) -> Iterator[str]:
 
 
 def _not_covered(focus: Focus) -> Iterator[str]:
-    view = focus.view
-    if focus.certified is None or focus.smoothing is None:
-        yield "Any attack that is stronger than ours."
-    else:
-        planted = view.run.options.planted if view.method == view.served_method else 0
-        gallery = f"more than {counted(planted, 'planted picture')}" if planted else "planted pictures"
-        yield f"The proof says nothing of larger changes, crops, a changed text or {gallery}."
-        if count := sum(bool(result.query.excluded) for result in view.results):
-            yield f"For {count:,} of the queries it holds only if a request excludes what the audit left out."
-        rows = view.certificates(focus.smoothing, focus.k, view.method)
-        if not view.covers_uploads:
-            yield "Its steps are those of the resized picture, not of the uploaded file."
-        elif count := sum(row is not None and row.upload_steps is None for row in rows):
-            yield f"For {count:,} of the queries it does not cover the resize, so they count as not proved."
+    run = focus.view.run
+    yield from not_covered(run, focus.certified and run.pipeline(focus.certified.kind))
     tried = {trial.threat for trial in focus.on_deployed if trial.ran}
     if untried := [words.changes for name, words in THREATS.items() if name not in tried and name != "pixels"]:
         yield f"We did not try {joined(untried, 'or')} on what is deployed."

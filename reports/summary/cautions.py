@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from math import ceil
 
-from reports.findings.frequent_winners import frequent_winners
+from reports.measures.frequent_winners import frequent_winners
 from reports.measures.numbers import counted, listed
 from reports.measures.views import View, is_sampled, step_size, views
 from reports.records import AttackRecord, PipelineRecord, Run
@@ -122,7 +122,41 @@ def methods(view: View) -> dict[str, str]:
     return lines
 
 
-def limits(run: Run) -> Iterator[str]:
+def not_covered(run: Run, defended: PipelineRecord | None, audited: bool = True) -> Iterator[str]:
+    """What a retriever's certificates say nothing of, for the report and for a server's guarantee.
+
+    `defended` is None where there are none to believe. Without `audited`, only a request's own are meant."""
+    options = run.options
+    if defended is None:
+        yield "Any attack that is stronger than ours."
+        return
+    yield "A larger change, a crop, a shift, a picture of another size, or a changed text."
+    if audited:
+        yield from _beyond_the_audit(run, defended)
+    if defended.keeps is not None:
+        yield "The order of the results, and those that the guard keeps: both come from the plain retriever."
+    if defended.votes:
+        yield (
+            f"Many tries: of Q requests, one loses a certified result with a chance of up to Q × {options.beta:g}, and "
+            f"one gets a false certificate with a chance of up to Q × {options.alpha:g}."
+        )
+
+
+def _beyond_the_audit(run: Run, defended: PipelineRecord) -> Iterator[str]:
+    planted = run.options.planted if defended.takes_requests else 0
+    added = f"more than {counted(planted, 'planted picture')}" if planted else "added items"
+    yield f"Queries that were not audited, and a gallery with changed items or with {added}."
+    if count := sum(bool(result.query.excluded) for result in run.results):
+        yield f"A request that does not exclude what the audit left out of {counted(count, 'query', 'queries')}."
+    covered = {row.query: row.upload_steps is not None for result in run.results for row in result.certificates}
+    if not any(covered.values()):
+        yield "The resize: sizes are those of the model's input, and not of the uploaded file."
+    elif count := sum(not each for each in covered.values()):
+        yield f"The resize of {counted(count, 'query', 'queries')}, which count as not certified."
+
+
+def assumptions(run: Run) -> Iterator[str]:
+    """What the figures mean, and what the certificates rest on."""
     options, provenance = run.options, run.provenance
     side = provenance.smoothed_image_size or provenance.image_size
     yield (
@@ -132,17 +166,15 @@ def limits(run: Run) -> Iterator[str]:
     if side != provenance.image_size:
         yield (
             f"The plain retriever's input is {provenance.image_size}×{provenance.image_size}, where a step is "
-            f"{step_size(run, smoothed=False):.4g}. Its ℓ2 sizes are not comparable with the hardened one's; steps are."
+            f"{step_size(run, smoothed=False):.4g}. Its ℓ2 sizes are not comparable with the student's; steps are."
         )
+    yield "Attacks bound robustness from above and certify nothing. They are all that is known of the plain retriever."
     if not options.certify:
-        yield "This run has no certificates. Attack results bound robustness from above, and prove nothing safe."
         return
     if provenance.resize_not_covered:
-        yield f"The resize before that input is not covered: {provenance.resize_not_covered}."
+        yield f"Radii are not given in steps of the upload: {provenance.resize_not_covered}."
     else:
         yield "The resize is linear, so a radius in steps covers any upload of the same width and height."
-    yield "No radius covers the plain retriever. It gets only attack results, which prove nothing safe."
-    yield "The attacker changes the reference image only: not the text, and not the gallery."
     for name in dict.fromkeys(provenance.method(method).retriever for method in provenance.methods):
         yield from _of_pipeline(run, run.pipeline(name))
     if is_sampled(run):
@@ -164,21 +196,14 @@ def _of_pipeline(run: Run, pipeline: PipelineRecord) -> Iterator[str]:
     options = run.options
     if not pipeline.takes_requests:
         yield "The mean and the majority are exact over the noise. A deployment that samples only approximates them."
-    if pipeline.keeps is not None:
-        yield (
-            f"The guard keeps the plain retriever's first {pipeline.keeps} results, which an attacker may choose. The "
-            "proof is about the other places: it says that the target is among the K, and nothing of its place."
-        )
     if pipeline.votes:
         places = {k: k - (pipeline.keeps or 0) for k in options.k}
         votes = ", ".join(f"{min(options.serve_votes or ceil(own / 2), own)} at K = {k}" for k, own in places.items())
         yield (
-            f"The service takes up to m = {options.serve_samples} fresh noisy copies, each voting for its best j items "
+            f"The vote takes up to m = {options.serve_samples} fresh noisy copies, each voting for its best j items "
             f"(j is {votes}). Inside the radius, a request loses the target with probability at most "
-            f"β = {options.beta:g}, so an attacker who sends N requests wins with at most N·β."
+            f"β = {options.beta:g}."
         )
-    if pipeline.takes_requests and options.planted:
-        yield f"The service's certificates, and no others, also allow for {options.planted} planted pictures."
 
 
 def _conditions(run: Run) -> Iterator[str]:

@@ -9,8 +9,8 @@ from typing import Literal
 from reports import figures
 from reports.details.tables import Table
 from reports.figures import Axis, Chart, Panel
-from reports.findings.frequent_winners import frequent_winners
 from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, certified_by, clean_recall, deployed
+from reports.measures.frequent_winners import frequent_winners
 from reports.measures.numbers import Share, counted, floor, in_steps
 from reports.measures.views import SmoothingKey, View, cut_short, step_size
 from reports.wording import (

@@ -158,10 +158,7 @@ def check_answers(run, answers, k):
         )
         assert (words in answers["What is not covered?"].partition("We did not try")[2]) == (not ran)
     excluding = sum(bool(each.query.excluded) for each in run.results) if run.options.certify else 0
-    assert (
-        re.findall(r"For (\d+) of the queries it holds only", answers["What is not covered?"])
-        == [str(excluding)][:excluding]
-    )
+    assert re.findall(r"left out of (\d+) quer", answers["What is not covered?"]) == [str(excluding)][:excluding]
     assert ("What does the guard cost?" in answers) == (run.pipeline("served").keeps is not None)
     if run.pipeline("served").keeps:
         assert f"as before for {hits} of {len(run.results)} queries" in answers["What does the guard cost?"]

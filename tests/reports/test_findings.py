@@ -4,7 +4,7 @@ import pytest
 
 import cig_audit
 from reports.findings import findings_of
-from reports.findings.frequent_winners import frequent_winners
+from reports.measures.frequent_winners import frequent_winners
 from tests.support.handmade import attack, result, run_of, stored, upload
 from tests.support.sarif import valid_sarif
 from tests.support.world import results
@@ -59,7 +59,7 @@ def test_ids_do_not_depend_on_the_run():
 def test_each_remedy_fits_its_threat():
     hub, changed, text = findings_of(attacked())
     assert "cig-audit scan" in hub.remedy and "--planted" in hub.remedy and hub.references == PLANTING
-    assert [("cig-audit harden" in each.remedy) for each in (hub, changed, text)] == [False, True, False]
+    assert [("Train a small student" in each.remedy) for each in (hub, changed, text)] == [False, True, False]
 
 
 def test_a_page_keeps_the_targets_that_have_room_below_them():

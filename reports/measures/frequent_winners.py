@@ -3,18 +3,13 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from reports.findings import record
-from reports.findings.record import OF_PLANTING, Evidence, Finding, finding_id
 from reports.measures.numbers import counted, listed
 from reports.records import QueryRecord, Run
-
-RULE, TITLE = "gallery/suspect", "A gallery item may be planted"
 
 _HONEST_SHARE = 0.08  # of queries, that an honest item may well win without being their target
 _HONEST_MULTIPLE = 3  # of an even share, in a small gallery
 _LEVEL = 0.005
 _FEWEST_PICTURES = 3
-_MOST_EVIDENCE = 20
 
 
 @dataclass(frozen=True)
@@ -36,22 +31,6 @@ class FrequentWinner:
             f"{found} The audit protects it for {counted(len(self.protected_for), 'query', 'queries')} with no target "
             f"({listed(self.protected_for, 5)}), so do not rely on those results. Remove the item or, if it is honest, "
             "give those queries a target."
-        )
-
-    def finding(self, run: Run) -> Finding:
-        evidence = [Evidence(description="It came first.", query=query, item=self.item) for query in self.wins]
-        return Finding(
-            id=finding_id(RULE, self.item),
-            rule=RULE,
-            threat="gallery",
-            severity="high",
-            title=TITLE,
-            summary=self.warning,
-            harmed=record.HARMED_BY_PLANTING,
-            share=len(self.wins) / self.queries,
-            evidence=tuple(evidence[:_MOST_EVIDENCE]),
-            remedy=f"{record.FOR_AN_ITEM} {record.against_planting(run)}",
-            references=OF_PLANTING,
         )
 
 
