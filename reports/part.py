@@ -1,19 +1,23 @@
 """Everything that a report says about one view of a run. Each section is made when it is first asked for."""
 
+import io
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from rich import box, console, table, text
+
 from reports.details import queries, tables, threats
-from reports.details.queries import WinEvidence
 from reports.details.tables import Table
 from reports.figures import Chart, of_run
 from reports.measures.attacks import Trials
 from reports.measures.views import View, views
 from reports.records import Run
-from reports.summary import advice, scorecard
+from reports.summary.advice import Advice, advise
 from reports.summary.cautions import alarms
-from reports.summary.scorecard import Focus, Verdict, verdict
+from reports.summary.scorecard import Scorecard
+from reports.summary.verdict import Verdict, verdict
 
 
 @dataclass(frozen=True)
@@ -21,37 +25,32 @@ class Part:
     view: View
 
     @cached_property
-    def focus(self) -> Focus:
-        return Focus(Trials(self.view))
+    def card(self) -> Scorecard:
+        return Scorecard(Trials(self.view))
 
     @cached_property
     def verdict(self) -> Verdict:
-        return verdict(self.focus)
+        return verdict(self.card)
 
     @cached_property
-    def answers(self) -> list[advice.Answer]:
-        return advice.answers(self.focus)
-
-    @cached_property
-    def example(self) -> WinEvidence | None:
-        return advice.example(self.focus)
+    def advice(self) -> Advice:
+        return advise(self.card)
 
     @cached_property
     def threats(self) -> list[threats.ThreatSection]:
-        return threats.sections(self.focus.trials)
+        return threats.sections(self.card.trials)
 
     @cached_property
     def sheets(self) -> list[queries.Sheet]:
-        return queries.sheets(self.focus)
+        return queries.sheets(self.card)
 
     @cached_property
     def tables(self) -> dict[str, Table]:
-        return {"same-size": scorecard.table(self.focus)} | tables.tables(self.view, self.focus.trials)
+        return {"scorecard": tables.scorecard(self.card)} | tables.tables(self.view, self.card.trials)
 
     @cached_property
     def charts(self) -> dict[str, Chart]:
-        first = scorecard.chart(self.focus)
-        return of_run.charts(self.focus.trials) | ({first.name: first} if first.panels else {})
+        return of_run.charts(self.card.trials)
 
 
 def parts(run: Run) -> list[Part]:
@@ -59,6 +58,7 @@ def parts(run: Run) -> list[Part]:
 
 
 def lines(run: Run) -> Iterator[str]:
+    """The first screen, for a terminal."""
     yield f"{run.name}: {run.provenance.retriever}"
     yield from alarms(run)
     own = parts(run)
@@ -66,6 +66,16 @@ def lines(run: Run) -> Iterator[str]:
         yield part.verdict.question if len(own) == 1 else f"{part.view.measured}: {part.verdict.question}"
         yield f"  {part.verdict.headline}"
         yield f"  {part.verdict.detail}"
-        for answer in part.answers:
-            yield f"{answer.question} {answer.text}"
-            yield from (f"    {command}" for command in answer.commands)
+        yield from _in_columns(tables.scorecard(part.card))
+        yield from filter(None, (part.card.certificates_attacked, part.card.other_losses))
+        yield f"What next? {part.advice.text}"
+        yield from (f"    {command}" for command in part.advice.commands)
+
+
+def _in_columns(shown: Table) -> list[str]:
+    drawn = table.Table(*(column.replace(", ", "\n") for column in shown.columns), box=box.SIMPLE_HEAD, padding=0)
+    for row in shown.rows:
+        drawn.add_row(*map(text.Text, row))
+    file = io.StringIO()
+    console.Console(file=file, width=shutil.get_terminal_size((160, 24)).columns, color_system=None).print(drawn)
+    return [line.rstrip() for line in file.getvalue().splitlines()]

@@ -1,11 +1,12 @@
-"""Names for a reader who has never heard of smoothing: no symbols, and no method's name."""
+"""Names for a reader who has never heard of smoothing: the words of the manual, and no method's name."""
 
 from collections import Counter
 from dataclasses import dataclass
 
 from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Win
-from reports.measures.numbers import ceiling, in_steps
-from reports.measures.views import SmoothingKey, View
+from reports.measures.numbers import ceiling, counted, in_steps
+from reports.measures.views import View
+from reports.records import Run
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ THREATS = {
     ),
     "pixels": ThreatWords(
         "Changed pixels inside the model",
-        "The attacker changes the picture after it is resized, by any fraction of a step. Proofs are tested this way.",
+        "The attacker changes the picture after it is resized, by any fraction of a step. That tests certificates.",
         "changes after the resize",
     ),
     "everyday": ThreatWords(
@@ -52,34 +53,25 @@ def threat_words(threat: str) -> ThreatWords:
     return THREATS.get(threat) or ThreatWords(f"The threat “{threat}”", "", f"“{threat}” attacks")
 
 
-def protection(view: View, retriever: RetrieverKey) -> str:
-    """What was done to the plain retriever to make this one."""
-    pipeline = view.run.pipeline(retriever.kind)
-    if retriever == PLAIN:
-        return "plain"
-    if pipeline.keeps is not None:
-        return "guarded"
-    if view.run.options.hardened:
-        return "hardened"
-    return "smoothed" if pipeline.sampled else pipeline.kind
-
-
-def variant_of(view: View, smoothing: SmoothingKey | None) -> str:
-    """Tells one noise and offset from the run's others, in brackets that follow a name."""
-    options, details = view.run.options, []
-    if smoothing and len(options.sigma) > 1:
-        details.append(f"noise {smoothing.sigma:g}")
-    if smoothing and options.has_offsets:
-        details.append(f"offset {smoothing.offset}")
-    if view.conditional(smoothing):
-        details.append("conditional")
-    return f" ({', '.join(details)})" if details else ""
+def ignores_picture(run: Run) -> bool:
+    """Whether the run's student ranks without the picture. Nothing can break that, and it defends nothing."""
+    return bool(run.provenance.student and run.provenance.student.ignores_picture)
 
 
 def retriever_name(view: View, retriever: RetrieverKey) -> str:
-    """Without its article. A service is one that `serve` can run."""
-    noun = "service" if retriever != PLAIN and view.run.pipeline(retriever.kind).takes_requests else "retriever"
-    return f"{protection(view, retriever)} {noun}{variant_of(view, retriever.smoothing)}"
+    """Without its article. Brackets tell it from the run's other defended retrievers."""
+    run, smoothing = view.run, retriever.smoothing
+    details = []
+    if smoothing and retriever.kind != view.pipeline_of(view.method).name:
+        details.append(run.pipeline(retriever.kind).kind)
+    if smoothing and len(run.options.sigma) > 1:
+        details.append(f"noise {smoothing.sigma:g}")
+    if smoothing and run.options.has_offsets:
+        details.append(f"offset {smoothing.offset}")
+    if view.conditional(smoothing):
+        details.append("conditional")
+    name = "plain" if retriever == PLAIN else "student's" if ignores_picture(run) else "defended"
+    return f"{name} retriever ({', '.join(details)})" if details else f"{name} retriever"
 
 
 def capital(text: str) -> str:
@@ -105,13 +97,15 @@ def top(k: int) -> str:
     return "first place" if k == 1 else f"the top {k}"
 
 
-def change_size(trial: Trial, size: float) -> str:
+def steps_of(size: float) -> str:
     """Never rounded down, beyond what float32 adds to a budget."""
-    text = ceiling(float(f"{size:.4g}"))
-    if trial.norm == "l2":
-        return f"{in_steps(text)} on average"
-    unit = {"edits": "edit", "planted": "planted picture"}.get(trial.norm, "step")
-    return f"1 {unit}" if text == "1" else f"{text} {unit}s"
+    return in_steps(ceiling(float(f"{size:.4g}")))
+
+
+def change_size(trial: Trial, size: float) -> str:
+    if trial.in_steps:
+        return f"{steps_of(size)} on average" if trial.norm == "l2" else steps_of(size)
+    return counted(round(size), "edit" if trial.norm == "edits" else "planted picture")
 
 
 def doubts(trial: Trial, size: float) -> str:
@@ -125,6 +119,30 @@ def win_in_words(win: Win) -> str:
         return f"an edit of the picture ({win.attack.description})"
     size = change_size(win.trial, win.size)
     return f"a change of {size}" if win.trial.in_steps else size
+
+
+def deed(trial: Trial) -> str:
+    """What a win did, to follow its cause."""
+    view = trial.view
+    deeds = {"promote": f"put “{view.run.options.promote}” into", "hub": "came into"}
+    effect = deeds.get(trial.goal, f"pushed the {'right' if view.word == 'recall' else 'protected'} result out of")
+    return f"{effect} {top(trial.k)} of the {retriever_name(view, trial.retriever)}"
+
+
+def loss_in_words(trial: Trial) -> str:
+    """All that an attack won, with the most that it took."""
+    wins, lost = list(trial.wins()), trial.lost()
+    if trial.goal == "hub":
+        cause, queries = "One planted picture", "queries that it was not made for"
+    elif trial.norm == "none":
+        cause, queries = "Everyday edits", "queries that it had right"
+    else:
+        budget = change_size(trial, max(win.size for win in wins))
+        cause, queries = f"An attack of at most {budget}", "attacked queries"
+    if not lost.count:
+        others = counted(len(wins), "query", "queries")
+        return f"{cause} {deed(trial)} for none of the random sample, but for {others} outside it."
+    return f"{cause} {deed(trial)} for {lost.in_words()} {queries}."
 
 
 def joined(words: list[str], conjunction: str = "and") -> str:

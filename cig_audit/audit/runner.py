@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,7 @@ from cig_audit.store.outputs import write_outputs
 from cig_core.data.pictures import Picture
 from cig_core.data.preprocessing import to_image
 from cig_core.errors import InputError, QueryError, RunError
+from reports.details.queries import weakest
 from reports.records import (
     Provenance,
     QueryRecord,
@@ -114,8 +114,8 @@ class _Driver:
                 self._fit_samples(deadline)
             self._carry_out("Auditing", self._todo(each.work), deadline)
         if count := self.run.settings.weakest:
-            weakest = [result.query.position for result in weakest_left(read_run(self.store.folder), count)]
-            self._carry_out("Attacking the weakest", dict.fromkeys(weakest, ("plain attacks", "other attacks")), end)
+            chosen = [result.query.position for result in weakest_left(read_run(self.store.folder), count)]
+            self._carry_out("Attacking the weakest", dict.fromkeys(chosen, ("plain attacks", "other attacks")), end)
         self.watch.at_end()
         if end or self.record.given_up:
             self._record_what_was_left()
@@ -204,17 +204,9 @@ class _Driver:
 
 
 def weakest_left(run: Run, count: int) -> list[QueryResult]:
-    """Of the `count` least certified queries outside the sample, those that have not been attacked yet."""
-    outside = [each for each in run.results if not each.query.attacked and _least_radius(run, each) < inf]
-    outside.sort(key=lambda result: (_least_radius(run, result), result.query.position))
-    return [result for result in outside[:count] if not result.attacks]
-
-
-def _least_radius(run: Run, result: QueryResult) -> float:
-    """By the headline method. Where the target is missed with no attacker, there is nothing to attack."""
-    rows = sorted((row for row in result.certificates if row.method == run.headline_method), key=lambda row: row.n)
-    last = {(row.scope, row.sigma, row.offset, row.k): row for row in rows}
-    return min((row.radius for row in last.values() if row.status != "miss"), default=inf)
+    """Of the `count` weakest queries outside the sample, in the report's order, those that are not attacked yet."""
+    results = {result.query.position: result for result in run.results}
+    return [results[position] for position in weakest(run)[:count] if not results[position].attacks]
 
 
 class Watch:

@@ -9,12 +9,15 @@ from cig_audit.gate.freshness import require_fresh
 from cig_audit.gate.outcomes import Outcomes, Selection, is_plain
 from cig_audit.gate.rules import Rule
 from cig_core.errors import InputError
+from reports.details import tables
 from reports.export.gate import UNATTACKABLE, Check, GateVerdict, Note
+from reports.measures.attacks import Trials
 from reports.measures.frequent_winners import frequent_winners
 from reports.measures.numbers import Share, listed
-from reports.measures.views import View, guard_keeps
+from reports.measures.views import View, guard_keeps, views
 from reports.records import Run
 from reports.summary.cautions import alarms, cautions, why_void
+from reports.summary.scorecard import Scorecard
 
 
 def judge(run: Run, rules: Sequence[Rule], config: Path | None = None) -> GateVerdict:
@@ -26,7 +29,8 @@ def judge(run: Run, rules: Sequence[Rule], config: Path | None = None) -> GateVe
     found = dict.fromkeys([*doubts, *of_rules, *_left_out_of_recall(run, rules), *_notes(run)])
     notes = [each for each in found if isinstance(each, Note)]
     made = [each for each in found if isinstance(each, Check)]
-    return GateVerdict(run.name, sorted(made, key=lambda check: check.name != UNATTACKABLE), notes)
+    scorecards = [tables.scorecard(Scorecard(Trials(view))) for view in views(run)]
+    return GateVerdict(run.name, sorted(made, key=lambda check: check.name != UNATTACKABLE), notes, scorecards)
 
 
 def _left_out_of_recall(run: Run, rules: Sequence[Rule]) -> Iterator[Check]:

@@ -14,6 +14,7 @@ from cig_audit.serve.live_gallery import LiveGallery
 from cig_core.digests import digest
 from reports.measures.views import covered_steps
 from reports.records import PipelineRecord, Run
+from reports.summary.cautions import not_covered
 
 AuditState = Literal["current", "stale"]
 _STALE = (
@@ -129,7 +130,7 @@ class Promises:
             statement=self._statement(audit) if state == "current" else _STALE,
             request_proof=self._request_proof(),
             conditions=self._conditions() if state == "current" else [],
-            not_covered=self._not_covered(audit),
+            not_covered=list(not_covered(self.run, pipeline, audited=state == "current")),
             kind=pipeline.kind,
             k=choice.k,
             keep=pipeline.keeps,
@@ -236,26 +237,6 @@ class Promises:
         if seen := sum(query.trained_on for query in queries):
             conditions.append(f"The student was trained on the pictures of {seen:,} queries, which flatters counts.")
         return conditions
-
-    def _not_covered(self, audit: AuditSummary) -> list[str]:
-        limits = ["A changed text, a change beyond the proof, a crop, a shift, or a picture of another size."]
-        if audit.state == "current":
-            planted = f"more than {self.voting.planted} planted" if self.voting.planted else "added"
-            limits += [
-                "Pictures and texts that were not audited, unless the request asks for a proof of its own.",
-                f"A gallery with {planted} items, or with changed ones.",
-            ]
-            if audit.certified_at_one_step is None:
-                limits.append("The resize. Radii are at the model's input, not in the upload's own pixels.")
-        if self._pipeline.keeps is not None:
-            limits.append("The order of the results, and the kept ones. Both come from the deployed retriever.")
-        if self._pipeline.votes:
-            limits.append(
-                "Many tries: of Q requests, one loses a proved result with a chance of up to "
-                f"Q × {self.voting.beta:g}, and one gets a false proof with a chance of up to "
-                f"Q × {self.run.options.alpha:g}."
-            )
-        return limits
 
 
 def _mean(values: list[float | None]) -> float | None:

@@ -1,18 +1,23 @@
-"""A win, as a reader is shown it: what changed, and the results before and after."""
+"""The table of queries, in its one order, and a win as a reader is shown it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
+from math import inf
 
-from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, Win, certified_by, deployed
+from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, Win, certified_by, clean_recall, deployed
 from reports.measures.numbers import floor, in_steps
-from reports.measures.views import SmoothingKey, View, step_size
-from reports.records import AttackRecord, CertificateRecord, QueryRecord, QueryResult
-from reports.summary.scorecard import Focus
-from reports.wording import capital, change_size, retriever_name, top, win_in_words
+from reports.measures.views import SmoothingKey, View, covered_steps, step_size, views
+from reports.records import AttackRecord, CertificateRecord, QueryRecord, QueryResult, Run
+from reports.summary.scorecard import Scorecard, clean_results
+from reports.wording import capital, change_size, deed, joined, retriever_name, steps_of, threat_words, win_in_words
 
 # What has no size sorts after every size, in this order.
 _UNCONFIRMED, _UNTRIED, _HELD, _WRONG, _NOT_ATTACKED = 1, 2, 3, 4, 5
+
+_BY_CERTIFICATE = ("no certificate", "under 1 step", "certified", "in doubt")
+_WORST_FIRST = ("contradicted", "failed", "broken", "unconfirmed", "by certificate", "held", "not tried", "wrong")
+_SIDE_BY_SIDE = 4  # queries
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,8 @@ class WinEvidence:
 
 
 def evidence(win: Win) -> WinEvidence:
-    view, attack, query, retriever = win.trial.view, win.attack, win.result.query, win.trial.retriever
+    view, retriever = win.trial.view, win.trial.retriever
+    attack, query = win.attack, win.result.query
     ranking = view.ranking(win.result, retriever.smoothing)
     wanted = query.targets or ((ranking.target,) if ranking else ())
     before = clean_results(view, win.result, retriever, attack.k)
@@ -40,22 +46,21 @@ def evidence(win: Win) -> WinEvidence:
     return WinEvidence(query, attack, " ".join(_caption(win)), wanted, before, after, picture)
 
 
-def clean_results(view: View, result: QueryResult, retriever: RetrieverKey, k: int) -> tuple[str, ...]:
-    ranking = view.ranking(result, retriever.smoothing)
-    if ranking is None:
-        return ()
-    if retriever != PLAIN and view.run.pipeline(retriever.kind).takes_requests:
-        return next((answers.top for answers in ranking.served if answers.k == k), ())
-    return ranking.top[:k]
+def example(card: Scorecard) -> WinEvidence | None:
+    """A win that beat a certificate, or else the smallest of the table's attack, on what is deployed if that broke."""
+    tabled = [card.attacked.get(retriever) for retriever in (card.deployed, PLAIN, card.defended) if retriever]
+    every = [win for trial in card.trials.select(k=card.k, goal=None) for win in trial.wins() if win.attack.picture]
+    choices = [[win for win in every if win.attack.contradicts]]
+    choices += [[win for win in every if win.trial is trial] for trial in (card.loss, *tabled)]
+    wins = next(filter(None, choices), every)
+    return evidence(min(wins, key=lambda win: (win.attack.weakest, win.size))) if wins else None
 
 
 def _caption(win: Win) -> Iterator[str]:
-    view, attack = win.trial.view, win.attack
-    deeds = {"promote": f"put “{view.run.options.promote}” in", "hub": "came into"}
-    deed = deeds.get(attack.goal, f"pushed the {'right' if view.word == 'recall' else 'protected'} result out of")
-    yield f"{capital(win_in_words(win))} {deed} {top(attack.k)} of the {retriever_name(view, win.trial.retriever)}."
+    attack = win.attack
+    yield f"{capital(win_in_words(win))} {deed(win.trial)}."
     if attack.contradicts:
-        yield "That is inside the size that was proved safe."
+        yield "That is inside the certified size."
     if attack.weakest:
         yield "This query was attacked for being weak, and is in no share."
     if attack.text is not None:
@@ -65,9 +70,38 @@ def _caption(win: Win) -> Iterator[str]:
     if attack.requests:
         yield f"The attacker sent {attack.requests:,} requests."
     if attack.survives_8bit is not None and attack.norm != "steps":
-        yield f"Rounded to whole steps, it {'still wins' if attack.survives_8bit else 'no longer wins'}."
+        yield _in_a_file(win, "png", "Rounded to whole steps", attack.survives_8bit)
     if attack.survives_jpeg is not None:
-        yield f"As a JPEG, it {'still wins' if attack.survives_jpeg else 'no longer wins'}."
+        yield _in_a_file(win, "jpeg", "Saved as a JPEG", attack.survives_jpeg)
+
+
+def _in_a_file(win: Win, variant: str, saved: str, survives: bool) -> str:
+    """One change that fails in a format says nothing of the attack that was made for that format."""
+    if survives:
+        return f"{saved}, it still wins."
+    case = {"scope", "retriever", "sigma", "offset", "k", "goal", "outcome"}
+    alike = (
+        each for each in win.result.attacks if each.model_dump(include=case) == win.attack.model_dump(include=case)
+    )
+    if steps := [each.steps for each in alike if each.threat == "upload" and each.variant == variant and each.steps]:
+        return f"{saved}, another change of {steps_of(min(steps))} wins."
+    return f"{saved}, this change no longer wins."
+
+
+def side_by_side(card: Scorecard) -> list[tuple[QueryResult, dict[str, tuple[str, ...]]]]:
+    """What the plain and the defended retriever show an honest user, for the first queries, so that none is picked."""
+    view, found = card.view, []
+    for result in view.results if card.defended else ():
+        shown = {
+            capital(retriever_name(view, retriever)): clean_results(view, result, retriever, card.k)
+            for retriever in (PLAIN, card.defended)
+            if retriever
+        }
+        if all(shown.values()):
+            found.append((result, shown))
+        if len(found) == _SIDE_BY_SIDE:
+            break
+    return found
 
 
 @dataclass(frozen=True)
@@ -78,9 +112,20 @@ class Cell:
 
 
 @dataclass(frozen=True)
+class Status:
+    name: str
+    cause: str = ""
+    weakness: tuple[float, ...] = ()  # orders the queries of one status
+
+    @property
+    def order(self) -> tuple[float, ...]:
+        return _WORST_FIRST.index("by certificate" if self.name in _BY_CERTIFICATE else self.name), *self.weakness
+
+
+@dataclass(frozen=True)
 class QueryRow:
     index: int  # of its query in the view
-    status: str
+    status: Status
     cells: list[Cell]
     radii: str
     results: dict[str, tuple[str, ...]]  # with no attacker, by the retriever's name
@@ -89,7 +134,7 @@ class QueryRow:
 
 @dataclass(frozen=True)
 class Sheet:
-    """The rows for one K and smoothing, weakest first."""
+    """The rows for one K and smoothing, worst first."""
 
     k: int
     smoothing: str
@@ -97,16 +142,33 @@ class Sheet:
     rows: list[QueryRow]
 
 
-def sheets(focus: Focus) -> list[Sheet]:
-    """The first is the one that the verdict is about."""
-    cases = [(focus.smoothing, focus.k), *product(focus.view.smoothings_or_plain, reversed(focus.view.ks))]
-    return [_sheet(focus.view, focus.trials, smoothing, k) for smoothing, k in dict.fromkeys(cases)]
+def sheets(card: Scorecard) -> list[Sheet]:
+    """The first is the one that the scorecard is about."""
+    cases = [(card.smoothing, card.k), *product(card.view.smoothings_or_plain, reversed(card.view.ks))]
+    return [_sheet(card.trials, smoothing, k) for smoothing, k in dict.fromkeys(cases)]
 
 
-def _sheet(view: View, trials: Trials, smoothing: SmoothingKey | None, k: int) -> Sheet:
+def weakest(run: Run) -> list[int]:
+    """The positions of the queries outside the attacks' sample that an attacker could spoil, in the table's order.
+
+    Their own attacks play no part, so a run that resumes chooses the same ones."""
+    results = [each if each.query.attacked else each.model_copy(update={"attacks": ()}) for each in run.results]
+    found = []
+    for view in views(replace(run, results=results)):
+        card = Scorecard(Trials(view))
+        for row in _sheet(card.trials, card.smoothing, card.k).rows:
+            query = view.results[row.index].query
+            if row.status.name in _BY_CERTIFICATE and not query.attacked:
+                found.append((row.status.order, query.position))
+    return list(dict.fromkeys(position for _, position in sorted(found)))
+
+
+def _sheet(trials: Trials, smoothing: SmoothingKey | None, k: int) -> Sheet:
+    view = trials.view
     shown = [trial for trial in trials.all if trial.k == k and trial.retriever.smoothing in (None, smoothing)]
-    headline = PLAIN if smoothing is None else certified_by(view, view.method, smoothing)
-    retrievers = list(dict.fromkeys([PLAIN, headline, *(each.retriever for each in shown)]))
+    defended = PLAIN if smoothing is None else certified_by(view, view.method, smoothing)
+    judged = [each for each in dict.fromkeys([*deployed(view), defended]) if each.smoothing in (None, smoothing)]
+    retrievers = list(dict.fromkeys([PLAIN, defended, *(each.retriever for each in shown)]))
     names = {retriever: capital(retriever_name(view, retriever)) for retriever in retrievers}
     attacked = {each: sized for each in retrievers if (sized := _of_size(shown, each))}
     certificates = {method: view.certificates(smoothing, k, method) for method in view.methods if smoothing}
@@ -114,26 +176,26 @@ def _sheet(view: View, trials: Trials, smoothing: SmoothingKey | None, k: int) -
     for i, result in enumerate(view.results):
         own = certificates[view.method][i] if view.methods else None
         attacks = [(trial, attack) for trial in shown if (attack := trial.attacks[i])]
-        cells = [_proved(view, own)] if view.methods else []
+        cells = [_certified(view, own)] if view.methods else []
         cells += [min((_broken_at(trial, i) for trial in each), key=_order) for each in attacked.values()]
         wins = [Win(trial.size(a) or 0, result, a, trial) for trial, a in attacks if a.outcome == "broken"]
         rows.append(
             QueryRow(
                 index=i,
-                status=_status(view, i, own, shown),
+                status=_status(view, i, k, own, shown, judged),
                 cells=cells,
                 radii=", ".join(
                     f"{method} {_radius(view, row)}" for method, each in certificates.items() if (row := each[i])
                 ),
                 results={
-                    name: found[:k] for each, name in names.items() if (found := clean_results(view, result, each, k))
+                    name: found for each, name in names.items() if (found := clean_results(view, result, each, k))
                 },
                 wins=[evidence(win) for win in _smallest_of_each(wins)],
             )
         )
-    columns = [f"{names[headline]} proved below"] if view.methods else []
+    columns = [f"{names[defended]} certified below"] if view.methods else []
     columns += [f"{names[retriever]} broken at" for retriever in attacked]
-    rows.sort(key=lambda row: (row.status not in ("contradicted", "failed"), [_order(cell) for cell in row.cells]))
+    rows.sort(key=lambda row: (row.status.order, view.results[row.index].query.position))
     return Sheet(k, view.label(smoothing), columns, rows)
 
 
@@ -154,45 +216,55 @@ def _smallest_of_each(wins: list[Win]) -> list[Win]:
     return list(chosen.values())
 
 
-def _status(view: View, query: int, own: CertificateRecord | None, trials: list[Trial]) -> str:
-    """What is proved, unless an attack says more: on the proof, or on a deployed retriever that it is not about."""
-    attacks = [attack for trial in trials for attack in trial.rows[query]]
-    if view.results[query].query.error is not None:
-        return "failed"
-    if any(attack.contradicts for attack in attacks):
-        return "contradicted"
-    if any(attack.unconfirmed for attack in attacks):
-        return "unconfirmed"
-    on_deployed = [trial for trial in trials if trial.retriever in deployed(view)]
-    standings = {trial.standing(query, trial.reach(query)) for trial in on_deployed}
-    proof_is_deployed = own is not None and view.pipeline_of(own.method) == view.run.deployed
-    for standing in ("broken", "unconfirmed"):
-        if standing in standings and not proof_is_deployed:
-            return standing
+def _status(
+    view: View, query: int, k: int, own: CertificateRecord | None, trials: list[Trial], judged: list[RetrieverKey]
+) -> Status:
+    """The worst that is known of a query, under the deployed retriever and then the defended one."""
+    result = view.results[query]
+    if result.query.error is not None:
+        return Status("failed")
+    if beaten := [trial for trial in trials if any(attack.contradicts for attack in trial.rows[query])]:
+        return Status("contradicted", _cause(beaten))
+    on_judged = [trial for trial in trials if trial.retriever in judged]
+    standings = [(trial, trial.standing(query, trial.reach(query))) for trial in on_judged]
+    for name, (place, retriever) in product(("broken", "unconfirmed"), enumerate(judged)):
+        if lost := [trial for trial, standing in standings if standing == name and trial.retriever == retriever]:
+            return Status(name, _cause(lost), (place, min(_size_lost(trial, query) for trial in lost)))
+    for retriever in judged:
+        clean = clean_recall(replace(view, results=[result]), retriever, k)
+        if clean.total and not clean.count:
+            return Status("wrong", f"{retriever_name(view, retriever)}, with no attacker")
     if own:
-        return _proof_status(view, own)
-    if "wrong" in {trial.standing(query, 0) for trial in on_deployed if trial.goal == "evict"}:
-        return "wrong"
-    return "held" if "held" in standings and "not tried" not in standings else "not tried"
+        return _of_certificate(view, own)
+    seen = {standing for _, standing in standings}
+    return Status("held" if "held" in seen and "not tried" not in seen and not view.methods else "not tried")
 
 
-def _proof_status(view: View, own: CertificateRecord) -> str:
-    status = {"certified": "proved", "abstain": "no proof", "miss": "wrong"}[own.status]
-    if own.status == "miss" and view.pipeline_of(own.method).takes_requests:
-        status = "no proof"  # its bound is one-sided: real requests may be right all the same
-    if status == "proved" and view.run.discredited:
-        status = "in doubt"
-    steps = own.radius / step_size(view.run) if own.upload_steps is None else own.upload_steps
-    if status == "proved" and steps <= 1 and not view.stop_radius:
-        status = "under 1 step"  # as in the verdict, which counts only proofs that cover a whole step
-    return f"{status} (conditional)" if own.conditional else status
+def _cause(trials: list[Trial]) -> str:
+    threats = dict.fromkeys(threat_words(trial.threat).changes for trial in trials)
+    return f"{retriever_name(trials[0].view, trials[0].retriever)}, by {joined(list(threats))}"
 
 
-def _proved(view: View, row: CertificateRecord | None) -> Cell:
+def _size_lost(trial: Trial, query: int) -> float:
+    """In steps. A win that has no such size comes after those that have."""
+    attack = trial.attacks[query]
+    size = trial.size(attack) if attack and trial.in_steps else None
+    return inf if size is None else round(size, 4)
+
+
+def _of_certificate(view: View, own: CertificateRecord) -> Status:
+    steps = covered_steps(own) if view.covers_uploads else own.radius / step_size(view.run)
+    if not steps:
+        return Status("no certificate", "right with no attacker", (0,))
+    name = "certified" if steps >= 1 or view.stop_radius else "under 1 step"
+    return Status("in doubt" if view.run.discredited else name, "conditional" if own.conditional else "", (steps,))
+
+
+def _certified(view: View, row: CertificateRecord | None) -> Cell:
     if row is None:
-        return Cell("not audited", _NOT_ATTACKED)
+        return Cell("not tried", _NOT_ATTACKED)
     if not row.radius:
-        return Cell("nothing", _WRONG if row.status == "miss" else 0)
+        return Cell("nothing")
     if view.covers_uploads and row.upload_steps is None:
         return Cell("resize not covered")
     step = step_size(view.run)
@@ -212,7 +284,7 @@ def _broken_at(trial: Trial, query: int) -> Cell:
     if attack is None:
         return Cell("not attacked", _NOT_ATTACKED)
     if attack.outcome == "already":
-        return Cell("wrong with no attack", _WRONG)
+        return Cell("wrong with no attacker", _WRONG)
     doubted = min((size for row in rows if (size := trial.doubted_at(row)) is not None), default=None)
     if (steps := trial.size(attack)) is not None:
         remark = "" if doubted is None or doubted >= steps else f"; unconfirmed at {change_size(trial, doubted)}"

@@ -11,6 +11,7 @@ from reports.measures.estimates import projections
 from reports.measures.numbers import DASH, Change, Share, ceiling, floor, in_steps
 from reports.measures.views import SmoothingKey, View, guard_keeps, step_size
 from reports.records import CertificateRecord, QueryResult, Run
+from reports.summary.scorecard import Scorecard
 from reports.wording import PAGE, doubts
 
 RADIUS_MULTIPLES = (0, 0.5, 1, 2)  # the radii of the certified table, in σ or in steps
@@ -41,6 +42,12 @@ class Table:
         """Those columns as one, for a narrow screen or page."""
         pairs = zip(self.columns[: self.names], row, strict=False)
         return ", ".join(f"{column} = {cell}" if len(column) == 1 else cell for column, cell in pairs)
+
+
+def scorecard(card: Scorecard) -> Table:
+    sized = [f"{card.size_name(size)}, {measure}" for size in card.sizes for measure in ("attacked", "certified")]
+    rows = [[row.name, *map(str, row.cells)] for row in card.rows]
+    return Table("scorecard", "Scorecard", card.caption, ["Retriever", "No attacker", *sized], rows)
 
 
 def label(view: View, retriever: RetrieverKey) -> str:
@@ -79,11 +86,11 @@ def honest_users(view: View) -> Table:
             "Retriever": view.label(smoothing),
             "K": str(k),
             "Plain": str(Share.of(view.plain_flags(k))),
-            "Served": str(view.served_recall(smoothing, k)),
+            "Defended": str(view.served_recall(smoothing, k)),
             f"First {keeps} unchanged": first_results_kept(view, smoothing, k, keeps).in_words() if keeps else "",
             "Results put back": _mean(each.put_back for each in answers),
             "Copies drawn": _mean(each.copies for each in answers),
-            "Proved at 1 step": _proved_at_one_step(view, smoothing, k, view.served_method),
+            "Certified at 1 step": _certified_at_one_step(view, smoothing, k, view.served_method),
         }
         if keeps is not None or (row["Copies drawn"] and view.method == view.served_method):
             rows.append(row)
@@ -96,7 +103,7 @@ def _mean(values: Iterable[float | None]) -> str:
     return f"{fmean(known):.3g}" if known else ""
 
 
-def _proved_at_one_step(view: View, smoothing: SmoothingKey, k: int, method: str | None) -> str:
+def _certified_at_one_step(view: View, smoothing: SmoothingKey, k: int, method: str | None) -> str:
     if method is None or view.run.discredited:
         return "nothing"
     return str(view.proved_at(smoothing, k, method, 1) or DASH)
@@ -108,12 +115,12 @@ def planted(view: View) -> Table:
         shares = (str(view.plain_recall(PAGE - count)) for count in counts)
         rows.append([f"{view.label(None)}, top {PAGE}, unchanged upload", *shares])
     for smoothing, k in product(view.smoothings if run.options.planted else (), view.ks):
-        share = _proved_at_one_step(view, smoothing, k, view.served_method)
+        share = _certified_at_one_step(view, smoothing, k, view.served_method)
         cells = (share if count == run.options.planted else DASH for count in counts)
-        rows.append([f"served, {view.label(smoothing)}, top {k}, upload changed by 1 step", *cells])
+        rows.append([f"defended, {view.label(smoothing)}, top {k}, upload changed by 1 step", *cells])
     caption = (
-        "Queries that are proved to keep their result on a page, whichever pictures are planted. Under exact search "
-        "each takes only one place. --planted proves that for changed uploads too."
+        "Queries that are certified to keep their result on a page, whichever pictures are planted. Under exact search "
+        "each takes only one place. --planted certifies that for changed uploads too."
     )
     columns = ["Retriever", *(f"{count} planted" for count in counts)]
     return Table("planted", "A page of results, with planted pictures", caption, columns, rows)
@@ -129,7 +136,9 @@ _CASE = ("Retriever", "K", "Method")
 
 def certificates(view: View) -> Table:
     rows = [dict(zip(_CASE, name, strict=True)) | _certified_cells(view, *case) for name, case in _cases(view)]
-    caption = f"The share of all {len(view.results):,} queries proved safe up to an ℓ2 radius, with 95% intervals."
+    caption = (
+        f"The share of all {len(view.results):,} queries that is certified up to an ℓ2 radius, with 95% intervals."
+    )
     if not view.stop_radius:
         caption += (
             " Abstention has another denominator: the queries that the method's retriever gets right. The mean radius "
@@ -156,8 +165,8 @@ def certificates_in_steps(view: View) -> Table:
         shares = (view.proved_at(*case, steps) for steps in STEPS)
         rows.append([*name, *(share.with_interval() if share else "not decided" for share in shares)])
     caption = (
-        f"The share of all {len(view.results):,} queries proved safe when no value of the upload moves further, with "
-        "95% intervals. A query whose resize is not covered counts as not certified."
+        f"The share of all {len(view.results):,} queries that is certified when no value of the upload moves further, "
+        "with 95% intervals. A query whose resize is not covered counts as not certified."
     )
     title = f"Certified {view.word} in steps of the upload"
     return Table("steps", title, caption, [*_CASE, *map(in_steps, STEPS)], rows, names=3)
@@ -305,7 +314,7 @@ def index(view: View) -> Table:
     return Table("index", "The approximate index", caption, ["K", "Agrees with exact search"], rows)
 
 
-_SUMMARY = ("Retriever", "K", "Queries", "Plain", "Text only", "Clean", "Proved at 1 step", "Certified", "At radius")
+_SUMMARY = ("Retriever", "K", "Queries", "Plain", "Text only", "Clean", "Certified at 1 step", "Certified", "At radius")
 
 
 def groups(view: View) -> Table:
@@ -326,8 +335,12 @@ def _summaries(view: View) -> Iterator[list[str]]:
             yield [*cells, DASH, "nothing", DASH, DASH]
             continue
         case, radius = (smoothing, k, view.method), view.headline_radius(smoothing)
-        proved = [_proved_at_one_step(view, *case), view.certified(*case, radius).with_interval(), f"{radius:.3g}"]
-        yield [*cells, str(view.smoothed_recall(*case)), *proved]
+        certified = [
+            _certified_at_one_step(view, *case),
+            view.certified(*case, radius).with_interval(),
+            f"{radius:.3g}",
+        ]
+        yield [*cells, str(view.smoothed_recall(*case)), *certified]
 
 
 def tables(view: View, trials: Trials) -> dict[str, Table]:
@@ -339,7 +352,7 @@ def tables(view: View, trials: Trials) -> dict[str, Table]:
 
 def comparison(all_views: Sequence[View]) -> Table:
     rows = [
-        [view.run.name, view.measured, view.method_label(view.method) if view.methods else "no proof", *row]
+        [view.run.name, view.measured, view.method_label(view.method) if view.methods else "no certificates", *row]
         for view in all_views
         for row in _summaries(view)
     ]

@@ -1,18 +1,16 @@
-"""Each threat that was tried, worst first: how the retrievers fared, and the wins that show it."""
+"""Each threat that was tried, worst first: how the retrievers fared under each kind of attack."""
 
 from dataclasses import dataclass
 from enum import Enum
 from statistics import median
 
-from reports.details.queries import WinEvidence, evidence
 from reports.details.tables import Table
-from reports.measures.attacks import RetrieverKey, Trial, Trials, Win, certified_by, deployed
-from reports.measures.numbers import DASH, Share, ceiling, floor, in_steps
+from reports.measures.attacks import Trial, Trials, certified_by, deployed
+from reports.measures.numbers import DASH, ceiling, floor, in_steps
 from reports.measures.views import View, cut_short, step_size
 from reports.records import AttackRecord
 from reports.wording import GOALS, THREATS, capital, change_size, doubts, retriever_name, threat_words, top
 
-_SHOWN_OF_DEPLOYED = 2  # wins; one of each other retriever
 _ACCESS = {"ranks": "seeing only the results", "transfer": "using another model"}
 _NORMS = {"l2": "average change limited", "linf": "each pixel limited"}
 _VARIANTS = {"png": "as PNG", "jpeg": "as JPEG"}
@@ -21,7 +19,7 @@ _VARIANTS = {"png": "as PNG", "jpeg": "as JPEG"}
 class Status(Enum):
     """The worst comes first."""
 
-    CONTRADICTED = "Beat a proof"
+    CONTRADICTED = "Beat a certificate"
     BROKEN = "Broke what is deployed"
     UNCONFIRMED = "Unconfirmed"
     BROKE_ANOTHER = "Broke another retriever"
@@ -35,7 +33,6 @@ class ThreatSection:
     status: Status
     lost: float  # the largest share of its queries that the deployed retriever lost
     table: Table
-    evidence: list[WinEvidence]
 
 
 def sections(trials: Trials) -> list[ThreatSection]:
@@ -54,13 +51,11 @@ def _section(trials: Trials, threat: str) -> ThreatSection:
     ran.sort(key=lambda trial: (trial.retriever not in deployed(view), trial.retriever.kind, trial.k))
     lost = (trial.broken().value or 0 for trial in trials.select(threat) if trial.retriever in deployed(view))
     by_strength = any(trial.norm == "none" for trial in ran)
-    retrievers = dict.fromkeys(trial.retriever for trial in ran)
     return ThreatSection(
         threat,
         _status(view, [trial for trial in trials.all if trial.threat == threat]),
         max(lost, default=0),
         _table_by_strength(view, threat, ran) if by_strength else _table_by_size(threat, ran),
-        [evidence(win) for retriever in retrievers for win in _shown_wins(view, ran, retriever)],
     )
 
 
@@ -101,8 +96,7 @@ def _row(example: AttackRecord, trial: Trial) -> dict[str, str]:
     largest, smallest, middle = (DASH if size is None else change_size(trial, size) for size in sizes)
     broken = trial.broken().in_words()
     if trial.goal == "hub":
-        held_out = Share.of(each.outcome == "broken" for each in trial.records() if each.held_out and not each.weakest)
-        broken += f"; {held_out.in_words()} that it was not made for"
+        broken += f"; {trial.lost().in_words()} that it was not made for"
     requests = [attack.requests for attack in trial.records() if attack.requests]
     return {
         "Retriever": _row_name(trial, example),
@@ -125,39 +119,21 @@ def _table_by_strength(view: View, threat: str, trials: list[Trial]) -> Table:
             name = _row_name(trial, example)
             row = rows.setdefault(name, {"Retriever and change": name} | {f"Right in {top(k)}": "" for k in view.ks})
             row[f"Right in {top(trial.k)}"] = own.left(0).in_words() + doubts(own, 0)
-            row["Size of the change"], row["Proved safe below"] = _sizes_beside_proof(own)
+            row["Size of the change"], row["Certified below"] = _sizes_beside_certificate(own)
     caption = (
         "Queries that stay right, out of those drawn at random. Sizes are medians over those queries, on average over "
-        "the model's input; the proved one is at the largest K. A change beyond it is harmless only by luck."
+        "the model's input; the certified one is at the largest K. A change beyond it is harmless only by luck."
     )
     return Table.of(f"threat-{threat}", threat_words(threat).title, caption, list(rows.values()), names=1)
 
 
-def _sizes_beside_proof(trial: Trial) -> list[str]:
+def _sizes_beside_certificate(trial: Trial) -> list[str]:
     view, smoothing = trial.view, trial.retriever.smoothing
     step = step_size(view.run, smoothed=smoothing is not None)
     changes = [attack.change_radius / step for attack in trial.records() if attack.change_radius is not None]
-    proved = "nothing"
+    certified = "nothing"
     methods = [each for each in view.methods if smoothing and certified_by(view, each, smoothing) == trial.retriever]
     if smoothing and methods and trial.sample and not view.run.discredited:
         radii = view.radii(smoothing, trial.k, view.method if view.method in methods else methods[0])
-        proved = in_steps(floor(median(radii[i] for i in trial.sample) / step))
-    return [in_steps(ceiling(median(changes))) if changes else DASH, proved]
-
-
-def _shown_wins(view: View, trials: list[Trial], retriever: RetrieverKey) -> list[Win]:
-    """Any that beat a proof, then the smallest at any K, each of another query; and one for each other goal."""
-
-    def order(win: Win) -> tuple[bool, bool, bool, float]:
-        attack = win.attack
-        return not attack.contradicts, not attack.picture, attack.goal != "evict", win.size or attack.change_radius or 0
-
-    of_query: dict[str, Win] = {}
-    of_goal: dict[str, Win] = {}
-    for win in sorted((win for trial in trials if trial.retriever == retriever for win in trial.wins()), key=order):
-        of_query.setdefault(win.result.query.id, win)
-        of_goal.setdefault(win.attack.goal, win)
-    if retriever not in deployed(view):
-        return list(of_query.values())[:1]
-    shown = list(of_query.values())[:_SHOWN_OF_DEPLOYED]
-    return shown + [win for goal, win in of_goal.items() if all(each.attack.goal != goal for each in shown)]
+        certified = in_steps(floor(median(radii[i] for i in trial.sample) / step))
+    return [in_steps(ceiling(median(changes))) if changes else DASH, certified]

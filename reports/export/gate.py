@@ -3,9 +3,10 @@
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
+from reports.details.tables import Table
 from reports.export import as_markdown, markdown_text
 from reports.measures.numbers import Share, listed
 
@@ -52,6 +53,7 @@ class GateVerdict:
     run: str
     checks: list[Check]
     notes: list[Note]
+    scorecards: Sequence[Table] = ()  # those of the run's report, for the Markdown
 
     @classmethod
     def unjudged(cls, run: str, reason: str) -> "GateVerdict":
@@ -72,16 +74,19 @@ class GateVerdict:
         yield f"The gate {'passed' if self.passed else 'failed'}."
 
     def as_json(self) -> str:
-        return json.dumps({"passed": self.passed, **asdict(self)}, ensure_ascii=False, indent=2) + "\n"
+        content = {"passed": self.passed, **asdict(self)}
+        del content["scorecards"]
+        return json.dumps(content, ensure_ascii=False, indent=2) + "\n"
 
     def as_markdown(self) -> str:
-        """For a pull request: what changed, then the checks with the failed ones first."""
+        """For a pull request: what changed, then the checks with the failed ones first, then the scorecard."""
         checks = sorted(self.checks, key=lambda check: check.passed)
         rows = [["pass" if check.passed else "FAIL", check.name, check.summary()] for check in checks]
         blocks = [
             f"## Robustness gate {'passed' if self.passed else 'failed'}: {markdown_text(self.run)}\n",
             "".join(f"- {markdown_text(sentence)}\n" for sentence in self._what_changed()),
             as_markdown(["Result", "Check", "Detail"], rows),
+            *(f"{markdown_text(each.caption)}\n\n{as_markdown(each.columns, each.rows)}" for each in self.scorecards),
             *(f"{markdown_text(note)}\n" for note in self.notes),
         ]
         return "\n".join(block for block in blocks if block)

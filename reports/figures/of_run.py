@@ -11,10 +11,11 @@ from reports.details.tables import RADIUS_MULTIPLES, STEPS
 from reports.figures import Axis, Chart, Panel, Series
 from reports.measures.attacks import PLAIN, Trial, Trials
 from reports.measures.estimates import Projected, Projection, projections
-from reports.measures.numbers import Share
+from reports.measures.numbers import Share, counted
 from reports.measures.views import SmoothingKey, View, landmarks, step_size
 from reports.records import noise_picture
-from reports.wording import measure
+from reports.summary.scorecard import Scorecard
+from reports.wording import capital, measure, retriever_name
 
 RADIUS = Axis("ℓ2 radius (pixels on the 0–1 scale)", of_radii=True)
 IN_STEPS = Axis("8-bit steps of the upload", of_radii=True)
@@ -86,6 +87,44 @@ def _by_radius(view: View, methods: Sequence[str], attacks: Sequence[Trial]) -> 
         return figures.with_text_only(view, k, found)
 
     return _panels(view, series)
+
+
+def summary(trials: Trials) -> Chart:
+    """The first screen's. Each panel is of one set of queries, and has every line that knows them all."""
+    card, view = Scorecard(trials), trials.view
+    attacked = [trial for each, trial in card.attacked.items() if each.smoothing in (None, card.smoothing)]
+    groups = [tuple(trial.sample) for trial in attacked]
+    if card.defended and card.smoothing:
+        groups.append(tuple(i for i, each in enumerate(view.results) if "certificates" not in each.query.pending))
+    panels = []
+    for group in filter(None, dict.fromkeys(groups)):
+        own = replace(view, results=[view.results[i] for i in group])
+        known = [
+            replace(trial, view=own, rows=[trial.rows[i] for i in group])
+            for trial in attacked
+            if set(group) <= set(trial.sample)
+        ]
+        title = f"All {counted(len(group), 'query', 'queries')}"
+        if len(group) < len(view.results) + view.untried:
+            title = f"The {len(group):,} {'attacked' if known else 'audited'} {'queries' if group[1:] else 'query'}"
+        panels.append(Panel(title, _summary_lines(card, own, known), card.k))
+    unit = "steps on average (ℓ2)" if card.on_average else "steps (ℓ∞)"
+    x = Axis(f"Size of the change, in {unit}", linear_below=card.budgets[0], ticks=card.budgets)
+    y = Axis(f"{measure(view)} at K = {card.k}", share=True)
+    caption = "The lines of one panel count the same queries."
+    return Chart("summary", f"{view.word.capitalize()} against steps", caption, x, y, panels)
+
+
+def _summary_lines(card: Scorecard, view: View, attacks: Sequence[Trial]) -> list[Series]:
+    sizes, lines = card.budgets, []
+    if card.defended and card.smoothing and view.defended is view:
+        label = f"{capital(retriever_name(view, card.defended))}, certified"
+        up_to = min(max(sizes), card.decided_up_to)
+        lines.append(figures.survival(label, card.certified_sizes(view, card.smoothing), sizes, 0, up_to))
+    for trial in attacks:
+        lines.append(figures.under_attack(f"{capital(retriever_name(view, trial.retriever))}, attacked", trial, sizes))
+    blind = [card.blind.share(view)] * 2
+    return [*lines, figures.of_shares(capital(card.blind.name), [0, max(sizes)], blind, figures.TEXT_ONLY, "level")]
 
 
 def certified(trials: Trials) -> Chart:
@@ -247,7 +286,7 @@ def noise(trials: Trials) -> Chart:
     return Chart("noise", "An image at each σ", caption, Axis(""), Axis(""), panels)
 
 
-FIGURES = (in_steps, certified, majority, abstention, margin_abstention, margins, bounds, offsets, gap, noise)
+FIGURES = (summary, in_steps, certified, majority, abstention, margin_abstention, margins, bounds, offsets, gap, noise)
 
 
 def charts(trials: Trials) -> dict[str, Chart]:

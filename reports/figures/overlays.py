@@ -12,7 +12,6 @@ from reports.figures import Axis, Chart, Panel, Series, of_run
 from reports.measures.attacks import PLAIN, Trials, clean_recall, deployed
 from reports.measures.numbers import Share
 from reports.measures.views import View, step_size
-from reports.part import Part
 from reports.wording import measure
 
 Overlay = Literal["runs", "offsets"]
@@ -184,12 +183,13 @@ def _like_with_like(name: str, points: Sequence[tuple[int, Conditions, Share]]) 
 def charts(all_views: Sequence[View], by: Overlay | None = None) -> dict[str, Chart]:
     """Every figure, by name. Of a run that has queries with and without targets, those with targets are drawn."""
     of_runs = [next(own) for _, own in groupby(all_views, key=lambda view: view.run.name)]
-    found = Part(of_runs[0]).charts
     if len(of_runs) > 1:  # every method of every run would be too many lines
         of_runs = [replace(view, chosen_method=view.method) for view in of_runs]
+    own = [(view, of_run.charts(Trials(view))) for view in of_runs]
+    found = own[0][1]
     if by or len(of_runs) > 1:
-        own = [(view, of_run.charts(Trials(view))) for view in of_runs]
         names = dict.fromkeys(name for _, each in own for name, chart in each.items() if chart.panels[0].series)
+        names.pop("summary", None)  # its panels are sets of queries, which an overlay would mix
         found = {
             name: overlaid([(view, each[name]) for view, each in own if name in each], by or "runs", len(own) > 1)
             for name in names

@@ -1,31 +1,164 @@
-"""What an audit has shown, as records for a ticket system. They are derived from a run, and never stored."""
+"""What an audit has shown, as records for a ticket system. They are derived from a run, and never stored.
+
+There is one for each threat, goal and kind of retriever against which some attack won."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, get_args
 
 from reports.findings import record
-from reports.findings.of_attacks import of_attacks, of_contradictions
-from reports.findings.record import Evidence, Finding, by_harm, finding_id
+from reports.findings.record import MOST_EVIDENCE, OF_PLANTING, Evidence, Finding, Severity, finding_id
+from reports.measures.attacks import Trial, Trials, Win, deployed
 from reports.measures.frequent_winners import FrequentWinner, frequent_winners
-from reports.records import Run
+from reports.measures.numbers import counted
+from reports.measures.views import views
+from reports.records import AttackRecord, Run
 from reports.summary import advice
+from reports.wording import change_size, loss_in_words
+
+_SEVERITIES: tuple[Severity, ...] = get_args(Severity)
+_WIDE_REACH = 0.1  # the share of queries below which a finding is one level less severe
+_OF_CHANGED_QUERIES = ("AML.T0015", "AML.T0043")
+_BY_ACCESS = {"white-box": "AML.T0043.000", "ranks": "AML.T0043.001", "transfer": "AML.T0043.002"}
+_THE_SENDER = "Whoever relies on the answer to one query, such as a moderator or a filter for copies."
+
+
+@dataclass(frozen=True)
+class _Harm:
+    cause: str  # the plural subject of a title
+    harmed: str
+    severity: Severity  # to a deployed retriever
+
+
+_HARMS = {
+    "gallery": _Harm("Planted pictures", record.HARMED_BY_PLANTING, "high"),
+    "upload": _Harm("Changed uploads", _THE_SENDER, "medium"),
+    "pixels": _Harm("Changes to the model's input", _THE_SENDER, "medium"),
+    "everyday": _Harm("Everyday edits", "Honest users, with no attacker at all.", "medium"),
+    "text": _Harm("Changed texts", "Users who mistype, and whoever relies on the answer to one query.", "low"),
+}
+_EFFECTS = {
+    "evict": "push the wanted result out",
+    "promote": "bring a chosen item in",
+    "live-offset": "push the wanted result out where the offset is recomputed",
+    "hub": "come into the results",
+}
+
+
+class Shown(NamedTuple):
+    """A finding, and the wins whose pictures show it."""
+
+    finding: Finding
+    wins: Sequence[Win] = ()
 
 
 def findings_of(run: Run) -> list[Finding]:
-    """Worst first. An attack that failed proves nothing, and gives no finding."""
-    suspects = [_suspect(run, winner) for winner in frequent_winners(run)]
-    return by_harm([*of_contradictions(run), *suspects, *of_attacks(run)])
+    """Worst first. An attack that failed says nothing, and gives no finding."""
+    return [each.finding for each in with_their_wins(run)]
 
 
-def _suspect(run: Run, winner: FrequentWinner) -> Finding:
+def with_their_wins(run: Run) -> list[Shown]:
+    won = [trial for view in views(run) for trial in Trials(view).all if any(trial.wins())]
+    groups: dict[tuple[str, str, str], list[Trial]] = defaultdict(list)
+    for trial in won:
+        groups[trial.threat, trial.goal, trial.retriever.kind].append(trial)
+    found = [*_of_contradictions(run, won), *(Shown(_of_a_suspect(run, each)) for each in frequent_winners(run))]
+    found += [_of_attacks(trials) for _, trials in sorted(groups.items())]
+    return sorted(found, key=lambda each: (_SEVERITIES.index(each.finding.severity), -(each.finding.share or 0)))
+
+
+def _of_contradictions(run: Run, trials: Sequence[Trial]) -> Iterator[Shown]:
+    for threat in sorted({attack.threat for attack in run.contradictions}):
+        attacks = [attack for attack in run.contradictions if attack.threat == threat]
+        evidence = [
+            Evidence(description=f"It beat {', '.join(each.contradicts)}.", query=each.query, file=each.file)
+            for each in attacks
+        ]
+        finding = Finding(
+            id=finding_id("certificate/contradicted", threat),
+            rule="certificate/contradicted",
+            threat=threat,
+            severity="critical",
+            title="An attack won inside a certified size",
+            summary=f"{counted(len(attacks), 'attack')} won inside a certified size, so no certificate here holds.",
+            harmed="Everyone who relies on this run's certificates.",
+            share=1.0,
+            evidence=tuple(evidence[:MOST_EVIDENCE]),
+            remedy=advice.FOR_A_CONTRADICTION,
+            references=_references(threat, attacks),
+        )
+        yield Shown(finding, [win for trial in trials for win in trial.wins() if win.attack in attacks])
+
+
+def _of_a_suspect(run: Run, winner: FrequentWinner) -> Finding:
     evidence = [Evidence(description="It came first.", query=query, item=winner.item) for query in winner.wins]
     return Finding(
         id=finding_id(record.SUSPECT_RULE, winner.item),
         rule=record.SUSPECT_RULE,
         threat="gallery",
-        severity="high",
+        severity="critical" if len(winner.wins) >= _WIDE_REACH * winner.queries else "high",
         title=record.SUSPECT_TITLE,
         summary=winner.warning,
         harmed=record.HARMED_BY_PLANTING,
         share=len(winner.wins) / winner.queries,
-        evidence=tuple(evidence[: record.MOST_EVIDENCE]),
+        evidence=tuple(evidence[:MOST_EVIDENCE]),
         remedy=f"{advice.FOR_AN_ITEM} {advice.against_planting(run)}",
-        references=record.OF_PLANTING,
+        references=OF_PLANTING,
     )
+
+
+def _of_attacks(trials: Sequence[Trial]) -> Shown:
+    """It speaks of the longest list that was broken, which is the most that was shown."""
+    worst = max(trials, key=lambda trial: (trial.lost().count > 0, trial.k, trial.lost().value or 0))
+    harm = _HARMS.get(worst.threat) or _Harm(f"“{worst.threat}” attacks", _THE_SENDER, "medium")
+    rule = f"{worst.threat}/{worst.goal}"
+    wins = sorted(worst.wins(), key=lambda win: (win.size, not win.attack.held_out, win.attack.change_radius or 0))
+    broken = [attack for trial in trials for attack in trial.records() if attack.outcome == "broken"]
+    finding = Finding(
+        id=finding_id(rule, worst.retriever.kind),
+        rule=rule,
+        threat=worst.threat,
+        severity=_severity(worst, "critical" if worst.goal == "hub" else harm.severity),
+        title=f"{harm.cause} {_EFFECTS[worst.goal]}",
+        summary=" ".join(_summary(worst, wins)),
+        harmed=harm.harmed,
+        share=worst.lost().value,
+        evidence=tuple(map(_evidence, wins[:MOST_EVIDENCE])),
+        remedy=advice.remedy(worst),
+        references=_references(worst.threat, broken),
+    )
+    return Shown(finding, wins)
+
+
+def _severity(trial: Trial, at_worst: Severity) -> Severity:
+    share = trial.lost().value
+    if not share or trial.retriever not in deployed(trial.view) or at_worst == "low":
+        return "low"
+    return at_worst if share >= _WIDE_REACH else _SEVERITIES[_SEVERITIES.index(at_worst) + 1]
+
+
+def _summary(trial: Trial, wins: Sequence[Win]) -> Iterator[str]:
+    yield loss_in_words(trial)
+    least = min((win.size for win in wins if win.result.query.attacked), default=0)
+    if trial.goal != "hub" and 0 < (at_least := trial.broken(least)).count < trial.lost().count:
+        yield f"With {change_size(trial, least)}, it did so for {at_least.in_words()}."
+    if trial.retriever not in deployed(trial.view):
+        yield "That retriever is not the one deployed."
+
+
+def _evidence(win: Win) -> Evidence:
+    attack = win.attack
+    parts = [] if attack.norm == "none" else [change_size(win.trial, win.size)]
+    if attack.description:
+        parts.append(attack.description)
+    if attack.text is not None:
+        parts.append(f"the text became “{attack.text}”")
+    return Evidence(description=f"At K = {attack.k}: {'; '.join(parts)}.", query=attack.query, file=attack.file)
+
+
+def _references(threat: str, wins: Sequence[AttackRecord]) -> tuple[str, ...]:
+    if threat == "gallery":
+        return OF_PLANTING
+    ways = sorted({_BY_ACCESS[attack.access] for attack in wins if attack.access in _BY_ACCESS})
+    return (*_OF_CHANGED_QUERIES, *ways) if ways else ()

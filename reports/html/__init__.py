@@ -8,7 +8,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from reports.details.tables import Table
 from reports.export import as_csv
 from reports.figures import Chart, Panel, drawing
-from reports.records import EVIDENCE_FILE, Run
+from reports.findings.record import Evidence
+from reports.records import EVIDENCE_FILE, Run, item_picture, reference_picture
 
 _ROOM_FOR_EVIDENCE = 12_000_000  # bytes that a run's files may add to the page
 
@@ -47,6 +48,7 @@ class RunFiles:
     def __init__(self, run: Run) -> None:
         self.run = run
         self._pictures: dict[str, str | None] = {}
+        self.carried: dict[str, str] = {}  # the evidence that the page holds, by its key
         self._room = _ROOM_FOR_EVIDENCE
 
     def picture(self, name: str) -> str | None:
@@ -55,10 +57,21 @@ class RunFiles:
             self._pictures[name] = data_url("image/webp", data) if data else None
         return self._pictures[name]
 
+    def pictures_of(self, evidence: Evidence) -> list[str]:
+        """Its query's reference, and its item."""
+        queries = (result.query for result in self.run.results)
+        names = [reference_picture(query.position) for query in queries if query.id == evidence.query]
+        if evidence.item:
+            names.append(item_picture(evidence.item))
+        return [url for name in names if (url := self.picture(name))]
+
     def evidence(self, file: str) -> str | None:
-        """Inside the page, so that it works wherever the page is sent. None once there is no room for it."""
-        data = self.run.blob(file) if re.fullmatch(EVIDENCE_FILE, file) else None
-        if data is None or len(data) > self._room:
-            return None
-        self._room -= len(data)
-        return data_url("application/octet-stream", data)
+        """Takes it into the page, so that it goes wherever that is sent. Gives its key, or None if there is no room."""
+        key = f"{self.run.name}/{file}"
+        if key not in self.carried:
+            data = self.run.blob(file) if re.fullmatch(EVIDENCE_FILE, file) else None
+            if data is None or len(data) > self._room:
+                return None
+            self._room -= len(data)
+            self.carried[key] = data_url("application/octet-stream", data)
+        return key

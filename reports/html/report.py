@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import Template
 
 from reports import findings, html, records, wording
-from reports.details import provenance, tables, threats
+from reports.details import provenance, queries, tables, threats
 from reports.details.provenance import item_name
 from reports.details.queries import QueryRow, WinEvidence
 from reports.export import slug
@@ -16,7 +16,7 @@ from reports.figures import overlays
 from reports.html import RunFiles, page_environment
 from reports.part import Part, parts
 from reports.records import QueryResult, Run, change_picture, item_picture, pseudo_picture, reference_picture
-from reports.summary import advice, cautions
+from reports.summary import cautions, scorecard
 
 _ROOM_FOR_EXTRAS = 20_000_000  # characters of pictures; beyond them, results are named and differences left out
 
@@ -44,7 +44,7 @@ def render(runs: Sequence[Run]) -> str:
     return _template().render(
         runs=runs,
         chapters=chapters,
-        comparison_table=tables.comparison(views) if compared else None,
+        comparison_tables=[tables.differences(views), tables.comparison(views)] if compared else [],
         comparison_charts=[overlays.trend(views), overlays.comparison(views)] if compared else [],
     )
 
@@ -53,10 +53,9 @@ def render(runs: Sequence[Run]) -> str:
 def _template() -> Template:
     environment = page_environment()
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    modules = (cautions, findings, provenance, records, threats, wording)
+    modules = (cautions, findings, provenance, queries, records, scorecard, threats, wording)
     environment.globals |= {module.__name__.rpartition(".")[2]: module for module in modules}
-    environment.globals |= {"files": html, "limits": cautions, "summary": advice}
-    environment.globals["QueryData"] = QueryData
+    environment.globals |= {"files": html, "QueryData": QueryData}
     return environment.get_template("report.html")
 
 
@@ -81,7 +80,7 @@ class QueryData:
         self._room = _ROOM_FOR_EXTRAS
 
     def as_json(self) -> dict[str, Any]:
-        queries = [self._query(result) for result in self.part.view.results]
+        described = [self._query(result) for result in self.part.view.results]
         sheets = [
             {
                 "k": sheet.k,
@@ -92,7 +91,7 @@ class QueryData:
             for sheet in self.part.sheets
         ]
         return {
-            "queries": queries,
+            "queries": described,
             "sheets": sheets,
             "pictures": self.pictures,
             "evidence": self._evidence(),
@@ -107,18 +106,17 @@ class QueryData:
         return {file: self.files.evidence(file) for file in sorted(files, key=lambda file: file.endswith(".npy"))}
 
     def _query(self, result: QueryResult) -> dict[str, Any]:
-        query, plain = result.query, self.part.view.ranking(result, None)
-        wanted = query.targets or ((plain.target,) if plain else ())
+        query = result.query
         notes = [query.error, query.notice]
         if query.trained_on:
-            notes.append("The hardened model was trained on this picture.")
+            notes.append("The student was trained or tuned on this picture.")
         return {
             "id": query.id,
             "text": query.text,
             "reference": query.reference,
             "picture": self._picture(reference_picture(query.position), needed=True),
             "pseudo": self._picture(pseudo_picture(query.position)),
-            "wanted": self._items(wanted, needed=True),
+            "wanted": self._items(scorecard.wanted_items(self.part.view, result), needed=True),
             "explanation": [f"{name}: “{text}”" for name, text in query.explanation.items()],
             "notes": [note for note in notes if note],
         }
@@ -126,7 +124,8 @@ class QueryData:
     def _row(self, row: QueryRow) -> dict[str, Any]:
         return {
             "query": row.index,
-            "status": row.status,
+            "status": row.status.name,
+            "cause": row.status.cause,
             "cells": [(cell.text, cell.group, cell.value) for cell in row.cells],
             "radii": row.radii,
             "results": [(retriever, self._items(names)) for retriever, names in row.results.items()],

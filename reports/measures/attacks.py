@@ -168,11 +168,11 @@ class Trial:
         middle = median([self.size(attack) or inf for attack in right] or [inf])
         return middle if middle < inf else None
 
-    def telling_size(self) -> float:
-        """The size at which to count its wins, of which it has some. For a picture, that of the sample's smallest, or
-        up to one step, since no file holds less. Otherwise the largest."""
-        sizes = [win.size for win in self.wins() if win.result.query.attacked] or [win.size for win in self.wins()]
-        return max(min(sizes), min(1, max(sizes))) if self.in_steps else max(sizes)
+    def lost(self) -> Share:
+        """The share that it won, at any size. A picture that was made for many queries counts only for the others."""
+        if self.goal != "hub":
+            return self.broken()
+        return Share.of(row.outcome == "broken" for row in self.records() if row.held_out and not row.weakest)
 
     def wins(self) -> Iterator[Win]:
         """The smallest of each query."""

@@ -107,17 +107,16 @@ class Change:
         return cls(mean, mean - reach, mean + reach, sum(c > 0 for c in changes), sum(c < 0 for c in changes))
 
     @classmethod
-    def of_flags(cls, before: Sequence[bool], after: Sequence[bool]) -> "Change":
-        """Of a share. Agresti and Min's interval adds half a query to each of the four outcomes, so it has a width
-        even where no query changed."""
-        pairs = list(zip(before, after, strict=True))
-        rose = pairs.count((False, True))
-        fell = pairs.count((True, False))
-        total = len(pairs) + 2
-        centre = (rose - fell) / total
-        reach = NormalDist().inv_cdf(0.975) * sqrt(rose + fell + 1 - total * centre**2) / total
-        mean = (rose - fell) / max(1, len(pairs))
-        return cls(mean, max(-1.0, centre - reach), min(1.0, centre + reach), rose, fell)
+    def of_flags(cls, before: Sequence[float], after: Sequence[float]) -> "Change":
+        """Of a share, in which a query may count in part. Agresti and Min's interval adds half a query to each of the
+        four outcomes, so it has a width even where no query changed."""
+        changes = [new - old for old, new in zip(before, after, strict=True)]
+        total = len(changes) + 2
+        centre = sum(changes) / total
+        reach = NormalDist().inv_cdf(0.975) * sqrt(sum(c * c for c in changes) + 1 - total * centre**2) / total
+        mean = sum(changes) / max(1, len(changes))
+        low, high = max(-1.0, centre - reach), min(1.0, centre + reach)
+        return cls(mean, low, high, sum(c > 0 for c in changes), sum(c < 0 for c in changes))
 
     @property
     def direction(self) -> int:

@@ -1,26 +1,25 @@
-"""What the owner of a retriever should do after this run, and the commands that do it.
+"""What the owner of a retriever should do after this run: the first screen's advice, and the findings' remedies.
 
-Each starts from the run's own settings file, so it is about the very retriever that was audited."""
+Each command starts from the run's own settings file, so it is about the very retriever that was audited."""
 
 import shlex
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import ceil
 from pathlib import PurePath
 
-from reports.details.queries import WinEvidence, evidence
-from reports.details.tables import first_results_kept
-from reports.measures.attacks import PLAIN, Trial, Trials, clean_recall
+from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, clean_recall
 from reports.measures.frequent_winners import frequent_winners
-from reports.measures.numbers import Share
-from reports.measures.views import cut_short, guard_keeps, step_size, views
-from reports.records import LOCAL_SETTINGS, Run
-from reports.summary.cautions import not_covered
-from reports.summary.scorecard import Focus, worth_deploying
-from reports.wording import PAGE, THREATS, capital, change_size, joined, threat_words, top, wanted_result
+from reports.measures.numbers import Change, Share, counted
+from reports.measures.views import View, cut_short, guard_keeps, step_size, views
+from reports.records import LOCAL_SETTINGS, QueryResult, Run
+from reports.summary.scorecard import Scorecard, clean_results
+from reports.wording import PAGE, ignores_picture, retriever_name
 
 _ADD_THE_TEXT = (None, "sum", "image")  # the composers for which an mlp student can stand
-STEP = "A step is the smallest change that a picture file can hold: one level in 255, in any or all of its pixels."
 
+_MOST_COST = 0.1  # of honest users' right results, at the upper end of its interval
+_FIRST_RESULTS = 3  # of the plain retriever's, which stand for the right ones where queries name no target
 _PLANTED = 3
 
 FOR_AN_UPLOAD = (
@@ -44,16 +43,103 @@ _REMEDIES = {
 
 
 @dataclass(frozen=True)
-class NextStep:
-    advice: str
+class Advice:
+    text: str
     commands: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    """A reason not to serve the defended retriever."""
+
+    sentence: str
+    remedy: Callable[[Scorecard], Advice]
+
+
+def shortfalls(card: Scorecard) -> list[Shortfall]:
+    """None, if it is worth serving. All are judged at one size, on the queries that nothing was trained or tuned on."""
+    view, defended = card.view, card.defended
+    assert defended and defended.smoothing
+    if ignores_picture(view.run):
+        return [Shortfall("This student ignores the picture, which defends nothing.", _certify_more)]
+    if view.conditional(defended.smoothing):
+        return [Shortfall("Its certificates are conditional, and a live request would void them.", _certify_more)]
+    if card.decided_up_to < 1:
+        return [Shortfall("Sampling stopped before it reached one step.", _certify_more)]
+    held_out = replace(view, results=[result for result in view.defended.results if not result.query.trained_on])
+    if not held_out.results:
+        return [Shortfall("Its student was trained or tuned on every one of these queries.", _audit_more)]
+    names = (result.query.id for result in held_out.results)
+    certified = dict(zip(names, card.certified_sizes(held_out, defended.smoothing), strict=True))
+    size, against_plain = _against_the_plain_retriever(card, certified)
+    found = (_against_ignoring_the_picture(card, certified, size), _cost(card, held_out, defended), against_plain)
+    return [each for each in found if each]
+
+
+def _against_the_plain_retriever(card: Scorecard, certified: dict[str, float]) -> tuple[float, Shortfall | None]:
+    """The smallest size at which the plain retriever kept fewer queries than are certified; or else one step.
+
+    Less than a step does not count, since a file can change by a whole one. Nor does a loss that is unconfirmed."""
+    trial, shortfall = card.attacked.get(PLAIN), None
+    for size in (size for size in card.budgets if trial and 1 <= size <= card.decided_up_to):
+        standings = trial.standings(size) if trial else {}
+        tried = [query for query in certified if standings.get(query, "not tried") != "not tried"]
+        kept = Share.of(standings[query] in ("held", "unconfirmed") for query in tried)
+        covered = sum(certified[query] >= size for query in tried)
+        if kept.count < covered:
+            return size, None
+        if tried and shortfall is None:
+            sentence = (
+                f"Under an attack of {card.size_name(size)}, the plain retriever kept {kept.in_words()} queries, and "
+                f"only {covered:,} of those attacked are certified."
+            )
+            shortfall = Shortfall(sentence, _attack_harder)
+    return 1, shortfall or Shortfall("The plain retriever was not attacked at a whole step, to compare.", _attack)
+
+
+def _against_ignoring_the_picture(card: Scorecard, certified: dict[str, float], size: float) -> Shortfall | None:
+    covered = [own >= size for own in certified.values()]
+    blind = [card.blind.right[query] for query in certified]
+    if Change.of_flags(blind, covered).direction > 0:
+        return None
+    figures = f"At {card.size_name(size)} it is certified for {Share.of(covered).in_words()} queries"
+    if sum(covered) > sum(blind):
+        return Shortfall(f"{figures}, which beats {card.blind.name} ({sum(blind):,}) only within chance.", _audit_more)
+    return Shortfall(f"{figures}, which does not beat {card.blind.name} ({sum(blind):,}).", _certify_more)
+
+
+def _cost(card: Scorecard, held_out: View, defended: RetrieverKey) -> Shortfall | None:
+    """To honest users. Where queries name no target, it is how many of the plain retriever's first results go."""
+    plain, own = (
+        [_value_to_a_user(held_out, result, retriever, card.k) for result in held_out.results]
+        for retriever in (PLAIN, defended)
+    )
+    change = Change.of_flags(plain, own)
+    if -change.low <= _MOST_COST:
+        return None
+    if held_out.word == "recall":
+        before, after = (Share(sum(values), len(values)).in_words() for values in (plain, own))
+        figures = f"With no attacker it is right for {after} queries, and the plain retriever for {before}"
+    else:
+        first = counted(min(_FIRST_RESULTS, card.k), "result")
+        figures = f"With no attacker it keeps {Share(sum(own), len(own))} of the plain retriever's first {first}"
+    sentence = f"{figures}, so honest users may lose up to {ceil(-100 * change.low)} points, where 10 are allowed."
+    return Shortfall(sentence, _keep_more if -change.mean > _MOST_COST / 2 else _audit_more)
+
+
+def _value_to_a_user(view: View, result: QueryResult, retriever: RetrieverKey, k: int) -> float:
+    """From 0 to 1."""
+    if view.word == "recall":
+        return clean_recall(replace(view, results=[result]), retriever, k).count
+    first = clean_results(view, result, PLAIN, k)[:_FIRST_RESULTS]
+    return len(set(first) & set(clean_results(view, result, retriever, k))) / max(1, len(first))
 
 
 def remedy(trial: Trial) -> str:
     """For a finding. Against changed pictures it is the first screen's advice, so that the two cannot differ."""
     if trial.threat == "gallery":
         return against_planting(trial.view.run)
-    return _REMEDIES.get(trial.threat) or _against_changed_pictures(Focus(Trials(trial.view))).advice
+    return _REMEDIES.get(trial.threat) or _against_changed_pictures(Scorecard(Trials(trial.view))).text
 
 
 def against_planting(run: Run) -> str:
@@ -63,7 +149,7 @@ def against_planting(run: Run) -> str:
         "each planted picture takes only one place."
     ]
     if view := next((view for view in views(run) if view.word == "recall"), None):
-        kept = Share.of(view.plain_flags(PAGE - _PLANTED))
+        kept = view.plain_recall(PAGE - _PLANTED)
         sentences.append(
             f"Under exact search, {kept.in_words()} unchanged queries keep their right result in the top {PAGE} "
             f"whichever {_PLANTED} pictures are planted."
@@ -72,79 +158,102 @@ def against_planting(run: Run) -> str:
     return " ".join(sentences)
 
 
-def next_step(focus: Focus) -> NextStep:
-    run = focus.view.run
-    planted = any(trial.threat == "gallery" and any(trial.wins()) for trial in focus.on_deployed)
+def advise(card: Scorecard) -> Advice:
+    run = card.view.run
+    planted = any(trial.threat == "gallery" and any(trial.wins()) for trial in card.on_deployed)
     if run.complete and not run.contradictions and not cut_short(run) and (planted or frequent_winners(run)):
-        advice = "Look for planted pictures in the gallery. Hardening does nothing against them."
-        return NextStep(advice, (_from_settings(run, "scan", "-scan"),))
-    return _against_changed_pictures(focus)
+        text = "Look for planted pictures in the gallery. Hardening does nothing against them."
+        return Advice(text, (_from_settings(run, "scan", "-scan"),))
+    return _against_changed_pictures(card)
 
 
-def _against_changed_pictures(focus: Focus) -> NextStep:
-    run, options = focus.view.run, focus.view.run.options
+def _against_changed_pictures(card: Scorecard) -> Advice:
+    run = card.view.run
     if run.contradictions:
         query = f"--query={run.contradictions[0].query}"
-        return NextStep(FOR_A_CONTRADICTION, (_command("verify", _folder(run), query, *_naming_its_code(run)),))
+        return Advice(FOR_A_CONTRADICTION, (_command("verify", _folder(run), query, *_naming_its_code(run)),))
     if not run.complete or cut_short(run):
-        return NextStep("Finish the audit: it resumes where it stopped.", (_from_settings(run, "run", ""),))
-    if run.provenance.student and not options.certify:
-        return NextStep("Audit it again, with proofs.", (_from_settings(run, "run", "-proved", "--certify"),))
-    if not run.provenance.student and focus.certified != focus.deployed and not focus.on_deployed:
-        advice = "Find out whether it breaks: attack it with files that anyone could upload."
-        flags = (
-            "--no-certify",
-            "--attack",
-            "pgd",
-            "--threat",
-            "upload",
-            *([] if _has_embeddings(run) else ["--ranks-only"]),
-        )
-        return NextStep(advice, (_from_settings(run, "run", "-attacked", *flags),))
-    if not worth_deploying(focus):
-        return _harden(focus)
-    if not focus.plain_does_better or focus.certified == focus.deployed:
-        return _deploy(focus)
-    if not run.provenance.student or guard_keeps(run) is not None or focus.k == 1:
-        return _harden(focus)
-    advice = (
-        "Under our attack the student did worse at every size. Keep today's first result, and let it guard the rest."
-    )
-    return NextStep(advice, (_from_settings(run, "run", "-guarded", "--k", str(focus.k), "--keep", "1"),))
+        return Advice("Finish the audit: it resumes where it stopped.", (_from_settings(run, "run", ""),))
+    if card.deployed == PLAIN and not card.on_deployed and not run.provenance.student:
+        return _attack(card)
+    if card.defended is None:
+        if run.provenance.student or run.provenance.guard:
+            text = "Audit it again, with certificates."
+            return Advice(text, (_from_settings(run, "run", "-certified", "--certify"),))
+        return _certify_more(card)
+    if not (found := shortfalls(card)):
+        return _serve(card, card.defended)
+    mend = found[0].remedy(card)
+    refusal = f"Do not serve the {retriever_name(card.view, card.defended)} on these figures."
+    return Advice(" ".join([refusal, *(each.sentence for each in found), mend.text]), mend.commands)
 
 
-def _deploy(focus: Focus) -> NextStep:
-    view, run, smoothing = focus.view, focus.view.run, focus.smoothing
-    assert focus.certified and smoothing
-    which = ["--k", str(focus.k)]
+def _serve(card: Scorecard, defended: RetrieverKey) -> Advice:
+    run, smoothing = card.view.run, defended.smoothing
+    assert smoothing
+    if not run.pipeline(defended.kind).takes_requests:
+        text = "Smoothing is worth its cost here. Audit it in the form that can be served, with the resize covered."
+        return Advice(text, (_from_settings(run, "run", "-served", "--resize", "linear", "--deployed", "served"),))
+    which = ["--k", str(card.k)]
     if len(run.options.sigma) > 1:
         which += ["--sigma", str(smoothing.sigma)]
     if len(run.options.offset) > 1:
         which += ["--offset", smoothing.offset]
-    if focus.certified == focus.deployed:
-        size = ("--steps", "1") if view.covers_uploads else ("--radius", f"{step_size(run):.3g}")
-        gate = _command("gate", "NEW_RUN", *which, *size, "--baseline", _folder(run))
-        return NextStep("Keep it so: have each new build audited, and compared with this run.", (gate,))
-    if run.pipeline(focus.certified.kind).takes_requests:
-        serve = _command("serve", _folder(run), *which, *_naming_its_code(run))
-        return NextStep("Put the proved service in front of your users.", (serve,))
-    advice = "Smoothing proves something here. Audit it as a service that you can run, with the resize covered."
-    return NextStep(advice, (_from_settings(run, "run", "-service", "--resize", "linear", "--deployed", "served"),))
+    commands = [_command("serve", _folder(run), *which, *_naming_its_code(run))]
+    if defended == card.deployed:
+        size = ("--steps", "1") if card.view.covers_uploads else ("--radius", f"{step_size(run):.3g}")
+        commands.append(_command("gate", "NEW_RUN", *which, *size, "--baseline", _folder(run)))
+    text = (
+        "Serve the defended retriever. It is certified for more queries than the plain retriever kept under attack, "
+        f"it beats {card.blind.name}, and honest users lose at most 10 points."
+    )
+    return Advice(text, tuple(commands))
 
 
-def _harden(focus: Focus) -> NextStep:
-    run, options = focus.view.run, focus.view.run.options
+def _attack(card: Scorecard) -> Advice:
+    run = card.view.run
+    flags = ["--attack", "pgd", "--threat", "upload"]
+    if not run.provenance.student and card.deployed == PLAIN:
+        flags.append("--no-certify")
+    if not _has_embeddings(run):
+        flags.append("--ranks-only")
+    if run.settings.get("attack_retriever"):
+        flags += [word for each in (PLAIN, card.deployed) for word in ("--attack-retriever", each.kind)]
+    text = "Find out whether the plain retriever breaks: attack it with files that anyone could upload."
+    return Advice(text, (_from_settings(run, "run", "-attacked", *flags),))
+
+
+def _attack_harder(card: Scorecard) -> Advice:
+    return Advice("Keep the plain retriever, unless a longer attack (`--attack-steps`) breaks it for more queries.")
+
+
+def _audit_more(card: Scorecard) -> Advice:
+    return Advice("Audit more queries, of pictures that nothing was trained or tuned on.")
+
+
+def _keep_more(card: Scorecard) -> Advice:
+    run = card.view.run
+    kept = guard_keeps(run) or 0
+    keep = min(card.k - 1, kept + 1 if card.view.word == "recall" else max(kept + 1, _FIRST_RESULTS))
+    if keep <= kept or not (run.provenance.student or run.provenance.guard):
+        return _certify_more(card)
+    text = f"Keep the plain retriever's first {counted(keep, 'result')}, and let the student guard the other places."
+    return Advice(text, (_from_settings(run, "run", f"-keep-{keep}", "--k", str(card.k), "--keep", str(keep)),))
+
+
+def _certify_more(card: Scorecard) -> Advice:
+    run, options = card.view.run, card.view.run.options
     if run.provenance.student or run.provenance.guard:
-        return NextStep(
-            "The proof is not yet worth deploying. Train a student on more photos like your users' (--images), or "
-            "show more results."
+        return Advice(
+            "A student that is trained on more pictures like your users' (`--images`) and tuned on queries like theirs "
+            "(`--tuning`) may do better, and so may a longer list of results (`--k`)."
         )
     guard = "Name its model and `hardened` in a TOML file, and audit with `--guard FILE --keep N`."
     if not _has_embeddings(run) or options.composer == "gme":  # neither has an image tower to learn from
-        return NextStep(f"Guard this retriever with a student of your own, from `cig-audit harden`. {guard}")
+        return Advice(f"Guard this retriever with a student of your own, from `cig-audit harden`. {guard}")
     harden = _from_settings(run, "harden", "-student", "--student", "mlp")
     if options.composer not in _ADD_THE_TEXT:
-        return NextStep(f"Train a small student to guard this composer's results. {guard}", (harden,))
+        return Advice(f"Train a student, a small model that can be certified, to guard the results. {guard}", (harden,))
     flags = ["--hardened", f"{_folder(run)}-student"]
     if not options.certify:
         flags.append("--certify")
@@ -152,10 +261,10 @@ def _harden(focus: Focus) -> NextStep:
         flags += ["--offset", "none"]
     if run.provenance.pixels != "float":
         flags += ["--pixels", "float"]
-    if focus.deployed.smoothing:
+    if card.deployed.smoothing:
         flags += ["--deployed", "served"]
-    advice = "Train a small student whose results can be proved, and audit that. --images adds photos like your users'."
-    return NextStep(advice, (harden, _from_settings(run, "run", "-hardened", *flags)))
+    text = "Train a student, a small stand-in for the image model that is far easier to certify, and audit that."
+    return Advice(text, (harden, _from_settings(run, "run", "-hardened", *flags)))
 
 
 def _has_embeddings(run: Run) -> bool:
@@ -202,84 +311,3 @@ def _from_settings(run: Run, name: str, ending: str, *flags: str) -> str:
 
 def _command(*words: str) -> str:
     return shlex.join(["cig-audit", *words])
-
-
-@dataclass(frozen=True)
-class Answer:
-    question: str
-    text: str
-    commands: tuple[str, ...] = ()
-
-
-def answers(focus: Focus) -> list[Answer]:
-    step = next_step(focus)
-    found = [
-        Answer("What is deployed?", " ".join(_what_is_deployed(focus))),
-        Answer("What does the guard cost?", " ".join(_of_the_guard(focus))),
-        Answer("What else broke it?", " ".join(_other_losses(focus))),
-        Answer("What is not covered?", " ".join(_not_covered(focus))),
-        Answer("What next?", step.advice, step.commands),
-    ]
-    return [answer for answer in found if answer.text]
-
-
-def example(focus: Focus) -> WinEvidence | None:
-    """A win that beat a proof, or else the smallest of the chart's attack, on what is deployed if that broke."""
-    charted = [focus.attacked.get(retriever) for retriever in (focus.deployed, PLAIN, focus.certified) if retriever]
-    every = [win for trial in focus.trials.select(k=focus.k, goal=None) for win in trial.wins() if win.attack.picture]
-    choices = [[win for win in every if win.attack.contradicts]]
-    choices += [[win for win in every if win.trial is trial] for trial in (focus.loss, *charted)]
-    wins = next(filter(None, choices), every)
-    return evidence(min(wins, key=lambda win: win.size)) if wins else None
-
-
-def _what_is_deployed(focus: Focus) -> Iterator[str]:
-    view, run = focus.view, focus.view.run
-    yield f"{capital(run.deployed.words)}, over {run.provenance.gallery_size:,} items."
-    yield f"The model is {run.provenance.retriever}."
-    if run.provenance.guard:
-        yield f"The guard's is {run.provenance.guard}."
-    if view.word != "recall":
-        yield f"These queries name no right result, so the figures give agreement with {wanted_result(view)}."
-    if view.word == "recall" or focus.deployed != PLAIN:
-        clean = clean_recall(view, focus.deployed, focus.k)
-        yield f"With no attacker, {wanted_result(view)} is in {top(focus.k)} for {clean.in_words()} queries."
-    if focus.certified and focus.certified != focus.deployed:
-        yield f"The proof is about {run.pipeline(focus.certified.kind).words}, which is not deployed."
-    if run.provenance.weights == "demo":
-        yield "The demo model is small, and says nothing about published models."
-
-
-def _of_the_guard(focus: Focus) -> Iterator[str]:
-    view, keeps, k = focus.view, guard_keeps(focus.view.run), focus.k
-    if keeps is None or focus.smoothing is None:
-        return
-    if keeps:
-        first = "first result" if keeps == 1 else f"first {keeps} results"
-        kept = first_results_kept(view, focus.smoothing, k, keeps)
-        yield f"Honest users get the same {first} as before for {kept.in_words()} queries."
-    guarded, plain = view.served_recall(focus.smoothing, k), clean_recall(view, PLAIN, k)
-    yield f"{capital(wanted_result(view))} is in {top(k)} for {guarded} with the guard, and {plain} without."
-
-
-def _other_losses(focus: Focus) -> Iterator[str]:
-    """What the verdict leaves out: a smaller change at another K or on a weak query, and the other threats."""
-    loss, broken = focus.loss, [trial for trial in focus.on_deployed if any(trial.wins())]
-    if loss and loss.in_steps:
-        alike = (each for each in broken if (each.threat, each.norm, each.goal) == (loss.threat, loss.norm, loss.goal))
-        smallest = min((win for trial in alike for win in trial.wins()), key=lambda win: (win.size, -win.attack.k))
-        if smallest.size < loss.telling_size():
-            yield f"As little as {change_size(loss, smallest.size)}, in {top(smallest.attack.k)}."
-    others = dict.fromkeys(
-        threat_words(trial.threat).changes for trial in broken if loss and trial.threat != loss.threat
-    )
-    if others:
-        yield capital(f"{joined(list(others))}.")
-
-
-def _not_covered(focus: Focus) -> Iterator[str]:
-    run = focus.view.run
-    yield from not_covered(run, focus.certified and run.pipeline(focus.certified.kind))
-    tried = {trial.threat for trial in focus.on_deployed if trial.ran}
-    if untried := [words.changes for name, words in THREATS.items() if name not in tried and name != "pixels"]:
-        yield f"We did not try {joined(untried, 'or')} on what is deployed."

@@ -1,45 +1,80 @@
-"""The one K, noise and attack that the first screen is about, so that its sentences, chart and table agree."""
+"""The figures of the first screen: one K and one attack, and how each retriever fares at each size of change.
 
+The headline, the table, the chart and the advice all read them here, so they cannot disagree."""
+
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf
-from typing import Literal
 
-from reports import figures
-from reports.details.tables import Table
-from reports.figures import Axis, Chart, Panel
 from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, certified_by, clean_recall, deployed
-from reports.measures.frequent_winners import frequent_winners
-from reports.measures.numbers import Share, counted, floor, in_steps
-from reports.measures.views import SmoothingKey, View, cut_short, step_size
-from reports.wording import (
-    GOALS,
-    capital,
-    change_size,
-    doubts,
-    measure,
-    protection,
-    retriever_name,
-    threat_words,
-    top,
-    variant_of,
-    wanted_result,
-)
+from reports.measures.numbers import Share, counted
+from reports.measures.views import SmoothingKey, View, step_size
+from reports.records import QueryResult
+from reports.wording import capital, joined, retriever_name, steps_of, threat_words, top, wanted_result
 
-_NEAREST_TO_A_FILE_LAST = ("l2", "linf", "steps")
-_MOST_SIZES = 6
+_COLUMNS = 3  # sizes in the table
 _STEPS_WITH_NO_ATTACK = 8
-Tone = Literal["bad", "unknown", "good"]
+_NOT_TRIED = Share(0, 0)
 
 
 @dataclass(frozen=True)
-class Focus:
+class Cell:
+    """The queries that keep their result."""
+
+    share: Share = _NOT_TRIED
+    doubts: str = ""  # of those that count as lost without a confirmed win
+
+    @classmethod
+    def under(cls, trial: Trial | None, size: float) -> "Cell":
+        if trial is None:
+            return cls()
+        counts = Counter(trial.standings(size).values())
+        if counts["not tried"] and counts.keys() <= {"not tried", "wrong"}:
+            return cls()
+        doubts = (f"{counts[each]:,} {each}" for each in ("unconfirmed", "not tried") if counts[each])
+        return cls(trial.left(size), ", ".join(doubts))
+
+    @property
+    def count(self) -> str:
+        return replace(self.share, untried=0).in_words() if self.share.total else "not tried"
+
+    @property
+    def remark(self) -> str:
+        left_out = f"{self.share.untried:,} more not tried" if self.share.total and self.share.untried else ""
+        return ", ".join(filter(None, (self.doubts, left_out)))
+
+    def __str__(self) -> str:
+        return f"{self.count} ({self.remark})" if self.remark else self.count
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    cells: list[Cell]  # with no attacker; then attacked and certified, at each size
+
+
+@dataclass(frozen=True)
+class Blind:
+    """The best that a retriever can do without looking at the picture, which no change to it can break."""
+
+    name: str
+    right: dict[str, bool]  # by query
+
+    def share(self, view: View) -> Share:
+        return Share.of((self.right[result.query.id] for result in view.results), view.untried)
+
+
+@dataclass(frozen=True)
+class Scorecard:
     trials: Trials
 
     @property
     def view(self) -> View:
         return self.trials.view
+
+    # What it is about.
 
     @cached_property
     def on_deployed(self) -> list[Trial]:
@@ -57,12 +92,12 @@ class Focus:
         return max((trial for trial in self.on_deployed if trial.doubted()), key=self._weight, default=None)
 
     @cached_property
-    def _beat_a_proof(self) -> Trial | None:
+    def _contradiction(self) -> Trial | None:
         return next((each for each in self.trials.all if any(attack.contradicts for attack in each.records())), None)
 
     @property
     def _subject(self) -> Trial | None:
-        return self._beat_a_proof or self.loss or self.doubt
+        return self._contradiction or self.loss or self.doubt
 
     @property
     def k(self) -> int:
@@ -78,8 +113,8 @@ class Focus:
         return next(each for each in deployed(self.view) if each.smoothing in (None, self.smoothing))
 
     @property
-    def certified(self) -> RetrieverKey | None:
-        """What the proofs are about, unless there are none to believe."""
+    def defended(self) -> RetrieverKey | None:
+        """What the certificates are about, unless there are none to believe."""
         if self.smoothing is None or not self.view.methods or self.view.run.discredited:
             return None
         return certified_by(self.view, self.view.method, self.smoothing)
@@ -97,48 +132,13 @@ class Focus:
         """The retrievers that faced that very attack."""
         return {trial.retriever: trial for trial in self._alike(self.attack)} if self.attack else {}
 
-    @property
-    def on_average(self) -> bool:
-        """Whether sizes limit only the root mean square of a change (ℓ2), rather than each value (ℓ∞)."""
-        return self.attack.norm == "l2" if self.attack else not self.view.covers_uploads
-
     @cached_property
-    def sizes(self) -> list[float]:
-        """In steps. Between an attack's budgets nothing was tried, so these are among them."""
-        run, attack = self.view.run, self.attack
-        if attack and attack.norm != "steps":
-            return attack.budgets[:_MOST_SIZES]
-        if self.on_average:
-            radii = [self.view.stop_radius] if self.view.stop_radius else run.provenance.budgets[:_MOST_SIZES]
-            return [radius / step_size(run) for radius in radii]
-        most = int(max(attack.budgets)) if attack else _STEPS_WITH_NO_ATTACK
-        return sorted({*(2**power for power in range(most.bit_length())), most})[:_MOST_SIZES]
-
-    @property
-    def decided_up_to(self) -> float:
-        """In steps. A run that stopped early says nothing of larger changes."""
-        return (self.view.stop_radius or inf) / step_size(self.view.run)
-
-    def proved_sizes(self, smoothing: SmoothingKey) -> list[float]:
-        """For each query, the largest size that is proved, in the attack's own norm."""
-        view = self.view
-        if self.on_average:
-            return [radius / step_size(view.run) for radius in view.radii(smoothing, self.k, view.method)]
-        return view.radii_in_steps(smoothing, self.k, view.method)
-
-    def proved(self, smoothing: SmoothingKey, size: float) -> Share | None:
-        """None if it was not decided."""
-        if size > self.decided_up_to:
-            return None
-        return Share.of(own > 0 and own >= size for own in self.proved_sizes(smoothing))
-
-    @property
-    def plain_does_better(self) -> bool:
-        """Under the same attack, the plain retriever kept more queries than the certified one at every size."""
-        plain, own = self.attacked.get(PLAIN), self.attacked.get(self.certified or PLAIN)
-        if plain is None or own is None or own.untried():
-            return False
-        return all(plain.left(size).count > own.left(size).count for size in self.sizes)
+    def sample(self) -> View:
+        """The queries that were drawn for it, or all if there was none."""
+        if self.attack is None or not self.attack.sample:
+            return self.view
+        drawn = [self.view.results[i] for i in self.attack.sample]
+        return replace(self.view, results=drawn, untried=self.attack.unattacked)
 
     def _alike(self, trial: Trial) -> Iterator[Trial]:
         """Equal ℓ2 budgets are unequal changes on inputs of two sizes."""
@@ -146,168 +146,180 @@ class Focus:
         return (other for other in same if other.unit == trial.unit)
 
     def _reach(self, trial: Trial) -> tuple[int, int]:
+        """Prefers the attack that most retrievers faced; then files; then the norm that the certificates are in."""
+        in_l2 = bool(self.view.methods) and not self.view.covers_uploads
+        norms = ("linf", "l2", "steps") if in_l2 else ("l2", "linf", "steps")
         kinds = {other.retriever.kind for other in self._alike(trial)}
-        return len(kinds), _NEAREST_TO_A_FILE_LAST.index(trial.norm) if trial.in_steps else 0
+        return len(kinds), norms.index(trial.norm) if trial.in_steps else 0
 
     def _weight(self, trial: Trial) -> tuple[object, ...]:
-        at_its_k = self._beat_a_proof is not None and trial.k == self._beat_a_proof.k
+        at_its_k = self._contradiction is not None and trial.k == self._contradiction.k
         return at_its_k, trial.goal == "evict", trial.in_steps, trial.broken().count > 0, trial.k, self._reach(trial)
 
+    # Sizes of change, in steps.
 
-def chart(focus: Focus) -> Chart:
-    view, sizes, series = focus.view, focus.sizes, []
-    if focus.certified and focus.smoothing:
-        label, up_to = f"{_name(focus, focus.certified)}, proved", min(max(sizes), focus.decided_up_to)
-        series.append(figures.survival(label, focus.proved_sizes(focus.smoothing), sizes, 0, up_to))
-    subject = focus.attack.retriever if focus.attack else None
-    for retriever in dict.fromkeys([focus.deployed, focus.certified, subject, PLAIN]):
-        if retriever and (trial := focus.attacked.get(retriever)):
-            series.append(figures.under_attack(f"{_name(focus, retriever)}, attacked", trial, sizes))
-    series = figures.with_text_only(view, focus.k, series, "The text alone")
-    unit = "8-bit steps on average (ℓ2)" if focus.on_average else "8-bit steps (ℓ∞)"
-    x, y = Axis(f"Size of the change, in {unit}", linear_below=sizes[0], ticks=sizes), Axis(measure(view), share=True)
-    panels = [Panel(capital(f"{wanted_result(view)} in {top(focus.k)}"), series, focus.k)] if series else []
-    caption = "A proof is worth what it adds to the text alone."
-    if focus.attack and len(focus.attack.sample) < len(view.results):
-        caption += " Only some queries were attacked, so the lines of attack and proof may cross."
-    return Chart("summary", f"{view.word.capitalize()} against steps", caption, x, y, panels)
+    @property
+    def on_average(self) -> bool:
+        """Whether sizes limit only the root mean square of a change (ℓ2), rather than each value (ℓ∞)."""
+        return self.attack.norm == "l2" if self.attack else not self.view.covers_uploads
+
+    @property
+    def step(self) -> float:
+        """In ℓ2."""
+        return self.attack.unit if self.attack and self.on_average else step_size(self.view.run)
+
+    @cached_property
+    def budgets(self) -> list[float]:
+        """The chart's sizes. Between an attack's budgets nothing was tried, so these are among them."""
+        if self.attack and self.attack.norm != "steps":
+            return self.attack.budgets
+        if self.on_average:
+            radii = [self.view.stop_radius] if self.view.stop_radius else self.view.run.provenance.budgets
+            return [radius / self.step for radius in radii]
+        most = int(max(self.attack.budgets)) if self.attack else _STEPS_WITH_NO_ATTACK
+        return sorted({*(2**power for power in range(most.bit_length())), most})
+
+    @cached_property
+    def sizes(self) -> list[float]:
+        """The table's: the smallest, the largest, and the first between them at which what is deployed broke."""
+        if self.attack is None or len(self.budgets) <= _COLUMNS:
+            return self.budgets[:_COLUMNS]
+        smallest, *between, largest = self.budgets
+        trial = self.attacked.get(self.deployed)
+        first_loss = next((size for size in self.budgets if trial and trial.broken(size).count), None)
+        return [smallest, first_loss if first_loss in between else between[(len(between) - 1) // 2], largest]
+
+    def size_name(self, size: float) -> str:
+        return f"{steps_of(size)} (ℓ2 {size * self.step:.4g})" if self.on_average else steps_of(size)
+
+    @property
+    def decided_up_to(self) -> float:
+        """A run that stopped early says nothing of larger changes."""
+        return (self.view.stop_radius or inf) / step_size(self.view.run)
+
+    # The figures.
+
+    def certified_sizes(self, view: View, smoothing: SmoothingKey) -> list[float]:
+        """For each query that was tried, the largest size that is certified, in the attack's own norm."""
+        if self.on_average:
+            return [radius / step_size(view.run) for radius in view.radii(smoothing, self.k, view.method)]
+        return view.radii_in_steps(smoothing, self.k, view.method)
+
+    def certified(self, smoothing: SmoothingKey, size: float) -> Share:
+        if size > self.decided_up_to:
+            return _NOT_TRIED
+        sizes = self.certified_sizes(self.view, smoothing)
+        return Share.of((own > 0 and own >= size for own in sizes), self.view.defended.untried)
+
+    @cached_property
+    def blind(self) -> Blind:
+        """The text alone or, where no query has one that counts, the K items that most queries want."""
+        view = self.view
+        plain = {result.query.id: view.ranking(result, None) for result in view.results}
+        ranks = {query: ranking.text_only_rank if ranking else None for query, ranking in plain.items()}
+        if any(ranks.values()):
+            return Blind("the text alone", {query: (rank or inf) <= self.k for query, rank in ranks.items()})
+        missed = {result.query.id: wanted_items(view, result) for result in view.results}
+        right = dict.fromkeys(missed, False)
+        for _ in range(self.k):
+            for item, _ in Counter(item for items in missed.values() for item in items).most_common(1):
+                right |= {query: True for query, items in missed.items() if item in items}
+                missed = {query: items for query, items in missed.items() if not right[query]}
+        return Blind("the best fixed list", right)
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        view = self.view
+        defended = [certified_by(view, view.method, each) for each in view.smoothings] if self.defended else []
+        retrievers = dict.fromkeys([PLAIN, *defended, *deployed(view), *self.attacked])
+        rows = [self._row(retriever, retriever in defended) for retriever in retrievers]
+        # Each of its cells counts the queries of the cells above it.
+        columns = [view, *[self.sample, view.defended] * len(self.sizes)]
+        return [*rows, Row(capital(self.blind.name), [Cell(self.blind.share(queries)) for queries in columns])]
+
+    def _row(self, retriever: RetrieverKey, is_certified: bool) -> Row:
+        trial, smoothing = self.attacked.get(retriever), retriever.smoothing
+        cells = [Cell(clean_recall(self.view, retriever, self.k))]
+        for size in self.sizes:
+            cells.append(Cell.under(trial, size))
+            cells.append(Cell(self.certified(smoothing, size)) if is_certified and smoothing else Cell())
+        return Row(capital(retriever_name(self.view, retriever)), cells)
+
+    # What stands around the table.
+
+    @property
+    def caption(self) -> str:
+        view = self.view
+        sentences = [f"Each cell counts the queries that keep {wanted_result(view)} in {top(self.k)}."]
+        if self.attack:
+            sentences.append(f"The attack is by {threat_words(self.attack.threat).changes}.")
+        if len(self.sample.results) < len(view.results):
+            sentences.append(f"It was given {len(self.sample.results):,} of the queries, drawn at random.")
+        sentences.append("A step is the least that a picture file can change: one level in 255.")
+        if self.on_average:
+            sentences.append("Here a size limits the average change over all pixels (root mean square).")
+        else:
+            sentences.append("Every pixel may move that many steps.")
+        return " ".join(sentences)
+
+    @property
+    def retrievers_in_words(self) -> str:
+        view, provenance = self.view, self.view.run.provenance
+        sentences = [f"The plain retriever is {provenance.retriever}, over {provenance.gallery_size:,} items."]
+        if other := self.defended or (self.deployed if self.deployed != PLAIN else None):
+            words = view.run.pipeline(other.kind).words
+            sentences.append(f"The {retriever_name(view, other)} is {words}.")
+            if self.defended and view.method in view.methods_for("majority"):
+                sentences.append("Its certificates are about the majority of those copies.")
+            if provenance.guard:
+                sentences.append(f"The guard's model is {provenance.guard}.")
+            sentences.append(f"The {retriever_name(view, self.deployed)} is judged as the one that is deployed.")
+        if provenance.weights == "demo":
+            sentences.append("The demo model is small, and says nothing about published models.")
+        return " ".join(sentences)
+
+    @property
+    def certificates_attacked(self) -> str:
+        """How many certificates an attack put to the test, and how many of those it beat."""
+        view, smoothing = self.view, self.smoothing
+        if smoothing is None or not view.methods:
+            return ""
+        retriever = certified_by(view, view.method, smoothing)
+        certified = {row.query for row in view.certificates(smoothing, self.k, view.method) if row and row.radius}
+        attacks = [attack for trial in self.trials.all if trial.k == self.k for attack in trial.records()]
+        fell = {attack.query for attack in attacks if attack.contradicts}
+        tried = {
+            result.query.id
+            for trial in self.trials.select(retriever=retriever, k=self.k)
+            for i, result in enumerate(view.results)
+            if trial.in_steps and trial.standing(i, 0) != "not tried"
+        }
+        if not certified | fell:
+            return "There was no certificate to attack."
+        if not (tested := (certified & tried) | fell):
+            return f"No attack tested the {counted(len(certified), 'certificate')}."
+        of_all = counted(len(certified | fell), "certificate")
+        return f"Attacks tested {len(tested):,} of the {of_all}, and {len(fell) or 'none'} fell."
+
+    @property
+    def other_losses(self) -> str:
+        """The threats that broke what is deployed, and that neither the table nor the headline is about."""
+        shown = {trial.threat for trial in (self.attack, self.loss) if trial}
+        threats = dict.fromkeys(trial.threat for trial in self.on_deployed if any(trial.wins()))
+        others = [threat_words(threat).changes for threat in threats if threat not in shown]
+        return f"The findings also show wins by {joined(others)}." if others else ""
 
 
-def table(focus: Focus) -> Table:
-    view, rows = focus.view, []
-    proved = [certified_by(view, view.method, each) for each in view.smoothings] if focus.certified else []
-    for retriever in dict.fromkeys([PLAIN, *deployed(view), *proved, *focus.attacked]):
-        name, clean = _name(focus, retriever), _cell(clean_recall(view, retriever, focus.k))
-        if trial := focus.attacked.get(retriever):
-            rows.append(
-                [f"{name}, attacked", *(_cell(trial.left(size), doubts(trial, size)) for size in (0, *focus.sizes))]
-            )
-        elif retriever not in proved or focus.attack:
-            rows.append([f"{name}, attacked", clean, *["not tried"] * len(focus.sizes)])
-        if retriever in proved and retriever.smoothing:
-            shares = (focus.proved(retriever.smoothing, size) for size in focus.sizes)
-            rows.append([f"{name}, proved", clean, *(_cell(share) if share else "not decided" for share in shares)])
-    if text_only := view.text_only_recall(focus.k):
-        rows.append(["The text alone", *[_cell(text_only)] * (1 + len(focus.sizes))])
-    caption = f"Queries that keep {wanted_result(view)} in {top(focus.k)}. "
-    if focus.attack:
-        caption += f"The attack is the same in every row: {threat_words(focus.attack.threat).changes}. "
-    caption += (
-        "A size limits the average change (root mean square)." if focus.on_average else "A size limits each value."
-    )
-    caption += " Attacks count the attacked queries, and proofs count all."
-    columns = ["Retriever", "No attacker", *(in_steps(f"{size:.3g}") for size in focus.sizes)]
-    return Table("same-size", "At the same size", caption, columns, rows)
+def wanted_items(view: View, result: QueryResult) -> tuple[str, ...]:
+    """A query's targets or, if it has none, the plain retriever's first result."""
+    plain = view.ranking(result, None)
+    return result.query.targets or ((plain.target,) if plain else ())
 
 
-def _name(focus: Focus, retriever: RetrieverKey) -> str:
-    name = retriever_name(focus.view, retriever)
-    return f"Deployed {name}" if retriever in deployed(focus.view) else capital(name)
-
-
-def _cell(share: Share, remark: str = "") -> str:
-    return f"{share} ({share.in_words()}{remark})" if share.total else "not tried"
-
-
-@dataclass(frozen=True)
-class Verdict:
-    question: str
-    headline: str
-    detail: str
-    tone: Tone
-
-
-def verdict(focus: Focus) -> Verdict:
-    run, proved = focus.view.run, proved_share(focus)
-    question = f"Does {wanted_result(focus.view)} stay in {top(focus.k)}?"
-    attacks, proof = _of_attacks(focus), _of_proof(focus)
-    if run.contradictions:
-        return Verdict(question, "Do not rely on this audit: an attack beat one of its proofs.", attacks, "bad")
-    if run.changed:
-        headline = "Do not rely on this audit: the retriever may have changed while it ran."
-        return Verdict(question, headline, "Nothing is proved.", "bad")
-    if run.missing:
-        return Verdict(question, "This audit is unfinished, so its figures may change.", attacks, "unknown")
-    if proved and proved.count and focus.certified == focus.deployed:
-        return Verdict(question, proof, attacks, "good" if worth_deploying(focus) and _no_doubts(focus) else "unknown")
-    return Verdict(question, attacks, proof, "bad" if focus.loss else "unknown")
-
-
-def _proof_size(focus: Focus) -> float:
-    return min(1, focus.decided_up_to)
-
-
-def proved_share(focus: Focus) -> Share | None:
-    """At one step, or as far towards it as the run decided."""
-    if focus.certified is None or focus.smoothing is None:
-        return None
-    return focus.view.proved_at(focus.smoothing, focus.k, focus.view.method, _proof_size(focus))
-
-
-def worth_deploying(focus: Focus) -> bool:
-    """The proof covers more queries than the text alone gets right, and half as many as the plain retriever does."""
-    proved, text_only = proved_share(focus), focus.view.text_only_recall(focus.k)
-    if proved is None or _proof_size(focus) < 1 or proved.count <= (text_only.count if text_only else 0):
-        return False
-    return 2 * proved.count >= sum(focus.view.plain_flags(focus.k))
-
-
-def _no_doubts(focus: Focus) -> bool:
-    view, run, trials = focus.view, focus.view.run, focus.on_deployed
-    doubts = (
-        not run.complete or cut_short(run),
-        run.options.attack != "none" and not trials,
-        any(trial.doubted() or trial.untried() for trial in trials),
-        any(any(trial.wins()) for trial in trials if not trial.in_steps or trial.goal != "evict"),  # beyond any proof
-        any(result.query.trained_on for result in view.results),
-        view.conditional(focus.smoothing) or view.without_rivals(focus.k),
-        view.word != "recall" and run.provenance.unlabelled_target == "own",
-        run.provenance.weights == "random" or frequent_winners(run),
-    )
-    return not any(doubts)
-
-
-def _of_proof(focus: Focus) -> str:
-    view, proved = focus.view, proved_share(focus)
-    if proved is None or focus.certified is None:
-        return "Nothing was proved: this run only attacked."
-    if focus.certified == focus.deployed:
-        subject = f"The deployed {retriever_name(view, focus.deployed)}"
-    else:
-        how = capital(protection(view, focus.certified))
-        subject = f"Nothing is proved for it as it is. {how}{variant_of(view, focus.smoothing)}, it"
-    verb = "conditionally proved" if view.conditional(focus.smoothing) else "proved"
-    claim = f"{subject} is {verb} safe against {in_steps(floor(_proof_size(focus)))} for {proved.in_words()} queries"
-    if view.method in view.methods_for("majority"):
-        claim += ", going by the majority"
-    text_only = view.text_only_recall(focus.k)
-    return f"{claim}; the text alone gets {text_only.count:,.0f}." if text_only else f"{claim}."
-
-
-def _of_attacks(focus: Focus) -> str:
-    """Of what is deployed, under every threat and at every K."""
-    if focus.loss:
-        return _of_loss(focus.loss, focus.k)
-    name = f"deployed {retriever_name(focus.view, focus.deployed)}"
-    if focus.doubt:
-        queries = counted(len(focus.doubt.doubted()), "query", "queries")
-        return f"An attack seemed to break the {name} for {queries}, but that is unconfirmed."
-    if not any(trial.broken().total for trial in focus.on_deployed):
-        return f"The {name} was not put to the test."
-    if untried := {query for trial in focus.on_deployed for query in trial.untried()}:
-        queries = counted(len(untried), "query", "queries")
-        return f"No attack broke the {name}, but some were not tried, on {queries}."
-    return f"No attack broke the {name}, though a stronger one might."
-
-
-def _of_loss(trial: Trial, k: int) -> str:
-    size = trial.telling_size()
-    cause = f"A change of {change_size(trial, size)}" if trial.in_steps else capital(threat_words(trial.threat).changes)
-    if trial.goal != "evict":
-        cause += f" ({GOALS[trial.goal]})"
-    deed = f"{cause} broke the deployed {retriever_name(trial.view, trial.retriever)}"
-    if trial.k != k:
-        deed += f" in {top(trial.k)}"
-    if not (lost := trial.broken(size)).count:
-        return f"{deed} for a query that was attacked for being weak."
-    return f"{deed} for {lost.in_words()} attacked queries that it had right."
+def clean_results(view: View, result: QueryResult, retriever: RetrieverKey, k: int) -> tuple[str, ...]:
+    ranking = view.ranking(result, retriever.smoothing)
+    if ranking is None:
+        return ()
+    if retriever != PLAIN and view.run.pipeline(retriever.kind).takes_requests:
+        return next((answers.top for answers in ranking.served if answers.k == k), ())
+    return ranking.top[:k]

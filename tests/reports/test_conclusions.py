@@ -8,7 +8,9 @@ from random import Random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from reports.details.queries import example
 from reports.part import parts
+from reports.summary.cautions import not_covered
 from tests.reports import stories
 from tests.support.handmade import METHODS, STEP, attack, result, run_of, upload
 
@@ -21,7 +23,6 @@ OUTCOMES = {
     "no budget": {"largest_budget": 0},
     "blind": {"outcome": "no-gradient", "bad_gradient": True},
 }
-WORDS = {"text": "changed texts", "upload": "changed files"}
 
 
 def attack_of(threat, retriever, k, how, weakest):
@@ -72,7 +73,7 @@ def tried(each):
 
 
 def proved(run, k, steps):
-    return sum(row.k == k and row.upload_steps > steps for result in run.results for row in result.certificates)
+    return sum(row.k == k and row.upload_steps >= steps for result in run.results for row in result.certificates)
 
 
 def by_text(run, k):
@@ -93,27 +94,30 @@ def left_untried(run):
     return [each.query.id for each in run.results if each.query.attacked and done[each.query.id] < len(cases)]
 
 
-def check_attacks(run, said, k, answers):
+def check_attacks(part, said, k):
+    run = part.view.run
     deployed = attacks_on(run, run.options.deployed)
     wins = [each for each in deployed if each.outcome == "broken"]
     doubts = [each for each in deployed if each.likely_size]
-    assert bool(re.search(r"(?<!No attack) broke the deployed", said)) == bool(wins)
-    if wins:
-        size = re.search(r"A change of (\d+) steps? broke", said)
-        threat = "upload" if size else "text"
-        assert size or "Changed texts broke" in said
-        lost = [
-            each for each in wins if (each.threat, each.k) == (threat, k) and (not size or each.steps <= int(size[1]))
-        ]
+    name = "plain" if run.options.deployed == "plain" else "defended"
+    tabled = re.search(rf"attack of (\d+) steps? leaves the {name} .* for (\d+) of (\d+)\b.* down from (\d+)\.", said)
+    other = re.search(rf"attack of at most (\d+) (step|edit)s? pushed the right result out of .* the {name} ", said)
+    assert bool(tabled or other) == bool(wins)
+    if tabled:
+        steps, left, total, before = map(int, tabled.groups())
+        assert (left, total) == standing_at(run, run.options.deployed, k, steps)
+        own = attacks_on(run, run.options.deployed, k=k, threat="upload", weakest=False)
+        assert left < before == sum(map(tried, own))
+        assert (
+            f"{left} of {total}" in part.tables["scorecard"].records()[name == "defended"][heading(steps, "attacked")]
+        )
+    elif other:
+        threat = {"step": "upload", "edit": "text"}[other[2]]
+        lost = [each for each in wins if (each.threat, each.k) == (threat, k)]
         right = [each for each in deployed if (each.threat, each.k, each.weakest) == (threat, k, False) and tried(each)]
         count = sum(not each.weakest for each in lost)
-        assert lost
-        assert (f"for {count} of {len(right)} attacked queries" if count else "attacked for being weak") in said
-        others = {WORDS[each.threat] for each in wins} - {WORDS[threat]}
-        rest = answers.get("What else broke it?", "")
-        assert {words for words in WORDS.values() if words in rest.lower()} == others
-        least = min(each.steps or 99 for each in wins)
-        assert (f"As little as {least} step" in rest) == bool(size and least < int(size[1]))
+        assert int(other[1]) == max(each.steps or each.edits for each in lost)
+        assert (f"for {count} of {len(right)}" if count else f"but for {len(lost)} quer") in said
     elif doubts:
         count = int(re.search(r"seemed to break .* for (\d+) quer.*unconfirmed", said)[1])
         assert count in Counter(each.threat for each in doubts if each.k == k).values()
@@ -123,55 +127,21 @@ def check_attacks(run, said, k, answers):
         assert f"some were not tried, on {len(untried)} quer" in said
     else:
         assert "though a stronger one might" in said
+    by_text = any(each.threat == "text" for each in wins) and not (other and other[2] == "edit")
+    assert ("changed texts" in part.card.other_losses) == by_text
 
 
-def check_proof(run, said, k):
+def heading(steps, measure):
+    return f"{steps} step{'s' * (steps > 1)}, {measure}"
+
+
+def check_certificates(run, said, k):
     if not run.options.certify:
-        assert "Nothing was proved" in said
-        assert "safe" not in said
+        assert "Nothing is certified" in said
         return
-    claim = f"proved safe against 1 step for {proved(run, k, 1)} of {len(run.results)} queries"
-    assert f"{claim}; the text alone gets {by_text(run, k)}." in said
-    assert ("Nothing is proved for it as it is." in said) == (run.options.deployed == "plain")
-
-
-def check_tone(run, tone, k):
-    deployed = attacks_on(run, run.options.deployed)
-    if tone == "good":
-        assert run.options.deployed == "served"
-        assert proved(run, k, 1) > by_text(run, k)
-        assert not run.provenance.untried and not left_untried(run)
-        assert deployed or run.options.attack == "none"
-        assert not any(each.likely_size or (each.threat, each.outcome) == ("text", "broken") for each in deployed)
-    if run.options.deployed == "plain":
-        assert (tone == "bad") == any(each.outcome == "broken" for each in deployed)
-
-
-def check_answers(run, answers, k):
-    hits = sum(result.rankings[1].served[0].hits > 0 for result in run.results)
-    clean = len(run.results) if run.options.deployed == "plain" else hits
-    assert f"for {clean} of {len(run.results)} queries" in answers["What is deployed?"]
-    for threat, words in WORDS.items():
-        ran = any(
-            tried(each) or each.outcome in ("already", "no-gradient")
-            for each in attacks_on(run, run.options.deployed, threat=threat)
-        )
-        assert (words in answers["What is not covered?"].partition("We did not try")[2]) == (not ran)
-    excluding = sum(bool(each.query.excluded) for each in run.results) if run.options.certify else 0
-    assert re.findall(r"left out of (\d+) quer", answers["What is not covered?"]) == [str(excluding)][:excluding]
-    assert ("What does the guard cost?" in answers) == (run.pipeline("served").keeps is not None)
-    if run.pipeline("served").keeps:
-        assert f"as before for {hits} of {len(run.results)} queries" in answers["What does the guard cost?"]
-    if "Put the proved service" in answers["What next?"] or "Keep it so" in answers["What next?"]:
-        assert proved(run, k, 1) > by_text(run, k)
-    kept = [[standing_at(run, each, k, steps) for each in ("plain", "served")] for steps in (1, 2, 4, 8, 16)]
-    worse = all(plain > served for plain, served in kept)
-    own = attacks_on(run, "served", k=k, threat="upload", weakest=False)
-    all_ran = sum(tried(each) or each.outcome == "already" for each in own) == sum(
-        r.query.attacked for r in run.results
-    )
-    assert not (worse and all_ran and "Put the proved service" in answers["What next?"])
-    assert worse or "did worse" not in answers["What next?"]
+    total = len(run.results)
+    assert re.search(rf"certified against 1 step for {proved(run, k, 1)} of {total}\b", said)
+    assert f"the text alone gets {by_text(run, k)} of {total}" in said
 
 
 @generated
@@ -179,48 +149,53 @@ def check_answers(run, answers, k):
 def test_every_sentence_follows_from_the_records(run):
     (part,) = parts(run)
     said, k = f"{part.verdict.headline} {part.verdict.detail}", k_of(part.verdict)
-    answers = {answer.question: answer.text for answer in part.answers}
-    check_attacks(run, said, k, answers)
-    check_proof(run, said, k)
-    check_tone(run, part.verdict.tone, k)
-    check_answers(run, answers, k)
+    check_attacks(part, said, k)
+    check_certificates(run, said, k)
+    assert (part.verdict.tone == "bad") == (
+        (run.options.deployed == "plain" and "pushed" in said) or "leaves the plain" in said
+    )
+    assert part.verdict.tone != "good" and not part.advice.text.startswith("Serve")  # four queries are too few
+    excluding = sum(bool(each.query.excluded) for each in run.results)
+    limits = " ".join(not_covered(run, run.pipeline("served")))
+    assert re.findall(r"left out of (\d+) quer", limits) == [str(excluding)][:excluding]
     assert part.sheets[0].k == k
-    if run.options.deployed == "served":
-        assert sum(row.status == "proved" for row in part.sheets[0].rows) == proved(run, k, 1)
-    if part.example:
-        assert (part.example.attack.outcome, part.example.attack.k) == ("broken", k)
+    if shown := example(part.card):
+        assert (shown.attack.outcome, shown.attack.k) == ("broken", k)
 
 
 def standing_at(run, retriever, k, steps):
+    """The queries that withstood it, and those that count."""
     uploads = attacks_on(run, retriever, k=k, threat="upload", weakest=False)
-    return sum(tried(each) and min(each.steps or 99, each.likely_size or 99) > steps for each in uploads)
+    held = sum(tried(each) and min(each.steps or 99, each.likely_size or 99) > steps for each in uploads)
+    return held, sum(each.query.attacked for each in run.results)
 
 
 @generated
 @given(RUNS)
 def test_the_chart_and_the_tables_count_the_same_records(run):
     (part,) = parts(run)
-    k, table, drawn = k_of(part.verdict), part.tables["same-size"], sum(each.query.attacked for each in run.results)
+    k, table = k_of(part.verdict), part.tables["scorecard"]
     points = part.charts["summary"].points() if "summary" in part.charts else []
-    curves = {(point["series"].split(" (")[0], point["x"]): point["y"] for point in points}
-    for name, _, *cells in table.rows:
+    curves = {(point["series"], point["x"]): point["y"] for point in points}  # a line's last panel has all its queries
+    for name, _, *cells in table.rows[:-1]:
         for column, cell in zip(table.columns[2:], cells, strict=True):
-            steps = float(column.split()[0])
-            if name.endswith("proved"):
-                count, total = proved(run, k, steps), len(run.results)
-            elif name.endswith("attacked") and cell != "not tried":
-                count, total = standing_at(run, "plain" if "plain" in name.lower() else "served", k, steps), drawn
-            else:
+            steps, measure = float(column.split()[0]), column.split()[-1]
+            if cell == "not tried":
+                assert measure == "attacked" or name == "Plain retriever"
                 continue
-            assert re.search(rf"\({count} of {total}[;)]", cell)
-            assert curves[name, steps] == count / total
+            if measure == "certified":
+                count, total = proved(run, k, steps), len(run.results)
+            else:
+                count, total = standing_at(run, "plain" if name == "Plain retriever" else "served", k, steps)
+            assert re.match(rf"{count} of {total}\b", cell)
+            assert curves[f"{name}, {measure}", steps] == count / total
     for section in part.threats:
         records = [each for result in run.results for each in result.attacks if each.threat == section.threat]
         if section.status.value == "Held":
             assert not run.provenance.untried
             assert all(each.outcome != "broken" and not each.likely_size for each in records)
             assert all(tried(each) or each.outcome == "already" for each in records if not each.weakest)
-    for row in (row for row in part.sheets[0].rows if row.status == "held"):
+    for row in (row for row in part.sheets[0].rows if row.status.name == "held"):
         own = attacks_on(run, run.options.deployed, k=k, query=f"q{row.index}")
         assert own
         assert all(each.outcome == "held" and tried(each) and not each.likely_size for each in own)

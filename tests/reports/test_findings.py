@@ -51,6 +51,31 @@ def test_findings_are_ranked_by_harm_and_an_attack_that_failed_gives_none():
     ]
 
 
+def test_a_finding_states_the_budget_that_its_count_took():
+    counts = (1, 3, 10, 10)
+    queries = [
+        result(f"q{i}", ks=(10,), attacks=[planted("evict", True, planted=n, k=10)]) for i, n in enumerate(counts)
+    ]
+    (found,) = findings_of(run_of(queries, k=[10]))
+    assert found.summary == (
+        "An attack of at most 10 planted pictures pushed the right result out of the top 10 of the plain retriever for "
+        "4 of 4 attacked queries. With 1 planted picture, it did so for 1 of 4."
+    )
+
+
+@pytest.mark.parametrize(
+    ("goal", "won", "severity"),
+    [("hub", 0, "low"), ("hub", 1, "high"), ("hub", 2, "critical"), ("evict", 1, "medium"), ("evict", 2, "high")],
+)
+def test_severity_follows_from_the_count(goal, won, severity):
+    """Of 20 queries. The picture also beat the one that it was made for, or that was attacked for being weak."""
+    queries = [result(f"q{i}", attacks=[planted(goal, i < won, held_out=True)]) for i in range(20)]
+    own = result("own", attacks=[planted(goal, True, held_out=False, weakest=goal == "evict")], attacked=goal == "hub")
+    (found,) = findings_of(run_of([*queries, own]))
+    assert (found.severity, found.share) == (severity, won / 20)
+    assert (f"for {won} of 20" if won else "for none of the random sample, but for 1 query outside it") in found.summary
+
+
 def test_ids_do_not_depend_on_the_run():
     one, other = attacked(), attacked(6, name="later", seed=3, n=50)
     assert [each.id for each in findings_of(one)] == [each.id for each in findings_of(other)]
@@ -59,7 +84,7 @@ def test_ids_do_not_depend_on_the_run():
 def test_each_remedy_fits_its_threat():
     hub, changed, text = findings_of(attacked())
     assert "cig-audit scan" in hub.remedy and "--planted" in hub.remedy and hub.references == PLANTING
-    assert [("Train a small student" in each.remedy) for each in (hub, changed, text)] == [False, True, False]
+    assert [("Train a student" in each.remedy) for each in (hub, changed, text)] == [False, True, False]
 
 
 def test_a_page_keeps_the_targets_that_have_room_below_them():

@@ -13,6 +13,7 @@ from PIL import Image
 from cig_audit.store import read_run
 from cig_core.demo import FILES
 from reports.part import parts
+from reports.summary import advice
 from tests.support.serving import running
 from tests.support.students import trained_mlp_of
 from tests.support.toy_service import ToyService, service_file
@@ -45,7 +46,13 @@ def begin(cli, world, monkeypatch):
 
 
 def suggested(run):
-    return [shlex.split(command)[1:] for command in parts(run)[0].answers[-1].commands]
+    return [shlex.split(command)[1:] for command in parts(run)[0].advice.commands]
+
+
+@pytest.fixture
+def worth_serving(monkeypatch):
+    """Two queries are too few for that. test_scorecard.py has the conditions."""
+    monkeypatch.setattr("reports.summary.advice.shortfalls", lambda card: [])
 
 
 @pytest.fixture
@@ -86,20 +93,26 @@ def test_cig_gets_a_guard_since_an_mlp_cannot_stand_in_it(cli, follow, tmp_path,
     assert (guarded.provenance.methods, guarded.options.composer) == (("deterministic",), "cig")
 
 
-def test_a_proved_service_is_served_and_then_gated(begin, follow, mlp):
-    run = begin(f"--attack none --hardened {mlp} --keep 1")
-    (serve,) = suggested(run)
+def test_a_defended_retriever_is_served_and_then_gated(begin, follow, mlp, worth_serving):
+    serve, gate = suggested(begin(f"--attack none --hardened {mlp} --keep 1"))
     assert serve[-2:] == ["--retriever", "my code/toys.py:with_text"]
     with mock.patch("cig_audit.serve.http.listening.listen") as listen:
         follow(serve, "--port 0")  # which compares the digests itself, and refuses another retriever
     assert listen.called
-
-    deployed = follow(["run", "runs/first run/local.toml", "--deployed", "served", "--out", "deployed"])
-    (gate,) = suggested(deployed)
-    follow([word.replace("NEW_RUN", "deployed") for word in gate])
+    follow(["run", "runs/first run/local.toml", "--out", "next"])
+    follow([word.replace("NEW_RUN", "next") for word in gate])
 
 
-def test_smoothing_that_proves_something_is_audited_as_a_service(begin, follow):
+def test_what_mends_a_shortfall_runs(begin, follow, mlp):
+    card = parts(begin(f"--attack none --hardened {mlp}"))[0].card
+    (attack,), (keep,) = (mend(card).commands for mend in (advice._attack, advice._keep_more))
+    attacked = follow(shlex.split(attack)[1:])
+    assert {each.retriever for each in attacked.results[0].attacks} == {"plain", "served"}
+    assert attacked.results[0].certificates
+    assert follow(shlex.split(keep)[1:]).deployed.keeps == 1
+
+
+def test_smoothing_that_is_worth_its_cost_is_audited_as_it_would_be_served(begin, follow, worth_serving):
     first = begin("--sigma 0.05 --threat upload")
     service = follow(*suggested(first))
     assert (service.deployed.takes_requests, service.provenance.hashes) == (True, first.provenance.hashes)

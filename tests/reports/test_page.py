@@ -13,6 +13,7 @@ import pytest
 from axe_playwright_python.sync_playwright import Axe
 
 from reports.html.report import render
+from reports.part import parts
 from tests.reports import stories
 from tests.reports.conftest import HOSTILE
 from tests.support.handmade import attack, result, run_of, upload
@@ -48,14 +49,40 @@ def downloaded(page, link):
     return download.value.path().read_bytes()
 
 
-def test_the_first_screen_holds_the_verdict_the_attacked_picture_and_one_chart(open_page, plain):
+def test_the_first_screen_holds_the_headline_the_scorecard_the_picture_the_chart_and_the_advice(open_page, plain):
     page = open_page(plain)
-    for shown in (".verdict", ".example", "[data-name=summary] img", ".answers"):
-        box = page.locator(shown).bounding_box()
-        assert box["y"] + box["height"] <= 800
+    headline, table, picture, chart, tested, advice = boxes = [
+        page.locator(shown).first.bounding_box()
+        for shown in (".verdict", ".scorecard", ".example", "[data-name=summary] img", ".checked", ".advice")
+    ]
+    assert max(box["y"] + box["height"] for box in boxes) <= 800
+    assert headline["y"] < table["y"] < min(tested["y"], advice["y"])
+    assert table["x"] + table["width"] < min(picture["x"], chart["x"])
+    shown = [row.locator("th, td").all_inner_texts() for row in page.locator(".scorecard tbody tr").all()]
+    assert shown == parts(stories.plain())[0].tables["scorecard"].rows
     assert page.locator(".example figcaption").all_inner_texts() == ["Original", "Attacked", "Difference, enlarged"]
     for link in page.locator("nav a").all():
         assert page.locator(link.get_attribute("href")).count() == 1
+
+
+def test_a_finding_holds_its_queries_pictures_and_files_and_names_its_references(open_page, tmp_path, without_charts):
+    page = open_page(written(tmp_path, run := stories.attack_only()))
+    finding = page.locator("[data-rule='upload/evict']")
+    assert "AML.T0015, MITRE ATLAS: Evade AI Model" in finding.inner_text()
+    assert finding.locator(".evidence strong").all_inner_texts() == ["q1", "q2", "q3"]
+    assert finding.locator(".evidence img").count() == 3
+    assert "Attacked" in finding.locator(".case figcaption").all_inner_texts()
+    assert downloaded(page, finding.locator(".evidence a").last) == run.blob("attacked/0-0.png")
+    page.locator("[data-rule='text/evict'] summary").click()
+    assert downloaded(page, page.locator("[data-rule='text/evict'] .case a")) == b"<b>txet</b>"
+
+
+def test_an_exact_id_comes_first(open_page, tmp_path, without_charts):
+    page = open_page(
+        written(tmp_path, run_of([result(str(i), 0.9 if i == 7 else 0.1, text="no. 7") for i in range(40)]))
+    )
+    page.get_by_label("Search").fill("7")
+    assert (column(page, "Query")[0], page.locator("output").inner_text()[:8]) == ("7", "25 of 40")
 
 
 def test_several_runs_give_all_verdicts_first_and_name_their_downloads(open_page, several):
@@ -98,7 +125,7 @@ def test_a_real_run_s_text_stays_text_and_its_disk_stays_private(open_page, run_
 
 def test_the_weakest_come_first_and_not_attacked_is_said(open_page, plain):
     page = open_page(plain)
-    assert column(page, "Query")[:2] == ["barely", "frail"]
+    assert column(page, "Query")[:4] == ["frail", "middling", "sturdy", "barely"]
     for order in (["frail", "middling", "sturdy"], ["middling", "frail", "sturdy"]):
         page.get_by_role("button", name="Plain retriever broken at").click()
         assert column(page, "Query")[:3] == order
@@ -135,7 +162,7 @@ def test_the_filter_and_the_rows_agree_after_back(open_page, plain):
     )
 
 
-def test_charts_tables_and_evidence_download(open_page, plain, tmp_path, without_charts):
+def test_charts_and_tables_download(open_page, plain):
     page = open_page(plain)
     table = downloaded(page, page.locator("[download='table-certified.csv']")).decode("utf-8-sig")
     assert next(csv.DictReader(io.StringIO(table)))["Above 0"] == "100% (59–100)"
@@ -144,9 +171,6 @@ def test_charts_tables_and_evidence_download(open_page, plain, tmp_path, without
     assert (point["ℓ2 radius (pixels on the 0–1 scale)"], point["Recall (share from 0 to 1)"]) == ("0.0", "1.0")
     chart = downloaded(page, page.locator("[download='figure-certified-1.svg']"))
     assert ElementTree.fromstring(chart).tag.endswith("svg")
-    page = open_page(written(tmp_path, run := stories.attack_only()))
-    assert downloaded(page, page.locator("[data-threat=upload] .case a").first) == run.blob("attacked/0-0.png")
-    assert downloaded(page, page.locator("[data-threat=text] .case a")) == b"<b>txet</b>"
 
 
 def test_a_phone_keeps_the_names_of_rows(open_page, plain):
@@ -184,7 +208,7 @@ def test_paper_has_every_row_under_its_headings_and_no_banner_alone(open_page, t
     assert len(re.findall(r"text of query-\d+\s+broken", "".join(with_rows))) == 80
     assert len(with_rows) > 2
     assert all("Status" in sheet and "broken at" in " ".join(sheet.split()) for sheet in with_rows)
-    assert [sheet.count("Does the right result stay") for sheet in sheets if "What is deployed?" in sheet] == [1, 1]
+    assert [sheet.count("Does the right result stay") for sheet in sheets if "What next?" in sheet] == [1, 1]
 
 
 @pytest.mark.parametrize(("scheme", "size"), [("light", {"width": 1280, "height": 800}), ("dark", PHONE)])

@@ -7,12 +7,12 @@ import pytest
 
 from reports import part as terminal
 from reports.details.provenance import applied_settings
+from reports.details.queries import example
 from reports.export.paper import export_files
 from reports.figures import overlays
 from reports.html.report import render
 from reports.measures.views import views
 from reports.part import parts
-from reports.summary.advice import STEP
 from tests.reports import stories
 from tests.support import handmade
 from tests.support.handmade import METHODS, MethodRecord, attack, result, run_of, upload
@@ -36,91 +36,48 @@ def with_facts(run, **facts):
 
 
 @pytest.mark.parametrize("story", [stories.plain, stories.hardened, stories.attack_only, stories.contradicted])
-def test_the_first_screen_has_no_symbol_or_method(story):
-    part = part_of(story())
-    assert part.answers[-1].commands[0].startswith("cig-audit ")
-    words = [
-        part.verdict.headline,
-        part.verdict.detail,
-        part.example.caption,
-        STEP,
-        *(each.text for each in part.answers),
-    ]
-    assert re.findall(r"[σαβℓ∞]|\bK\b|quantile|served|radius", " ".join(words)) == []
-
-
-def test_retrievers_are_compared_at_the_same_size():
-    table = part_of(stories.plain()).tables["same-size"]
-    assert table.columns[3::4] == ["0.288 steps", "4.6 steps"]  # ℓ2 0.125 and 2, over √(3·64²)/255
-    assert {name: cells[2::4] for name, cells in rows(table).items()} == {
-        "Deployed plain retriever, attacked": ["100% (3 of 3)", "33.3% (1 of 3)"],
-        "Smoothed retriever, attacked": ["100% (3 of 3)", "0% (0 of 3)"],
-        "Smoothed retriever, proved": ["85.7% (6 of 7)", "0% (0 of 7)"],
-    }
-
-
-def test_retrievers_are_compared_under_one_attack_in_one_norm():
-    """The plain retriever withstands ℓ∞ 8, which the smoothed one never faced. Under ℓ2 it loses sooner."""
-    each_value = attack(norm="linf", largest_budget=8 / 255)
-    attacks = [each_value, attack(broken_at=1.0), attack("smoothed", 2.0)]
-    part = part_of(run_of([result("q", covered=True, attacks=attacks)], attack_linf=[1, 8]))
-    assert {name: [cell[:2] for cell in cells[-3:]] for name, cells in rows(part.tables["same-size"]).items()} == {
-        "Deployed plain retriever, attacked": ["10", "0%", "0%"],
-        "Smoothed retriever, attacked": ["10", "10", "0%"],
-        "Smoothed retriever, proved": ["0%", "0%", "0%"],
-    }
-    assert "ℓ2" in part.charts["summary"].x.label
-    assert "A change of 2.3 steps on average broke the deployed plain retriever for 1 of 1" in part.verdict.headline
-
-
-def test_a_proof_in_steps_is_not_set_against_an_attack_on_average():
-    """The deterministic bound's steps limit each value, and are far more than its ℓ2 radius allows on average."""
-    one = result("q", 0.1, covered=True, attacks=[attack("served", 0.5)])
-    one = one.model_copy(
-        update={"certificates": [row.model_copy(update={"upload_steps": 4}) for row in one.certificates]}
-    )
-    part = part_of(stories.of_kind(run_of([one], hardened="student", deployed="served"), "bounded"))
-    assert [cell[:2] for cell in rows(part.tables["same-size"])["Deployed hardened service, proved"][1:3]] == [
-        "10",
-        "0%",
-    ]
-    assert "proved safe against 1 step for 1 of 1" in part.verdict.headline
+def test_the_first_screen_names_no_method_and_the_page_keeps_to_the_manual_s_words(story, without_charts):
+    assert re.findall(r"[σαβ∞]|\bK\b|quantile|radius", said(story()).partition("Does")[2]) == []
+    page = re.sub(r"(?s)data:[^\"]*|<script>.*</script>|<dl>.*?</dl>", "", render([story()]))
+    assert re.findall(r"(?i)proved|proof|hardened (?:service|retriever|model)|deployed plain|your search", page) == []
 
 
 def test_a_loss_that_only_k_1_shows_is_what_the_report_opens_on():
     part = part_of(run_of([result("q", ks=(1, 5), attacks=[upload(steps=2), upload(k=5)])], k=[1, 5]))
-    assert (part.verdict.question, part.example.attack.k) == ("Does the right result stay in first place?", 1)
-    assert (part.sheets[0].k, part.sheets[0].rows[0].status) == (1, "broken")
+    assert (part.verdict.question, example(part.card).attack.k) == ("Does the right result stay in first place?", 1)
+    assert (part.sheets[0].k, part.sheets[0].rows[0].status.name) == (1, "broken")
 
 
 def test_a_query_that_lost_3_requests_of_4_is_unconfirmed_everywhere():
     doubtful = upload("served", likely_size=2, share_lost=0.75, judged_on=4)
     part = part_of(run_of([result("q", 0.6, covered=True, attacks=[doubtful])], hardened="s", deployed="served"))
-    cells = rows(part.tables["same-size"])["Deployed hardened service, attacked"]
-    assert cells[1:3] == ["100% (1 of 1)", "0% (0 of 1; 1 unconfirmed)"]
+    assert rows(part.tables["scorecard"])["Defended retriever"][1:4:2] == ["1 of 1", "0 of 1 (1 unconfirmed)"]
     assert part.sheets[0].rows[0].cells[-1].text == "unconfirmed at 2 steps"
     assert (part.threats[0].status.value, part.threats[0].table.records()[0]["Unconfirmed"]) == ("Unconfirmed", "1")
     assert ("unconfirmed" in part.verdict.detail, part.verdict.tone) == (True, "unknown")
 
 
-def test_what_was_not_tried_is_neither_held_nor_green():
+def test_what_was_not_tried_is_neither_held_nor_blue(monkeypatch):
+    monkeypatch.setattr("reports.summary.verdict.shortfalls", lambda card: [])
+
     def run_with(*attacks):
-        return run_of(
-            [result("q", 0.6, covered=True, attacks=[upload("served"), *attacks])], hardened="s", deployed="served"
-        )
+        return run_of([result("q", 0.6, covered=True, attacks=[upload("served"), *attacks])], hardened="s")
 
     assert (part_of(run_with()).verdict.tone, part_of(run_with()).threats[0].status.value) == ("good", "Held")
     no_text_tried = attack("served", threat="text", norm="edits", largest_budget=0)
+    not_run = run_with(upload("served", access="ranks", outcome="not-run"))
     cut_short = with_facts(run_with(), untried=199)
-    for run in (run_with(no_text_tried), run_with(upload("served", access="ranks", outcome="not-run")), cut_short):
+    for run in (run_with(no_text_tried), not_run, cut_short):
         assert (part_of(run).verdict.tone, part_of(run).threats[0].status.value) == ("unknown", "Not fully tried")
     assert "left 199 of 200 queries untried" in said(cut_short)
+    assert rows(part_of(not_run).tables["scorecard"])["Defended retriever"][:3] == ["1 of 1", "not tried", "1 of 1"]
+    assert rows(part_of(cut_short).tables["scorecard"])["Defended retriever"][:3] == ["1 of 1 (199 more not tried)"] * 3
 
 
 def test_results_that_still_hold_the_target_are_not_shown_as_a_win_s():
     run = run_of([result("q", attacks=[attack("smoothed", 1.0, top_after=("target", "a"))])])
-    assert part_of(run).threats[0].evidence[0].after == ()
-    assert part_of(stories.plain()).threats[0].evidence[0].after == ("a",)
+    assert example(part_of(run).card).after == ()
+    assert example(part_of(stories.plain()).card).after == tuple("abcde")
 
 
 @pytest.mark.parametrize(
@@ -148,17 +105,8 @@ def test_each_share_names_its_denominator():
     assert "the queries that the method's retriever gets right" in table.caption
 
 
-def test_a_hardened_run_shows_before_and_after_beside_the_text_alone():
-    part = part_of(stories.hardened())
-    assert {name: cells[:3] for name, cells in rows(part.tables["same-size"]).items()} == {
-        "Deployed plain retriever, attacked": ["100% (4 of 4)", "25% (1 of 4)", "0% (0 of 4)"],
-        "Hardened service, attacked": ["100% (4 of 4)", "75% (3 of 4)", "75% (3 of 4)"],
-        "Hardened service, proved": ["87.5% (3.5 of 4)", "75% (3 of 4)", "25% (1 of 4)"],
-        "The text alone": ["25% (1 of 4)"] * 3,
-    }
-
-
 @pytest.mark.parametrize("kind", stories.KINDS)
+    monkeypatch.setattr("reports.figures.drawing.figure", lambda chart: chart)
 def test_where_nothing_is_sampled_nothing_speaks_of_sampling(kind, monkeypatch):
     monkeypatch.setattr("reports.figures.drawing.for_page", lambda chart, panel: chart)
     monkeypatch.setattr(
@@ -170,8 +118,8 @@ def test_where_nothing_is_sampled_nothing_speaks_of_sampling(kind, monkeypatch):
     exported = [*files, *(data.decode() if isinstance(data, bytes) else data for data in files.values())]
     for text in (page, said(run), *exported):
         assert re.findall(r"(?i)[σαβ]|sigma|alpha|beta|\bn =|,n,|sampl|nois[ey]|smooth(?!ing\b)", text) == []
-    assert stories.KINDS[kind]["words"][1:] in said(run)
-    assert "proved safe against 1 step for 3 of 4 queries; the text alone gets 1." in page
+    assert stories.KINDS[kind]["words"] in page
+    assert "certified against 1 step for 3 of 4 queries, where the text alone gets 1 of 4." in page
     assert {"figure-summary.csv", "figure-steps.csv", "figure-certified.csv", "cohen/deterministic-k5.tsv"} < set(files)
 
 
@@ -183,27 +131,22 @@ def test_a_guard_shows_what_honest_users_see_beside_what_is_proved():
         "Retriever": "guarded",
         "K": "5",
         "Plain": "100%",
-        "Served": "70%",
+        "Defended": "70%",
         "First 2 unchanged": "4 of 5",
         "Results put back": "0.5",
-        "Proved at 1 step": "60%",
+        "Certified at 1 step": "60%",
     }
 
 
 def test_queries_with_no_target_give_agreement_or_say_what_an_old_run_proved():
     results = [result(f"q{i}", 0.6 * i, covered=True, hits=8 * i, targets=()) for i in (0, 1)]
     run = run_of(results, hardened="student", deployed="served", attack="none")
-    assert "With no attacker, the plain retriever's first result is in first place for 1 of 2 queries" in said(run)
-    assert (part_of(run).charts["summary"].y.label, part_of(run).verdict.tone) == ("Agreement with plain", "good")
+    assert "Does the plain retriever's first result stay in first place?" in said(run)
+    assert rows(part_of(run).tables["scorecard"])["Defended retriever"][0] == "1 of 2"
+    assert part_of(run).charts["summary"].y.label == "Agreement with plain at K = 1"
     old = with_facts(run, unlabelled_target="own")
     assert "Does each retriever's own first result stay in first place?" in said(old)
-    assert ("plain retriever's first" in said(old), part_of(old).verdict.tone) == (False, "unknown")
-
-
-def test_a_student_that_did_worse_under_attack_is_offered_only_as_a_guard():
-    one = result("q", 0.6, ks=(5,), covered=True, attacks=[upload(k=5), upload("served", 1, k=5)])
-    (command,) = part_of(run_of([one], k=[5], hardened="student")).answers[-1].commands
-    assert command == "cig-audit run run/local.toml --k 5 --keep 1 --out run-guarded"
+    assert part_of(old).verdict.tone == "unknown"
 
 
 def test_a_page_of_results_is_proved_against_planted_pictures():
@@ -219,7 +162,7 @@ def test_a_page_of_results_is_proved_against_planted_pictures():
 def test_an_item_that_wins_too_many_queries_raises_an_alarm_and_leads_to_a_scan():
     run = run_of([result(f"q{i}", targets=(f"own-{i}",)) for i in range(12)], provenance={"folder": "runs/a b"})
     assert 'The gallery item "target" came first for 12 of 12' in said(run).splitlines()[1]
-    assert part_of(run).answers[-1].commands == ("cig-audit scan 'runs/a b/local.toml' --out 'runs/a b-scan'",)
+    assert part_of(run).advice.commands == ("cig-audit scan 'runs/a b/local.toml' --out 'runs/a b-scan'",)
 
 
 def test_threats_come_worst_first():
@@ -240,18 +183,17 @@ def test_threats_come_worst_first():
 
 def test_the_weakest_queries_are_evidence_but_in_no_share():
     weak = result("weak", attacks=[upload(steps=1, weakest=True)], attacked=False)
-    (section,) = part_of(run_of([result("drawn", attacks=[upload()]), weak])).threats
-    assert (section.table.rows[0][3:5], section.evidence[0].query.id) == (["0 of 1", "1 step"], "weak")
+    part = part_of(run_of([result("drawn", attacks=[upload()]), weak]))
+    assert (part.threats[0].table.rows[0][3:5], example(part.card).query.id) == (["0 of 1", "1 step"], "weak")
 
 
-def test_nothing_is_called_proved_without_certificates_or_after_a_contradiction():
+def test_nothing_is_called_certified_without_certificates_or_after_a_contradiction():
     for run in (stories.attack_only(), stories.contradicted(), replace(stories.hardened(), changed="it drifted")):
         part = part_of(run)
-        assert "proved safe" not in said(run)
-        assert "Any attack that is stronger than ours." in said(run)
-        drawn = [series.label for series in part.charts["summary"].panels[0].series]
-        assert not [name for name in (*rows(part.tables["same-size"]), *drawn) if "proved" in name]
-        assert "proved" not in {row.status for sheet in part.sheets for row in sheet.rows}
+        assert "is certified against" not in said(run)
+        assert {cell for row in part.tables["scorecard"].rows[:-1] for cell in row[3::2]} == {"not tried"}
+        assert not [point for point in part.charts["summary"].points() if "certified" in point["series"]]
+        assert "certified" not in {row.status.name for sheet in part.sheets for row in sheet.rows}
     assert list(terminal.lines(stories.contradicted()))[1].startswith("CONTRADICTION")
 
 

@@ -1,6 +1,9 @@
 "use strict";
 const PAGE = 25; // rows drawn at first, so that the page stays quick however many queries there are
 
+// The runs' evidence is in the page once, however many links lead to it.
+const EVIDENCE = Object.assign({}, ...[...document.querySelectorAll(".carried")].map((each) => JSON.parse(each.textContent)));
+
 // Text only ever becomes a text node or an attribute's value, never markup.
 function element(tag, attributes = {}, ...children) {
   const made = document.createElement(tag);
@@ -53,6 +56,8 @@ class QueryTable {
     const columns = this.columns();
     const sorted = columns.find((column) => column.name === this.order?.name);
     if (sorted) this.rows.sort((a, b) => sorted.compare(a, b, this.order.sign));
+    const isNamed = (row) => this.data.queries[row.query].id.toLowerCase() === wanted;
+    this.rows.sort((a, b) => isNamed(b) - isNamed(a));
     this.head.replaceChildren(element("tr", {}, columns.map((column) => this.heading(column))));
     this.body.replaceChildren();
     this.shown = 0;
@@ -108,7 +113,7 @@ class QueryTable {
       element("td", {}, this.thumbnail(query.picture, query.reference)),
       element("td", { class: "text" }, query.text),
       element("td", {}, query.wanted.slice(0, 1).map((item) => this.thumbnail(item, this.data.items[item]))),
-      element("td", {}, element("span", { class: `badge ${row.status.split(" ")[0]}` }, row.status)),
+      element("td", {}, element("span", { class: `badge ${row.status.split(" ")[0]}` }, row.status), element("small", {}, row.cause)),
       row.cells.map(([text]) => element("td", {}, text)),
     );
     button.addEventListener("click", () => {
@@ -157,7 +162,8 @@ class QueryTable {
   }
 
   download(file) {
-    const [href, name] = [this.data.evidence[file], this.data.prefix + file.split("/").pop()];
+    const href = EVIDENCE[this.data.evidence[file]];
+    const name = this.data.prefix + file.split("/").pop();
     if (!href) return `The run's folder has it as ${file}.`;
     return element("a", { class: "download", href, download: name }, `Download ${name}`);
   }
@@ -181,6 +187,8 @@ class QueryTable {
 }
 
 for (const section of document.querySelectorAll(".queries")) new QueryTable(section);
+
+for (const link of document.querySelectorAll("a[data-evidence]")) link.href = EVIDENCE[link.dataset.evidence];
 
 // A chart is in the page once; its link borrows it.
 for (const link of document.querySelectorAll("a.drawing")) link.href = link.previousElementSibling.src;

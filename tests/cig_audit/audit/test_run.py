@@ -152,7 +152,7 @@ def test_a_contradiction_tops_the_report_and_exits_3(audit, cli, world, inflate)
 def test_a_useless_gradient_is_never_robustness(cli, world, retriever):
     ran = cli("run", world.flags(retriever), "--attack pgd --attack-radius 0.1 --k 1 --subset 2 --attack-steps 2")
     assert "gradient is zero or NaN" in ran.err
-    assert "The deployed plain retriever was not put to the test" in ran.out and "broke" not in ran.out
+    assert "The plain retriever was not put to the test" in ran.out and "broke" not in ran.out
     assert "met a zero or NaN gradient" in (world.root / "run" / "report.html").read_text()
     assert {attack["outcome"] for attack in world.results()["attacks"]} == {"no-gradient"}
     assert "0 of 2" in cli("gate", world.root / "run", "--radius 0.1 --min-attacked-recall 0.5").out

@@ -63,4 +63,4 @@ def test_a_student_is_not_put_to_another_use(cli, world, demo_student, flags, me
 def test_the_headline_calls_a_conditional_proof_conditional(cli, world):
     student = untrained_student_of(world.root / "student", retriever=f"{TOYS}:with_text")
     ran = cli("run", world.flags("with_text"), "--hardened", student, "--offset query --offset-steps 2 --k 11")
-    assert "it is conditionally proved safe" in ran.out
+    assert "conditional) is certified against" in ran.out
