@@ -106,8 +106,8 @@ def test_each_share_names_its_denominator():
 
 
 @pytest.mark.parametrize("kind", stories.KINDS)
-    monkeypatch.setattr("reports.figures.drawing.figure", lambda chart: chart)
 def test_where_nothing_is_sampled_nothing_speaks_of_sampling(kind, monkeypatch):
+    monkeypatch.setattr("reports.figures.drawing.figure", lambda chart: chart)
     monkeypatch.setattr("reports.figures.drawing.for_page", lambda chart, panel: chart)
     monkeypatch.setattr(
         "reports.figures.drawing.encoded", lambda chart, form, outlines=True: repr(chart.title).encode()
