@@ -18,7 +18,7 @@ from cig_audit.cli import main
 from tests.support.flags import last_of_each
 from tests.support.postgres import database, postgres_server  # noqa: F401 (fixtures)
 from tests.support.pretend_gpu import pretend_gpu
-from tests.support.world import World
+from tests.support.world import WORLDS_N, World
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -113,14 +113,19 @@ def cli(capsys):
     """Runs the command in this process. Strings with spaces are split; paths and lists are not.
 
     Of a flag that takes one value, only the last is passed on, so a test can override a fixture's, unless `raw`.
+    The toy world's --n is left out where nothing is sampled.
     """
 
     def run(*parts, raw=False):
         words = [w for p in parts for w in (p.split() if isinstance(p, str) else p if isinstance(p, list) else [p])]
+        words = [str(word) for word in words]
         capsys.readouterr()
         with pytest.raises(SystemExit) as stop:
-            main([str(word) for word in words] if raw else last_of_each([str(word) for word in words]))
-        return Ran(stop.value.code, *capsys.readouterr())
+            main(words if raw else last_of_each(words))
+        ran = Ran(stop.value.code, *capsys.readouterr())
+        if not raw and WORLDS_N in words and "--n would have no effect" in ran.err:
+            return run([word for word in words if word != WORLDS_N])
+        return ran
 
     return run
 

@@ -8,6 +8,7 @@ from PIL import Image
 
 TOYS = Path(__file__).with_name("toys.py")
 ROOT = Path(__file__).parents[2]
+WORLDS_N = "--n=200"
 
 
 class World:
@@ -30,7 +31,7 @@ class World:
         """Small and with no attack; later flags override these."""
         spec = retriever if ":" in retriever else f"{TOYS}:{retriever}"
         paths = ["--gallery", self.gallery, "--queries", self.queries, "--out", self.root / out]
-        return [*map(str, paths), "--retriever", spec, "--n", "200", "--attack", "none", "--attack-weakest", "0"]
+        return [*map(str, paths), "--retriever", spec, WORLDS_N, "--attack", "none", "--attack-weakest", "0"]
 
     def results(self, out="run"):
         return results(self.root / out)
