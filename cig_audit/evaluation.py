@@ -26,10 +26,11 @@ from cig_audit.settings.spec import PipelineSpec
 from cig_audit.store import write_whole
 from cig_core.data.benchmarks import BENCHMARKS
 from cig_core.data.benchmarks.base import Entry, Ranked, mean_average_precision
-from cig_core.data.pictures import Picture
+from cig_core.data.pictures import Picture, file_named
 from cig_core.data.preprocessing import resized, to_image
 from cig_core.data.queries import Query, Rows, Task
 from cig_core.errors import InputError, QueryError, did_you_mean
+from cig_core.loading import usual_torch_modes
 from cig_core.models.composers.cig import Cig
 from cig_core.retriever import BoundQuery, Embedder, Request, unit
 from reports.measures.numbers import Share
@@ -106,6 +107,7 @@ class _Searcher:
 
 
 @torch.no_grad()
+@usual_torch_modes()
 def evaluate(settings: Settings, out: Path | None) -> Scores:
     settings.data.require_queries()
     inputs = read_inputs(settings.data, settings.retriever.pseudo_targets)
@@ -170,9 +172,9 @@ class SearchResults:
 def search(settings: Settings, reference: str, text: str, top: int) -> SearchResults:
     source = read_gallery(settings.data)
     ids, pictures, row = source.gallery.ids, source.gallery.pictures, source.gallery.find(reference)
-    if Path(reference).is_file():
-        picture = Picture(Path(reference), background=settings.data.background)
-        row = next((i for i, each in enumerate(pictures or ()) if each.path.samefile(reference)), None)
+    if (file := file_named(Path(), reference)).is_file():
+        picture = Picture(file, background=settings.data.background)
+        row = next((i for i, each in enumerate(pictures or ()) if each.path.samefile(file)), None)
     elif row is not None and pictures is not None:
         picture = pictures[row]
     else:

@@ -10,11 +10,16 @@ from cig_audit.settings.commands import HardenSettings
 from cig_audit.settings.plans import Plan
 from cig_audit.settings.run import Settings
 from cig_audit.store.outputs import EXPORTS, REPORT, read_runs, refusals_kept, write_report
+from cig_core.data.gallery import require_outside
+from cig_core.loading import usual_torch_modes
 from reports.records import Run
 
 
+@usual_torch_modes()
 def carry_out(plan: Plan) -> list[Run]:
     """A dry run prints what it expects, and gives no run."""
+    for settings in plan.runs:
+        _require_outside_its_inputs(settings)
     several = len(plan.runs) > 1
     command = runner.Command(plan.started, plan.flags, plan.service_file, plan.notices)
     folders = [each.machine.out for each in plan.runs if each.machine.out and not each.machine.dry_run]
@@ -34,6 +39,13 @@ def carry_out(plan: Plan) -> list[Run]:
     if several and runs and plan.folder:
         write_report(runs, plan.folder / REPORT, plan.folder / EXPORTS if plan.runs[0].machine.export else None)
     return runs
+
+
+def _require_outside_its_inputs(settings: Settings) -> None:
+    """These two of a run's folders hold pictures."""
+    if out := settings.machine.out:
+        for written in (out / "attacked", out / EXPORTS):
+            require_outside(written, settings.data.gallery, settings.data.queries, settings.retriever.pseudo_targets)
 
 
 def _harden_before(audit: Settings, hardening: HardenSettings) -> None:

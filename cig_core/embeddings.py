@@ -53,8 +53,12 @@ def entry_of(pixels: Tensor, embedding: Tensor) -> Entry:
 
 
 def cache_file() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("CIG_AUDIT_CACHE") or Path(home, "cig-audit"), "embeddings.sqlite")
+    if folder := os.environ.get("CIG_AUDIT_CACHE"):
+        return Path(folder, "embeddings.sqlite")
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if caches.startswith("~"):
+        raise OSError("this user has no home folder; CIG_AUDIT_CACHE can name another")
+    return Path(caches, "cig-audit", "embeddings.sqlite")
 
 
 class Cache:
@@ -80,6 +84,8 @@ class Cache:
             "WHERE model = ? AND file = ?"
         )
         damaged = 0
+        if not self.usable:
+            return
         with self._if_possible(), closing(self._connect()) as database:
             for position, file in enumerate(files):
                 if (row := database.execute(query, (self.model, file)).fetchone()) is None:
@@ -121,14 +127,15 @@ class Cache:
             yield
         except (OSError, UnicodeError, sqlite3.Error) as error:
             self.usable = False
-            _log.warning("Going on without the embedding cache %s (%s).", cache_file(), error)
+            _log.warning("Going on without the embedding cache (%s).", error)
 
 
 @torch.no_grad()
 def embed(
     model: Embedder, pictures: Sequence[Picture], files: Sequence[str], batches: Batches, cache: Cache | None = None
 ) -> Embedded:
-    """`files` are the pictures' digests. Every picture that cannot be embedded is named in one error."""
+    """`files` are the pictures' digests, if they were taken. Every picture that cannot be embedded, or that no longer
+    has its digest, is named in one error."""
     vectors: NDArray[np.float32] | None = None
     images = [""] * len(pictures)
     problems: list[str] = []
@@ -142,7 +149,10 @@ def embed(
         loaded = {}
         for row in (missing[i] for i in part):
             try:
-                loaded[row] = model.preprocess(pictures[row].load())
+                picture = pictures[row].in_memory()  # so that what is decoded is what is hashed
+                if files and picture.digest() != files[row]:
+                    raise InputError(f"{picture.path}: changed while it was being read; try again once it is at rest")
+                loaded[row] = model.preprocess(picture.load())
             except InputError as error:
                 problems.append(str(error))
         entries = {}

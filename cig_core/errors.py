@@ -6,6 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 _MOST_LISTED = 100
+_HUBS_REFUSALS = {
+    "GatedRepoError": "it is gated: accept its terms on the Hugging Face hub, and set HF_TOKEN to that account's token",
+    "RepositoryNotFoundError": "the Hugging Face hub has no such model, or it is private: check the name and HF_TOKEN",
+    "LocalEntryNotFoundError": "it is not in the cache, and could not be downloaded from the Hugging Face hub ({})",
+}
 
 
 class InputError(ValueError):
@@ -45,7 +50,17 @@ def some_of(names: Sequence[str], most: int = 5) -> str:
 
 def in_brief(error: Exception) -> str:
     """A library's message, which may list every weight of a model, cut to a few lines."""
-    return textwrap.shorten(str(error) or type(error).__name__, 500, placeholder=" ...")
+    return textwrap.shorten(_hubs_refusal(error) or str(error) or type(error).__name__, 500, placeholder=" ...")
+
+
+def _hubs_refusal(error: BaseException | None) -> str | None:
+    """Each library wraps the hub's errors in its own, and most of them then blame the name or the connection."""
+    while error is not None:
+        behind = error.__cause__ or error.__context__
+        if (kind := type(error).__name__) in _HUBS_REFUSALS:
+            return _HUBS_REFUSALS[kind].format(behind or error)
+        error = behind
+    return None
 
 
 @contextmanager

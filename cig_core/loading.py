@@ -1,5 +1,7 @@
 """From a ModelSpec to a model. Its loaders are in the registry."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -36,6 +38,13 @@ def choose_device(name: str) -> torch.device:
         torch.backends.cudnn.allow_tf32 = False
     torch.set_float32_matmul_precision("highest")  # "float32" must mean it, since precision is part of h
     return device
+
+
+@contextmanager
+def usual_torch_modes() -> Iterator[None]:
+    """Our caller's inference mode would leave the attacks without gradients, and its autocast would round our sums."""
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+        yield
 
 
 class Parts:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from cig_core.data.tables import read_json
+from cig_core.errors import in_brief
 
 # What a loader takes, and what it returns:
 #   encoder    EncoderSpec -> Encoder
@@ -20,6 +21,7 @@ Role = Literal["encoder", "composer", "wrapper", "retriever", "denoiser"]
 @dataclass(frozen=True)
 class ModelFiles:
     name: str
+    failures: list[str] = field(default_factory=list)  # why the hub did not give a file that it may have
     _found: dict[str, Path | None] = field(default_factory=dict)
 
     @property
@@ -47,12 +49,14 @@ class ModelFiles:
         if not self.is_hub_id:
             return path if (path := Path(self.name, file)).is_file() else None
         if file not in self._found:
-            from huggingface_hub import hf_hub_download
+            from huggingface_hub import errors, hf_hub_download
 
             try:
                 self._found[file] = Path(hf_hub_download(self.name, file))
-            except Exception:  # absent, refused or offline: each has its own type
+            except Exception as error:  # absent, refused or offline: each has its own type
                 self._found[file] = None
+                if not isinstance(error, errors.RemoteEntryNotFoundError):
+                    self.failures.append(in_brief(error))
         return self._found[file]
 
 
@@ -118,10 +122,10 @@ def loader_of(role: Role, kind: str) -> Loader:
     return next(loader for loader in LOADERS if (loader.role, loader.kind) == (role, kind))
 
 
-def identify(role: Role, name: str) -> tuple[Loader | None, str]:
-    """The loader that `name` asks for or that claims it, and the name without its kind."""
+def identify(role: Role, name: str) -> tuple[Loader | None, ModelFiles]:
+    """The loader that `name` asks for or that claims it, and the files under the name without its kind."""
     kind, colon, rest = name.partition(":")
     if colon and kind in kinds(role):
-        return loader_of(role, kind), rest
+        return loader_of(role, kind), ModelFiles(rest)
     files = ModelFiles(name)
-    return next((loader for loader in LOADERS if loader.role == role and loader.claims(files)), None), name
+    return next((loader for loader in LOADERS if loader.role == role and loader.claims(files)), None), files

@@ -18,7 +18,6 @@ from cig_core.data.gallery import Gallery
 from cig_core.data.queries import Task
 from cig_core.errors import InputError, QueryError, RunError, refuse
 from cig_core.models.composers.cig import Cig
-from cig_core.registry import ModelFiles
 from cig_core.retriever import BoundQuery, Embedder, Ranker, Request
 
 _GALLERY_BATCH = 3  # its vectors are fixed before any sample, so they need only the quick check
@@ -253,10 +252,10 @@ def _surely_reads_text(settings: RetrieverSettings) -> bool:
         return False
     if settings.composer is not None:
         return settings.composer != "image"
-    loader, name = registry.identify("encoder", settings.model)
+    loader, files = registry.identify("encoder", settings.model)
     if loader is not None and loader.kind == "open_clip":
         return True
-    return "text_config" in ModelFiles(name).config("config.json")
+    return "text_config" in files.config("config.json")
 
 
 @torch.enable_grad()

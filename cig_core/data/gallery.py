@@ -1,12 +1,13 @@
 """The items that a retriever searches, and the names by which users call them."""
 
+import hashlib
 import mimetypes
 import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,9 +18,15 @@ from cig_core.data.tables import as_text
 from cig_core.errors import InputError, refuse, some_of
 from cig_core.objects import is_object, object_at
 
-_SYSTEM_FOLDERS = {"__MACOSX", "$RECYCLE.BIN", "@eaDir", "System Volume Information"}
+_SYSTEM_FOLDERS = {  # in lower case
+    *("__macosx", "network trash folder", "temporary items", "lost+found"),  # macOS and Linux
+    *("$recycle.bin", "recycler", "system volume information", "dfsrprivate"),  # Windows
+    *("#recycle", "#snapshot", "@eadir", "@tmp"),  # Synology
+    *("@recycle", "@recently-snapshot", "@transcode", "~snapshot"),  # QNAP and NetApp
+}
 _ABSOLUTE = re.compile(r"(\w+:)?/")  # also C:/ and s3://
 _UNREADABLE_IMAGES = {".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw"}
+_RARER_RAW_IMAGES = {".cr3", ".raf", ".orf", ".rw2", ".pef", ".srw"}  # not every system knows their types
 
 
 @dataclass(eq=False)
@@ -28,9 +35,8 @@ class Gallery:
     pictures: Sequence[Picture] | None  # None for an index that came without its images
     background: str = WHITE  # of its pictures, and of every picture that is searched with
     notices: tuple[str, ...] = ()
-    by_file_name: "Gallery | None" = (
-        None  # the same rows under their names in the folder, where an index has longer ids
-    )
+    by_file_name: "Gallery | None" = None  # the same rows under their names in the folder, where an index has others
+    links: Mapping[str, str] = field(default_factory=dict)  # from "current/" to "winter/", the same folder in the ids
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -46,7 +52,7 @@ class Gallery:
         """
         if name in self.rows:
             return self.rows[name]
-        name = _portable(name)
+        name = self._past_links(_portable(name))
         candidates = self._by_loose_stem.get(_loose(_stem(name)), [])
         for spell in (str, _loose) if typed else (str,):
             found = [row for row in candidates if spell(name) in map(spell, _spellings(self.ids[row]))]
@@ -57,12 +63,27 @@ class Gallery:
                 return found[0]
         return self.by_file_name.find(name, typed=typed) if self.by_file_name else None
 
+    def _past_links(self, name: str) -> str:
+        *folders, file = name.split("/")
+        prefix = ""
+        for folder in folders:
+            prefix = self.links.get(f"{prefix}{folder}/", f"{prefix}{folder}/")
+        return prefix + file
+
     def rows_of_results(self, names: Sequence[str]) -> list[int | None]:
         """The row of each id that a service returned, or None for another item: "007" is not "7". Of two ids that
         could both be one row, such as "7" and "7.png", the later is taken, so that no rank is better than it was."""
         rows = [self.find(name, typed=False) for name in names]
         last_name = dict(zip(rows, names, strict=True))
         return [row if last_name[row] == name else None for row, name in zip(rows, names, strict=True)]
+
+    def copies(self) -> list[list[int]]:
+        """The rows, in groups whose pixels are equal, whatever their files' formats. It decodes every picture."""
+        groups = defaultdict(list)
+        for row, picture in enumerate(self.pictures or ()):
+            image = picture.load()
+            groups[image.size, hashlib.sha256(image.tobytes()).digest()].append(row)
+        return list(groups.values())
 
     def row_of_file(self, file: Path) -> int | None:
         return self._by_real_path.get(os.path.realpath(file))
@@ -98,6 +119,45 @@ def _loose(name: str) -> str:
     return (number[1].lstrip("0") or "0") if number else name.casefold()
 
 
+class _Tree:
+    """The folders that belong to a gallery, each once. Links are followed last, so that a folder keeps its own name."""
+
+    def __init__(self, top: Path) -> None:
+        self.files: dict[Path, list[str]] = {}  # the names in each folder
+        self.links: dict[str, str] = {}  # as a Gallery has them
+        self.prefixes: dict[str, str] = {}  # of the ids in each folder, by its real path
+        self.problems: list[str] = []
+        starts = [top]
+        for start in starts:
+            for root, folders, files in os.walk(start, onerror=self._unreadable):
+                folder = Path(root)
+                prefix = "".join(f"{part}/" for part in folder.relative_to(top).parts)
+                if (first := self.prefixes.setdefault(os.path.realpath(root), prefix)) != prefix:
+                    self.links[_portable(prefix)] = _portable(first)
+                    folders.clear()
+                    continue
+                folders[:] = sorted(filter(_is_listed, folders))
+                starts += [folder / name for name in folders if (folder / name).is_symlink()]
+                self.files[folder] = list(filter(_is_listed, files))
+
+    def _unreadable(self, error: OSError) -> None:
+        self.problems.append(f"{error.filename}: cannot be read ({error.strerror})")
+
+
+def _is_listed(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in _SYSTEM_FOLDERS
+
+
+def require_outside(written: Path, *folders: Path | None) -> None:
+    """Refuses a folder to be written to, if `scan` would then find its pictures in one of these."""
+    place = Path(os.path.realpath(written))
+    while not place.is_dir() and _is_listed(place.name):
+        place = place.parent
+    for folder in folders:
+        if folder and folder.is_dir() and str(place) in _Tree(folder).prefixes:
+            raise InputError(f"what is written to {written} would join the pictures in {folder}; write outside it")
+
+
 def scan(folder: Path, background: str = WHITE, strict: bool = True) -> Gallery:
     """Every image under `folder`, sorted by id. Hidden files, system folders and other files are passed over.
 
@@ -108,20 +168,16 @@ def scan(folder: Path, background: str = WHITE, strict: bool = True) -> Gallery:
         return _of_pictures(object_at(folder), background)
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder")
-    ids, passed_over, problems, seen = [], [], [], set()
-
-    def unreadable(error: OSError) -> None:
-        problems.append(f"{error.filename}: cannot be read ({error.strerror})")
-
-    for root, folders, files in os.walk(folder, onerror=unreadable, followlinks=True):
-        real = os.path.realpath(root)
-        if real in seen:  # a link back into the gallery
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in _SYSTEM_FOLDERS)
-        for path in (Path(root, name) for name in files if not name.startswith(".")):
-            name, suffix = path.relative_to(folder).as_posix(), path.suffix.lower()
+    tree = _Tree(folder)
+    problems = tree.problems
+    ids, passed_over = [], []
+    for parent, files in tree.files.items():
+        readable = {_stem(file).casefold() for file in files if _stem(file) != file}
+        for path in (parent / file for file in files):
+            name = path.relative_to(folder).as_posix()
+            suffix = path.suffix.lower()
+            if suffix and suffix not in SUFFIXES and readable & {path.stem.casefold(), path.name.casefold()}:
+                continue  # its twin is read, as where a camera saves a JPEG beside each RAW file
             if suffix in _UNREADABLE_IMAGES:
                 problems.append(f"{path}: {path.suffix} images are not supported; convert them to PNG or JPEG")
             elif suffix in (".heic", ".heif") and find_spec("pi_heif") is None:
@@ -145,7 +201,8 @@ def scan(folder: Path, background: str = WHITE, strict: bool = True) -> Gallery:
             f"{len(passed_over):,} file(s) in {folder.name} may be pictures, but lack a suffix that is read, and are "
             f"not in the audit: {some_of(sorted(passed_over))}."
         )
-    return Gallery(ids, [Picture(folder / name, background=background) for name in ids], background, tuple(notices))
+    pictures = [Picture(folder / name, background=background) for name in ids]
+    return Gallery(ids, pictures, background, tuple(notices), links=tree.links)
 
 
 def _of_pictures(given: Mapping[object, object], background: str) -> Gallery:
@@ -186,7 +243,8 @@ def scan_for(ids: Sequence[str], folder: Path, background: str = WHITE, strict: 
             f"{len(unlisted):,} image(s) in {folder.name} are not among the index's ids, so they are not searched: "
             f"{some_of(unlisted)}. If the index has more shards, give them all."
         )
-    return Gallery(ids, pictures, background, tuple(notices), Gallery(names, None) if shortened else None)
+    by_file_name = Gallery(names, None, links=found.links) if shortened or found.links else None
+    return Gallery(ids, pictures, background, tuple(notices), by_file_name)
 
 
 def _folder_prefixes(ids: Sequence[str], folder: Path) -> list[list[str]]:
@@ -208,6 +266,7 @@ def _rows_below(prefixes: Sequence[str], ids: Sequence[str], found: Gallery) -> 
 
 def _may_be_a_rival(path: Path) -> bool:
     """A picture in a format that is not read, one saved with no suffix, or a link to something that is gone."""
-    if (mimetypes.guess_type(path.name)[0] or "").startswith("image/") or not path.exists():
+    is_image = (mimetypes.guess_type(path.name)[0] or "").startswith("image/")
+    if is_image or path.suffix.lower() in _RARER_RAW_IMAGES or not path.exists():
         return True
     return not path.suffix and path.is_file() and Picture(path).problem() is None

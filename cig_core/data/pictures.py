@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from unicodedata import normalize
 
 from PIL import Image, UnidentifiedImageError
 
@@ -39,6 +40,15 @@ def read_picture(source: PictureSource, *, background: str = WHITE, max_pixels: 
         return decoded(opened(_content(source), limit), background)
 
 
+def file_named(folder: Path, name: str) -> Path:
+    """The file that a person means, who may type backslashes, and cannot see how an accent is encoded."""
+    path = folder
+    for part in Path(name.replace("\\", "/")).parts:
+        spellings = [path / part, path / normalize("NFC", part), path / normalize("NFD", part)]
+        path = next((each for each in spellings if os.path.exists(each)), spellings[0])
+    return path
+
+
 @dataclass(frozen=True, slots=True)
 class Picture:
     """An image file or, with `box` (left, top, width, height), as much of that box as lies in it, on a black square."""
@@ -62,12 +72,15 @@ class Picture:
             raise InputError(f"{name} is a {type(source).__name__}; give a PIL image, a path or a file's bytes")
         return cls(Path(name), background=background, content=source)
 
-    def digest(self) -> str:
+    def in_memory(self) -> "Picture":
+        """A copy that stays as the file is now."""
         try:
-            with self.path.open("rb") if self.content is None else io.BytesIO(self.content) as file:
-                digest = hashlib.file_digest(file, "sha256")
+            return replace(self, content=self.path.read_bytes()) if self.content is None else self
         except OSError as error:
             raise InputError(f"{self.path}: cannot be read ({error.strerror})") from error
+
+    def digest(self) -> str:
+        digest = hashlib.sha256(self.in_memory().content or b"")
         if self.box:
             digest.update(repr(self.box).encode())
         if self.background != WHITE:

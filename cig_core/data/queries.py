@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cig_core.data.gallery import Gallery, scan
-from cig_core.data.pictures import SUFFIXES, Picture
+from cig_core.data.pictures import SUFFIXES, Picture, file_named
 from cig_core.data.tables import Row, Unreadable, read_table
 from cig_core.data.text import prepared
 from cig_core.errors import InputError, did_you_mean, refuse, some_of
@@ -202,7 +202,8 @@ class _RowReader:
 
     def _locate(self, name: str) -> tuple[int | None, Path | None]:
         """The gallery row and the file beside the queries that `name` means; either may be missing."""
-        row, file = self.gallery.find(name), self.folder / name.replace("\\", "/")
+        row = self.gallery.find(name)
+        file = file_named(self.folder, name)
         if row is None and is_object(name):
             return None, Path(name)
         in_memory = row is not None and self.gallery.pictures and self.gallery.pictures[row].content

@@ -26,8 +26,8 @@ class Denoiser(Protocol):
 
 def load_denoiser(spec: str, device: torch.device) -> Denoiser:
     """`spec` is a factory, as for a retriever, or "diffusers:" and a folder or hub id."""
-    loader, name = registry.identify("denoiser", spec)
-    return loader(name, device) if loader else Own(spec, device)
+    loader, files = registry.identify("denoiser", spec)
+    return loader(files.name, device) if loader else Own(spec, device)
 
 
 class Own:

@@ -60,7 +60,8 @@ class ExampleMaker:
         read, inputs, entries = [], {}, {}
         for picture in pictures:
             try:
-                file, image = picture.digest(), picture.load()
+                held = picture.in_memory()  # so that what is decoded is what is hashed
+                file, image = held.digest(), held.load()
             except InputError as error:
                 self.skip(str(error))
                 continue

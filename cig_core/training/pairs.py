@@ -12,7 +12,7 @@ from torch import Tensor
 from cig_core.batches import Batches
 from cig_core.data.decoding import WHITE
 from cig_core.data.gallery import scan
-from cig_core.data.pictures import SUFFIXES, Picture
+from cig_core.data.pictures import SUFFIXES, Picture, file_named
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.data.tables import Row, read_table
 from cig_core.data.text import normalised, read_text
@@ -105,7 +105,7 @@ def _from_table(path: Path, problems: list[str]) -> tuple[list[Picture], list[st
     problems += table.problems
     files = _column(table.rows, _IMAGE, problems, may_be_blank=False)
     captions = _column(table.rows, _CAPTION, problems, may_be_blank=bool(files))
-    return [Picture(path.parent / file.replace("\\", "/")) for file in files], captions
+    return [Picture(file_named(path.parent, file)) for file in files], captions
 
 
 def _column(rows: Sequence[Row], names: tuple[str, ...], problems: list[str], may_be_blank: bool) -> list[str]:

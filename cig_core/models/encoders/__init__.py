@@ -164,13 +164,14 @@ def load_encoder(
     pooling: str | None = None,
     output: str | None = None,
 ) -> Encoder:
-    loader, name = registry.identify("encoder", str(FILES / "clip") if name == "demo" else name)
+    loader, files = registry.identify("encoder", str(FILES / "clip") if name == "demo" else name)
+    name = files.name
     if Path(name).is_file() and (loader is None or loader.kind == "open_clip"):  # it claims any bare name
         raise InputError(f"{name} is a checkpoint; give its architecture as --model, and the file as --pretrained")
-    if loader is None and Path(name).is_dir():
-        raise InputError(f"{name}: has neither open_clip_config.json nor a config.json of timm or transformers")
+    if loader is None and files.failures:
+        raise InputError(f'model "{name}" is not a folder, and {files.failures[-1]}')
     if loader is None:
-        raise InputError(f'model "{name}" is not a folder, and the Hugging Face hub did not give it; check the name')
+        raise InputError(f"{name}: has neither open_clip_config.json nor a config.json of timm or transformers")
     return loader(EncoderSpec(name, device, pretrained, precision, size, pooling, output))
 
 
