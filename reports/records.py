@@ -266,6 +266,7 @@ class Provenance(Record):
     guard: str = ""  # in words, where the proved side has a model of its own
     weights: Literal["named", "demo", "random", "user"]
     hashes: dict[str, str]
+    files: dict[str, str] | None = None  # by flag, a digest of the local models and code that it named; None if unknown
     versions: dict[str, str]
     device: str
     hardware: str
@@ -373,6 +374,11 @@ class Run:
         return not self.missing and not self.failed and not self.changed
 
     @property
+    def cut_short(self) -> bool:
+        """Whether a time limit left some of the work undone. The command has then still done what it was asked."""
+        return bool(self.provenance.untried) or any(result.query.pending for result in self.results)
+
+    @property
     def discredited(self) -> bool:
         """Whether none of its certificates may be believed."""
         return bool(self.contradictions or self.changed)
@@ -397,7 +403,7 @@ class Run:
         }
         return {
             "format_version": FORMAT_VERSION,
-            "complete": self.complete,
+            "complete": self.complete and not self.cut_short,
             "settings": self.settings,
             "provenance": self.provenance.model_dump(mode="json", exclude={"probe_texts", "fingerprint"}),
             "queries": [result.query.model_dump(mode="json") for result in self.results],

@@ -36,7 +36,6 @@ from cig_core.retriever import BoundQuery, Embedder, Request, fixed_generators
 from reports.records import RetrieverName
 
 _GRID = (0.25, 0.5, 1, 2, 4, 8)  # the default ℓ2 budgets, in units of the largest σ, or else of two steps
-_QUICK_SAMPLES = 256
 _MOST_QUERIES_WITH_INPUTS_KEPT = 100  # at 224 pixels, each winning input is a file of 0.6 MB
 MADE_FOR = slice(0, 32, 2)  # of the run's order. The others are held out, in any sample of it
 
@@ -87,7 +86,7 @@ def attack_options(context: RunContext) -> AttackOptions:
         planted=attacks.attack_planted or certificates.planted or None,
         steps=attacks.attack_steps,
         draws=attacks.attack_draws,
-        samples=attacks.attack_samples or (certificates.n if minimal else min(certificates.n, _QUICK_SAMPLES)),
+        samples=attacks.samples(certificates.n),
         promoted=context.promoted,
         ranks_only=attacks.ranks_only,
         transfer=attacks.transfer_from is not None,

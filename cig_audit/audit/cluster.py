@@ -1,15 +1,12 @@
 """Spreads queries over Ray actors. No disk is shared: code, weights and pixels all travel through Ray."""
 
-import ast
 import logging
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,6 +20,7 @@ from cig_audit.audit.job import Done, Job
 from cig_audit.audit.prepared import PreparedRun
 from cig_audit.audit.query import Auditor
 from cig_audit.pipeline.models import Models
+from cig_audit.settings.files import ABSOLUTE_PATH, WEIGHTS, files_of, files_under, import_root, listed
 from cig_audit.settings.run import RetrieverSettings, locations
 from cig_core.errors import InputError, RunError
 from cig_core.factories import PLUGIN_PREFIX
@@ -36,8 +34,6 @@ _OTHER_WEIGHTS = (
 )
 # Pseudo-targets go with each job, and a service has no files.
 _MODEL_KEYS = [key for key in locations(RetrieverSettings) if key not in ("pseudo_targets", "service")]
-_WEIGHTS = {".safetensors", ".pt", ".pth", ".bin", ".onnx", ".npy", ".npz"}
-_PATH = re.compile(r"(?:^|(?<=[:@]))/[^@]*?(?=:\w+$|@|$)")  # settings hold absolute paths, alone or inside a name
 
 
 class Worker:
@@ -185,7 +181,7 @@ class ShippedFiles:
         def rewritten(value: Any) -> Any:
             if isinstance(value, tuple):
                 return tuple(map(rewritten, value))
-            return value and type(value)(_PATH.sub(lambda found: moved(found[0]), str(value)))
+            return value and type(value)(ABSOLUTE_PATH.sub(lambda found: moved(found[0]), str(value)))
 
         for path, data in self.files.items():
             Path(moved(path)).parent.mkdir(parents=True, exist_ok=True)
@@ -197,29 +193,14 @@ class ShippedFiles:
 
 
 def pack(settings: RetrieverSettings, further: Iterable[Path] = ()) -> ShippedFiles:
-    values = [str(each) for key in _MODEL_KEYS for each in _listed(getattr(settings, key))]
-    paths = {Path(found) for value in values for found in _PATH.findall(value)} | set(further)
-    roots = [root for spec in (settings.retriever, settings.denoiser) if spec and (root := _import_root(spec))]
-    for root in roots:
-        modules = set(_imported_from(root))
-        paths.update(modules, *(_weights_named_in(module, root) for module in modules if module.suffix == ".py"))
-    files = (file for path in paths for file in (path.rglob("*") if path.is_dir() else [path]))
-    wanted = (file for file in files if file.is_file() and ".git" not in file.parts)
-    return ShippedFiles({str(file): file.read_bytes() for file in wanted}, list(map(str, roots)), os.getcwd())
-
-
-def _listed(value: Any) -> tuple[Any, ...]:
-    return value if isinstance(value, tuple) else (value,) if value else ()
-
-
-def _import_root(spec: str) -> Path | None:
-    """The folder from which a plug-in is imported, unless it is installed; the workers then have it too."""
-    source = spec.rpartition(":")[0]
-    if source.endswith(".py"):
-        return Path(source).parent
-    found = None if spec.startswith("diffusers:") else find_spec(source.partition(".")[0])
-    places = found and (found.submodule_search_locations or [found.origin or ""])
-    return Path(next(iter(places))).parent if places and "site-packages" not in next(iter(places)) else None
+    """No other file leaves this machine. The workers must have the installed packages themselves."""
+    files = {file for path in further for file in files_under(path)}
+    roots = []
+    for location in (str(each) for key in _MODEL_KEYS for each in listed(getattr(settings, key))):
+        if root := import_root(location):
+            roots.append(str(root))
+        files |= files_of(location, WEIGHTS, _imported_from(root) if root else ())
+    return ShippedFiles({str(file): file.read_bytes() for file in files if file.is_file()}, roots, os.getcwd())
 
 
 def _imported_from(root: Path) -> Iterator[Path]:
@@ -227,13 +208,3 @@ def _imported_from(root: Path) -> Iterator[Path]:
         file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
         if isinstance(file, str) and Path(file).is_relative_to(root) and "site-packages" not in Path(file).parts:
             yield Path(file)
-
-
-def _weights_named_in(module: Path, root: Path) -> Iterator[Path]:
-    """Files of weights, under `root`, that a string in the module's code names. No other file leaves this machine."""
-    for node in ast.walk(ast.parse(module.read_bytes())) if module.is_file() else ():
-        if isinstance(node, ast.Constant) and isinstance(node.value, str) and Path(node.value).suffix in _WEIGHTS:
-            for folder in (root, module.parent):
-                path = os.path.normpath(folder / node.value.lstrip("/"))  # the slash of f"{HERE}/weights.pt"
-                if os.path.isfile(path) and Path(path).is_relative_to(root):
-                    yield Path(path)

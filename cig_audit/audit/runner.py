@@ -18,6 +18,7 @@ from cig_audit.audit.query import Auditor, work_for
 from cig_audit.checks.fingerprint import answers_as_before
 from cig_audit.pipeline.inputs import read_inputs
 from cig_audit.progress import Progress, say
+from cig_audit.settings.files import file_digests
 from cig_audit.settings.run import Settings
 from cig_audit.settings.spec import with_student
 from cig_audit.store import Store, local_settings, read_run
@@ -57,6 +58,7 @@ def audit(asked: Settings, command: Command | None = None, report: bool = True) 
     assert folder is not None
     settings = with_student(asked)
     inputs = read_inputs(settings.data, settings.retriever.pseudo_targets)
+    files = file_digests(asked)  # before they are loaded
     with Store(folder) as store:
         if earlier := store.run():
             run, record = resumed(asked, inputs, earlier)
@@ -68,6 +70,8 @@ def audit(asked: Settings, command: Command | None = None, report: bool = True) 
             say(f"Note: {notice}")
         here, label = provenance.as_seen_from_here(folder), settings.machine.label or record.label
         record = record.model_copy(update={"flags": command.flags, "folder": here, "label": label, "notices": notices})
+        if record.files is None:
+            record = record.model_copy(update={"files": files})
         driver = _Driver(run, asked, record, store, earlier.results if earlier else [])
         store.begin(*driver.header(), run.context.ids, local_settings(asked, command.service_file))
         limit = settings.machine.seconds_allowed

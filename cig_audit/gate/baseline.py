@@ -1,22 +1,29 @@
 """Compares a run's certificates and attacks with an earlier run's, query by query, if both were asked the same."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from cig_audit.gate import outcomes
 from cig_audit.gate.outcomes import NoAttackOfThatSize, Outcomes, Selection
+from cig_audit.settings.run import AttackSettings
 from cig_audit.store import read_run
 from cig_core.errors import InputError
 from reports.export.gate import Check, Note, ShareChange
+from reports.measures.attacks import Trial
 from reports.measures.numbers import Paired, Share, counted, listed
 from reports.measures.views import View, step_size
 from reports.records import QueryRecord, Run
 from reports.summary.cautions import why_void
 
-_ATTACK_EFFORTS = ("attack_steps", "attack_draws", "attack_requests", "attack_edits", "attack_planted")
-_FURTHER_ATTACKERS = ("ranks_only", "transfer_from")
+# Runs that differ in any other setting of the attacks cannot be paired.
+_CHOOSE_WHAT_IS_ATTACKED = {"threat", "attack_retriever", "attack_queries", "attack_weakest", "promote"}
+_MORE_IS_STRONGER = {"attack_steps", "attack_draws", "attack_requests", "attack_samples", "attack_upload_steps"}
+_MORE_IS_STRONGER |= {"attack_edits", "attack_planted"}
+_EACH_ADDS_AN_ATTACK = {"attack_radius", "attack_linf", "attack_with", "ranks_only", "transfer_from"}
 _NAME = "no worse than the baseline"
 
 
@@ -103,15 +110,41 @@ def weaker_certificates(earlier: Selection, chosen: Selection) -> Iterator[str]:
         yield f"the certificates allowed for {then.planted} planted pictures, and now for {now.planted}"
 
 
-def weaker_attacks(baseline: Run, run: Run) -> Iterator[str]:
+def weaker_attacks(earlier: Selection, then: Trial, chosen: Selection, now: Trial) -> Iterator[str]:
     """What would let a worse retriever withstand them."""
-    then, now = baseline.settings, run.settings
-    for key in _ATTACK_EFFORTS:
-        if then.get(key) and now.get(key) and now[key] < then[key]:
-            yield f"{key.replace('_', '-')} was {then[key]}, and is now only {now[key]}"
-    for key in _FURTHER_ATTACKERS:
-        if then.get(key) and not now.get(key):
-            yield f"only the baseline was attacked with --{key.replace('_', '-')}"
+    before, after = _attack_settings(earlier), _attack_settings(chosen)
+    for key in sorted(before.keys() - _CHOOSE_WHAT_IS_ATTACKED):
+        flag = key.replace("_", "-")
+        if key in _MORE_IS_STRONGER:
+            if after[key] < before[key]:
+                yield f"{flag} was {before[key]}, and is now only {after[key]}"
+        elif key in _EACH_ADDS_AN_ATTACK:
+            if lost := [each for each in _each_of(before[key]) if each not in _each_of(after[key])]:
+                yield f"only the baseline was attacked with --{flag}{'' if lost == [True] else f' {lost[0]}'}"
+        elif before[key] != after[key] and after[key] != "minimal":  # which searches on where pgd stops
+            yield f"{flag} was {before[key]}, and is now {after[key]}"
+    if earlier.run.provenance.surrogate_digest not in ("", chosen.run.provenance.surrogate_digest):
+        yield "the model of --transfer-from changed"
+    (budget, size), (budget_now, size_now) = outcomes.budget_of(earlier, then), outcomes.budget_of(chosen, now)
+    if then.in_steps and budget_now * (1 + 1e-9) < budget:
+        yield f"the baseline was judged{size}, and this run{size_now}"
+    kinds = [{(row.variant, row.strength, row.access) for row in trial.records()} for trial in (then, now)]
+    if names := sorted({variant or access for variant, _, access in kinds[0] - kinds[1]}):
+        yield f"only the baseline met the attacks {listed(names)}"
+
+
+def _attack_settings(chosen: Selection) -> dict[str, Any]:
+    """With the defaults that depend on other settings filled in."""
+    options = chosen.run.options
+    attacks = AttackSettings.model_construct(**{key: getattr(options, key) for key in AttackSettings.model_fields})
+    return dict(attacks) | {
+        "attack_samples": attacks.samples(options.n if chosen.judged.sampled else sys.maxsize),
+        "attack_planted": attacks.attack_planted or options.planted or chosen.k,
+    }
+
+
+def _each_of(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value] if value else []
 
 
 def other_retriever(earlier: Selection, chosen: Selection) -> Iterator[str]:
@@ -179,7 +212,7 @@ class _Comparison:
             yield f"Only certificates were compared, since {error}."
             return
         if of_attacks:
-            yield of_attacks
+            yield from of_attacks
             # Attacks may leave a plain retriever nothing to lose, and then a broken one would pass.
             if not self.chosen.asks_for_proof and self.now.word == "recall":
                 before = outcomes.clean(self.earlier, self.then, self.earlier.judged)
@@ -211,36 +244,39 @@ class _Comparison:
                 method = earlier.method_of(chosen.certified_by(method))
             earlier = Selection(earlier.run, earlier.rule.model_copy(update={"method": method}))
         _refuse(earlier.run, chosen.run, weaker_certificates(earlier, chosen))
-        if None in self.then.certificates(earlier.smoothing, earlier.k, earlier.method):
+        if self.then.defended.untried or None in self.then.certificates(earlier.smoothing, earlier.k, earlier.method):
             return _unusable("Some of its queries were never certified, which would hide a loss.")
         return self._paired(outcomes.certified(earlier, self.then), outcomes.certified(chosen, self.now))
 
-    def _of_attacks(self) -> Check | None:
-        """None if the baseline has none. Raises InputError if today's are weaker."""
+    def _of_attacks(self) -> list[Check]:
+        """Empty if the baseline has none. Raises InputError if today's are weaker."""
         earlier, chosen = self.earlier, self.chosen
         try:
             if (then := outcomes.trial_of(earlier, self.then)) is None:
-                return None
+                return []
             before = outcomes.attacked(earlier, self.then, then)
         except NoAttackOfThatSize:
             if chosen.rule.threat or not compares_certificates(chosen):
                 raise
-            return None
+            return []
         baseline, run = earlier.run, chosen.run
         if before.untried or not all(then.rows[i] for i in then.sample):
             _refuse(baseline, run, ["some of the baseline's attacks were never tried, which would hide a loss"])
         now = outcomes.trial_of(chosen, self.now)
+        if now is None and not chosen.asks_for_proof and (unattackable := outcomes.why_lost(chosen, self.now)):
+            return unattackable
         if now is None or (now.threat, now.norm) != (then.threat, then.norm):
             _refuse(baseline, run, [f"only the baseline's deployed retriever met the threat {then.threat}"])
         assert now is not None
         if chosen.rule.radius is not None and now.unit != then.unit:
             _refuse(baseline, run, ["their image sizes differ (--steps can compare them)"])
-        _refuse(baseline, run, weaker_attacks(baseline, run))
+        _refuse(baseline, run, weaker_attacks(earlier, then, chosen, now))
         after = outcomes.attacked(chosen, self.now, now)
         left_out = [name for name in before.kept if name not in after.kept and name not in self._retired]
         if len(left_out) > after.untried:
             _refuse(baseline, run, [f"only the baseline attacked the queries {listed(left_out)}"])
-        return self._paired(before, after)
+        check = self._paired(before, after)
+        return [check] if check.passed else [check, *outcomes.why_lost(chosen, self.now)]
 
     @cached_property
     def _retired(self) -> list[str]:
@@ -264,11 +300,12 @@ class _Comparison:
         measure = found.measure[0].upper() + found.measure[1:]
         shares = Share.of(before.values()), Share.of(after.values())
         change = ShareChange(measure, *shares, tuple(differences), self.change.added, self.change.removed)
-        detail = (
-            f"{len(test.worse)} got worse and {test.better} got better; McNemar's p = {test.p:.3g}. {reason}"
-            f"{found.remarks}"
-        )
-        return Check(name, passed, detail, test.p, test.significance, test.worse, change=change)
+        worse = tuple(each for each in test.worse if each not in found.blind)
+        detail = f"{len(worse)} got worse and {test.better} got better"
+        if blind := len(test.worse) - len(worse):
+            detail = f"{blind} could not be attacked and count as lost, {detail}"
+        detail += f"; McNemar's p = {test.p:.3g}. {reason}{found.remarks}"
+        return Check(name, passed, detail, test.p, test.significance, worse, change=change)
 
 
 def _decide(test: Paired, queries: int) -> tuple[bool, str]:

@@ -174,15 +174,13 @@ def _clean(chosen: Selection, view: View, least: float) -> Iterator[Check]:
         yield _at_least(outcomes.clean(chosen, view, retriever), least, chosen.rule)
 
 
-def _attacked(chosen: Selection, view: View, least: float) -> Iterator[Check]:
-    trial = outcomes.trial_of(chosen, view)
-    if trial is None:
+def _attacked(chosen: Selection, view: View, least: float) -> list[Check]:
+    if trial := outcomes.trial_of(chosen, view):
+        check = _at_least(outcomes.attacked(chosen, view, trial), least, chosen.rule)
+    else:
         name = f"{outcomes.attack_measure(chosen, view)}, {chosen.label(chosen.judged)}"
-        yield Check(name, False, f"No such attack ran on the {chosen.judged.name} retriever.", threshold=least)
-        return
-    found = outcomes.attacked(chosen, view, trial)
-    yield (check := _at_least(found, least, chosen.rule))
-    yield from outcomes.why_lost(check, found)
+        check = Check(name, False, f"No such attack ran on the {chosen.judged.name} retriever.", threshold=least)
+    return [check] if check.passed else [check, *outcomes.why_lost(chosen, view)]
 
 
 def _at_least(found: Outcomes, least: float, rule: Rule) -> Check:

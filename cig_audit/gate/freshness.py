@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from cig_audit.settings.files import file_digests, import_root, model_locations
 from cig_audit.settings.reading import combine, read_guard, read_toml, validated
 from cig_audit.settings.run import Settings, locations
 from cig_audit.settings.spec import PipelineSpec
 from cig_audit.store.outputs import config_digest, read_refusal
-from cig_core.digests import digest
+from cig_core.credentials import published
 from cig_core.errors import InputError
+from cig_core.objects import is_object
 from reports.records import Run
 
 
@@ -27,13 +29,11 @@ def require_fresh(run: Run, config: Path | None) -> list[str]:
     differences = list(_other_settings(settings, validated(Settings, asked)))
     if not differences and _has_another_guard(run, settings):
         differences.append("the guard's settings changed")
-    data = settings.data
-    # Reading an index or a benchmark can take minutes, so only `run` looks at those, as it does at the weights.
-    if not differences and data.gallery and data.queries and not data.index:
-        if data.gallery.exists() or data.queries.exists():
-            differences += _other_files(run, settings.changed(subset=run.settings.get("subset")))
-        else:
-            notes.append(f"The gallery and queries of {config.name} are not here, so they were not compared.")
+    unknown: list[str] = []
+    if not differences:
+        differences, unknown = _other_files(run, settings.changed(subset=run.settings["subset"]))
+    if unknown:
+        notes.append(f"These were not compared with what the run read: {'; '.join(unknown)}.")
     if differences:
         raise InputError(
             f"{run.name} is not the audit that {config.name} describes: {'; '.join(differences)}. Run it again, into "
@@ -76,11 +76,41 @@ def _has_another_guard(run: Run, settings: Settings) -> bool:
     return audited.model_copy(update={"guard": read_guard(file, settings.retriever)}).stored() != audited.stored()
 
 
-def _other_files(run: Run, settings: Settings) -> Iterator[str]:
+def _other_files(run: Run, settings: Settings) -> tuple[list[str], list[str]]:
+    """What has changed since the run read it, and what cannot be compared."""
+    data, then, now = settings.data, run.provenance.files, file_digests(settings)
+    places = [place for place in (data.gallery, data.queries, data.data_root) if place]
+    data_is_here = any(place.exists() for place in places)  # a later job of a build may have only the run
+    changed, unknown = [], []
+    if data_is_here and not data.database and not any(map(is_object, places)):
+        changed += _other_data(run, settings)
+    else:
+        unknown.append("the database and the queries" if data.database else "the gallery and queries, not being here")
+    if settings.retriever.service:
+        unknown.append("the service")
+    named = model_locations(settings)
+    if not settings.retriever.is_users_own:
+        named.setdefault("model", [settings.retriever.model])
+    for flag in dict.fromkeys([*named, *(then or ())]):
+        name = " ".join([flag, *published(named.get(flag, []))])
+        if then and flag in then and flag not in now and data_is_here:
+            changed.append(f"the files of {name} are gone")
+        elif then is not None and flag in now:
+            if now[flag] != then.get(flag):
+                changed.append(f"the files of {name} changed")
+            elif any(map(import_root, named[flag])):
+                unknown.append(f"any file that {name} finds by a name that it computes")
+        elif named.get(flag) not in (["demo"], ["random"]):
+            unknown.append(
+                f"{name}, of which the run has no digest" if flag in now else f"{name}, which is no file here"
+            )
+    return changed, unknown
+
+
+def _other_data(run: Run, settings: Settings) -> Iterator[str]:
     from cig_audit.pipeline.inputs import read_inputs
 
-    inputs, hashes = read_inputs(settings.data, settings.retriever.pseudo_targets), run.provenance.hashes
-    if digest(inputs.source.digest(), None) != hashes["gallery"]:
-        yield "the gallery changed"
-    if inputs.digest() != hashes["queries"]:
-        yield "the queries changed"
+    inputs = read_inputs(settings.data, settings.retriever.pseudo_targets)
+    for name, value in (inputs.source.hashes() | {"queries": inputs.digest()}).items():
+        if run.provenance.hashes.get(name) != value:
+            yield f"the {name} changed"

@@ -3,7 +3,7 @@
 A rule that could mean several, or none, is refused. What was not tried counts against the retriever.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import isclose
@@ -15,7 +15,7 @@ from reports.export.gate import UNATTACKABLE, Check
 from reports.measures.attacks import RetrieverKey, Trial, Trials, clean_recall
 from reports.measures.numbers import Share, counted, floor, in_steps, listed
 from reports.measures.views import SmoothingKey, View, step_size, views
-from reports.records import PipelineRecord, Run
+from reports.records import AttackRecord, PipelineRecord, Run
 from reports.wording import change_size
 
 T = TypeVar("T")
@@ -154,14 +154,21 @@ def untried_remark(count: int) -> str:
     return f" The time limit left out {counted(count, 'query', 'queries')}, counted against it." if count else ""
 
 
-def why_lost(check: Check, found: Outcomes) -> Iterator[Check]:
-    """Where attacks fail a gate because they could not work, that is the first thing to know."""
-    if found.blind and not check.passed:
-        detail = (
-            f"For {len(found.blind):,} of {len(found.kept):,} queries it gave no usable gradient, so nothing shows "
-            "that they hold, and they count as lost. Look for torch.no_grad() or .detach() in its code."
-        )
-        yield Check(UNATTACKABLE, False, detail)
+def blind_attacks(chosen: Selection, view: View) -> list[AttackRecord]:
+    """Those of the rule's attacks that could not work, as for want of a gradient. They show no robustness."""
+    wanted = (chosen.key(chosen.judged), chosen.k, "evict")
+    trials = (each for each in Trials(view).all if (each.retriever, each.k, each.goal) == wanted)
+    records = (row for each in trials if chosen.rule.threat in (None, each.threat) for row in each.records())
+    return [row for row in records if row.outcome in ("no-gradient", "not-run") and not row.weakest]
+
+
+def why_lost(chosen: Selection, view: View) -> list[Check]:
+    """Beside a failed check of attacks. If they could not work, that is the first thing to know."""
+    if not (blind := blind_attacks(chosen, view)):
+        return []
+    queries = counted(len({row.query for row in blind}), "query counts", "queries count")
+    reason = blind[0].note or "its gradient is zero or NaN"
+    return [Check(UNATTACKABLE, False, f"{queries} as lost only because no attack could work: {reason}.")]
 
 
 def certified(chosen: Selection, view: View) -> Outcomes:
@@ -200,8 +207,7 @@ def attacked(chosen: Selection, view: View, trial: Trial) -> Outcomes:
     budget, size = budget_of(chosen, trial)
     standings = trial.standings(budget)
     kept: dict[str, float] = {name: standing == "held" for name, standing in standings.items()}
-    without_gradient = {each.query for each in trial.records() if each.bad_gradient or each.outcome == "no-gradient"}
-    blind = tuple(name for name in standings if standings[name] == "not tried" and name in without_gradient)
+    blind = tuple(row.query for row in blind_attacks(chosen, view) if standings.get(row.query) == "not tried")
     measure = attack_measure(chosen, view) + size
     found = Outcomes(measure, f"{measure}, {chosen.label(chosen.judged)}", kept, trial.unattacked, blind=blind)
     return _of_the_plain_first_result(found, view, _targets_of(chosen, view, chosen.judged))

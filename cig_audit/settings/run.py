@@ -21,6 +21,7 @@ Offset = Literal["none", "text", "query"]
 
 _LARGEST_USUAL_SIGMA = 2.0
 _WEAKEST = 3
+_QUICK_SAMPLES = 256
 _DURATION_PART = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(h|hours?|m|mins?|minutes?|s|secs?|seconds?)(?![a-z])\s*", re.I)
 _DURATION = re.compile(f"(?:{_DURATION_PART.pattern})+", re.I)
 _SECONDS_IN = {"h": 3600, "m": 60, "s": 1}
@@ -389,6 +390,10 @@ class AttackSettings(Options):
                 if value:
                     raise ValueError(f"{flag} is an attack; leave out --attack none")
         return self
+
+    def samples(self, n: int) -> int:
+        """The most that confirm one win, in a run whose certificates have n."""
+        return self.attack_samples or (n if self.attack == "minimal" else min(n, _QUICK_SAMPLES))
 
 
 class BatchSettings(Options):

@@ -112,7 +112,7 @@ def test_only_what_a_plugin_imports_or_names_is_shipped(world, tmp_path_factory,
         "out": "run",
         "ray_file": ["extra.txt"],
     }
-    settings, there = run_plan(None, flags).runs[0], tmp_path_factory.mktemp("worker")
+    settings, there = run_plan(None, flags | {"ray": "local"}).runs[0], tmp_path_factory.mktemp("worker")
     shipped = shipping.pack(settings.retriever, settings.machine.ray_file)
     assert {Path(path).name for path in shipped.files} == {"mine.py", "neighbour_of_mine.py", "w.pt", "extra.txt"}
     moved = shipped.unpack(settings.retriever, there)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from cig_audit.settings.run import AttackSettings
 from reports.records import Run
 from tests.support.gated import bounded_run, changed, numbered
 from tests.support.handmade import attack, result, run_of, stored, upload
@@ -59,9 +60,58 @@ def test_a_threat_with_no_size_is_compared(judge):
 )
 @pytest.mark.parametrize(("retriever", "code"), [("plain", 2), ("served", 0)])
 def test_weaker_attacks_are_refused_unless_a_proof_stands_in(judge, weaken, said, retriever, code):
-    baseline = attacked(0, retriever=retriever, attack_steps=20, ranks_only=True)
+    baseline = attacked(0, retriever=retriever, ranks_only=True)
     ran = judge(weaken(baseline), "--steps 1", baseline=baseline)
     assert (ran.code, said in " ".join((ran.out + ran.err).split())) == (code, True)
+
+
+WEAK_AND_STRONG = {
+    "attack": ("pgd", "minimal"),
+    "attack_radius": ([1.0], [0.5, 1.0]),
+    "attack_linf": ([1.0], [1.0, 2.0]),
+    "attack_upload_steps": (4, 16),
+    "attack_edits": (1, 2),
+    "attack_planted": (1, None),  # which means K
+    "attack_steps": (5, 20),
+    "attack_draws": (2, 8),
+    "attack_samples": (32, None),
+    "attack_requests": (10, 1000),
+    "ranks_only": (False, True),
+    "transfer_from": (None, "demo"),
+    "attack_with": ([], ["mine.py:attack"]),
+}
+
+
+def test_in_every_setting_weaker_attacks_are_not_paired_and_stronger_ones_are(judge):
+    """The others only choose what is attacked, which the records themselves show."""
+    choosing = {"threat", "attack_retriever", "attack_queries", "attack_weakest", "promote"}
+    for key in AttackSettings.model_fields.keys() - choosing:
+        results = numbered([1] * 5, ks=(5,), attacks=[upload(k=5)])
+        weak, strong = (run_of(results, k=[5], **{key: value}) for value in WEAK_AND_STRONG[key])
+        refused = judge(weak, "--steps 1", baseline=strong)
+        assert (refused.code, key.replace("_", "-") in refused.err) == (2, True), key
+        assert judge(strong, "--steps 1", baseline=weak).code == 0, key
+
+
+def test_fewer_kinds_of_change_or_a_smaller_budget_at_the_rules_size_are_weaker_attacks(judge):
+    both, one = (run_of(numbered([1], attacks=[upload(variant=each) for each in kinds])) for kinds in ("ab", "a"))
+    assert [judge(now, "--steps 1", baseline=then).code for now, then in ((one, both), (both, one))] == [2, 0]
+    coarse, fine = (run_of(numbered([1], attacks=[attack()]), provenance={"budgets": b}) for b in ([2], [1, 2]))
+    assert [judge(now, "--radius 1", baseline=then).code for now, then in ((fine, coarse), (coarse, fine))] == [2, 0]
+
+
+@pytest.mark.parametrize("outcome", ["not-run", "no-gradient"])
+@pytest.mark.parametrize("others", [[], [upload(outcome="already")]])
+def test_a_retriever_that_lost_its_gradients_fails_and_the_first_line_says_why(judge, tmp_path, outcome, others):
+    def run(row):
+        return run_of([*numbered([1] * 6, attacks=[row]), result("wrong", attacks=others or [row])])
+
+    blind = run(upload(outcome=outcome, note="the retriever has no gradients"))
+    for rule, baseline in (("--min-attacked-recall 0.5", None), ("", run(upload()))):
+        ran = judge(blind, "--steps 1", rule, "--markdown", tmp_path / "gate.md", baseline=baseline)
+        assert (ran.code, "6 got worse" in ran.out, "7 got worse" in ran.out) == (1, False, False)
+        assert ran.out.startswith("FAIL  the retriever could not be attacked: ")
+        assert "\n\n- The retriever could not be attacked." in (tmp_path / "gate.md").read_text()
 
 
 def test_what_a_time_limit_left_out_is_lost_and_makes_no_baseline(judge):

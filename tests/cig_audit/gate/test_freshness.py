@@ -4,6 +4,9 @@ import shutil
 
 import pytest
 
+from cig_audit.settings.files import file_digests
+from cig_audit.settings.run import DataSettings, Settings, locations
+from tests.support.students import untrained_mlp_of
 from tests.support.world import TOYS
 
 SETTINGS = """
@@ -63,7 +66,43 @@ def test_changed_queries_or_pictures_are_refused(world, gate):
     shutil.rmtree(world.gallery)
     world.queries.unlink()
     code, text = gate()  # as in a later job of the build, which has only the run
-    assert (code, "were not compared" in text) == (0, True)
+    assert (code, "not compared with what the run read: the gallery and queries" in text) == (0, True)
+
+
+def test_every_setting_that_names_a_local_model_or_code_has_a_digest_of_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(Settings, "given", lambda self: given)
+    for key in {*locations(Settings)} - {*locations(DataSettings), "pseudo_targets", "service"}:
+        given = {key: (file := tmp_path / key)}
+        digests = []
+        for content in ("one", "two"):
+            file.write_text(content)
+            digests.append(file_digests(Settings.model_validate({}))[key.replace("_", "-")])
+        assert digests[0] != digests[1], key
+
+
+def test_a_changed_student_plugin_helper_or_weights_file_is_refused_and_nothing_is_run(cli, world):
+    root = world.root
+    (root / "parts").mkdir()
+    shutil.copy(TOYS, root / "parts" / "toys.py")
+    (root / "parts" / "choice.py").write_text('from .toys import linear\nWEIGHTS = "weights.npy"\n')
+    (root / "weights.npy").write_text("1")
+    (root / "plugin.py").write_text("from parts.choice import linear\n")
+    untrained_mlp_of(root / "student", retriever=f"{root / 'plugin.py'}:linear")
+    (config := root / "audit.toml").write_text(SETTINGS.replace("toys", "plugin") + 'hardened = "student"\n' + RULE)
+    assert cli("run", config).code == 0
+    gate = ["gate", root / "run", "--config", config, "--min-clean-recall", "0"]
+    ran = cli(gate)
+    assert (ran.code, "by a name that it computes" in ran.out) == (0, True)
+    for name in ("plugin.py", "parts/choice.py", "parts/toys.py", "weights.npy", "student/student.safetensors"):
+        before = (root / name).read_bytes()
+        (root / name).write_bytes(before + b"\nraise SystemExit(9)\n")
+        ran = cli(gate)
+        assert (ran.code, "changed" in ran.err) == (2, True), name
+        (root / name).write_bytes(before)
+    assert cli(gate).code == 0
+    shutil.rmtree(root / "student")
+    ran = cli(gate)
+    assert (ran.code, "are gone" in " ".join(ran.err.split())) == (2, True)
 
 
 def test_a_retriever_that_run_refused_is_not_passed(cli, config, gate):
