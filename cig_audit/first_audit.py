@@ -2,7 +2,8 @@
 
 import io
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +15,9 @@ from cig_audit.settings.plans import Plan
 from cig_audit.settings.reading import combine
 from cig_audit.settings.run import Settings
 from cig_audit.store import STORE, write_whole
-from cig_core.data.gallery import scan
-from cig_core.data.pictures import Picture
+from cig_core.data.gallery import Gallery, require_outside, scan
 from cig_core.errors import InputError, refuse
-from cig_core.students import Thumbnails, picture_hash, thumbnail
+from cig_core.students import Thumbnails, thumbnail
 
 CONFIG, STUDENT = "audit.toml", "student"
 NEW_UPLOADS = (
@@ -64,17 +64,16 @@ attack-steps = 5
 def first_audit(pictures: Path, out: Path, model: str) -> Plan:
     """Writes the queries and the settings into `out`. It loads no model, and changes no file that is there already."""
     folder = scan(pictures)
-    if out.resolve().is_relative_to(pictures.resolve()):
-        raise InputError(f"{out} lies in {pictures}, so its files would join your pictures; give an --out outside it")
+    require_outside(out / "queries", pictures)
     assert folder.pictures is not None
     refuse(unreadable(folder.pictures))
-    uploads, items = _divided(folder.pictures)
+    uploads, items = _divided(folder)
     if len(uploads) + len(items) < _FEWEST_PICTURES or len(items) < _FEWEST_ITEMS:
         count = len(uploads) + len(items)
         raise InputError(f"{pictures} holds {count} different picture(s); it takes {_FEWEST_PICTURES} or more")
     k = 5 if len(items) >= _FEWEST_FOR_TOP_FIVE else 1
     keep = min(1, k - 1)  # the first result, if that leaves a place to guard
-    settings = _SETTINGS.format(model=_toml_text(model), gallery=_toml_text(str(pictures.resolve())), k=k, keep=keep)
+    settings = _SETTINGS.format(model=_toml_text(model), gallery=_toml_text(os.path.abspath(pictures)), k=k, keep=keep)
     files = {
         CONFIG: settings.encode(),
         "gallery.json": _json_lines([[folder.ids[row] for row in sorted(items)]]),
@@ -89,18 +88,14 @@ def first_audit(pictures: Path, out: Path, model: str) -> Plan:
     return Plan([audit], out, hardening, config, flags=("out",), notices=(NEW_UPLOADS,))
 
 
-def _divided(pictures: Sequence[Picture]) -> tuple[list[int], list[int]]:
+def _divided(folder: Gallery) -> tuple[list[int], list[int]]:
     """The rows of the uploads and of the gallery's items, each in an order that is random but always the same.
 
     Equal pixels are one picture, and a resized or recompressed copy of an upload is neither.
     """
-    first_rows: dict[str, int] = {}
-    thumbnails = []
-    for row, picture in enumerate(pictures):
-        image = picture.load()
-        first_rows.setdefault(picture_hash(image), row)
-        thumbnails.append(thumbnail(image))
-    rows = np.random.default_rng(0).permutation(list(first_rows.values())).tolist()
+    assert folder.pictures is not None
+    thumbnails = {row: thumbnail(folder.pictures[row].load()) for row, *_ in folder.copies()}
+    rows = np.random.default_rng(0).permutation(list(thumbnails)).tolist()
     count = min(_MOST_QUERIES, max(1, len(rows) // _PICTURES_FOR_A_QUERY))
     of_uploads = Thumbnails(thumbnails[row] for row in rows[:count])
     return rows[:count], [row for row in rows[count:] if not of_uploads.has_copy_of(thumbnails[row])]

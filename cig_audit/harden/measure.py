@@ -28,12 +28,13 @@ from cig_core.students import Student
 from cig_core.students.mlp import Mlp
 from cig_core.students.weighing import Looks, Weighing, item_columns
 
-_GRID = {
+GRID: dict[str, tuple[float, ...]] = {
     "student": (1, 0.5, 0.25, 0),
     "mean": (1, 0.5, 0),
     "thumbnail": (0, 0.05, 0.1, 0.2, 0.4, 0.8),
     "edges": (0, 0.05, 0.15, 0.4),
 }
+_LOOKS = ("thumbnail", "edges")
 FEWEST_TO_CHOOSE_BY = 24
 _FEWEST_IN_A_HURRY = 8
 _NEAREST = 100  # rivals that are bounded for each weighing. The choice takes the others to be cleared
@@ -101,7 +102,7 @@ class Trials:
     def _unit_weighing(self) -> Weighing:
         """Each measure of looks that can count has the weight 1, and its spread."""
         values: dict[str, float] = {}
-        for name in ("thumbnail", "edges") if self.pictures is not None else ():
+        for name in _LOOKS if self.pictures is not None else ():
             looks = self.looks_of_items(Weighing.model_validate({name: 1}))[1]
             if (spread := 2 * float(looks.var(dim=0, correction=0).sum())) > _LEAST_SPREAD:
                 values |= {name: 1, f"{name}_spread": spread}
@@ -113,12 +114,13 @@ class Trials:
         return looks, torch.cat([looks(part) for part in self.pictures.split(256)])
 
     def _grid(self, unit: Weighing, weighs_student: bool) -> Iterator[Weighing]:
-        grid = _GRID if weighs_student else _GRID | {"student": (1,), "mean": (1,)}
+        grid = GRID | {name: (0,) for name in _LOOKS if not getattr(unit, name)}
+        if not weighs_student:
+            grid |= {"student": (1,), "mean": (1,)}
         has_text = any(trial.w is not None for trial in self.all)
         for values in product(*grid.values()):
             weighing = unit.model_copy(update=dict(zip(grid, map(float, values), strict=True)))
-            has_its_looks = weighing.thumbnail <= unit.thumbnail and weighing.edges <= unit.edges
-            if has_its_looks and (has_text or any(values)):
+            if has_text or any(values):  # or else every item would tie
                 yield weighing
 
     def _gallery_of(self, student: Student) -> Vectors:

@@ -80,7 +80,7 @@ def test_try_refuses_bad_pictures_before_any_model_or_file(cli, world, no_model)
         assert (ran.code, out.exists()) == (2, False)
         return ran.err
 
-    assert "would join your pictures" in refusal(world.gallery / "out")
+    assert "would join the pictures" in refusal(world.gallery / "out")
     (world.gallery / "broken.jpg").write_text("not a picture")
     assert "broken.jpg: not a readable image" in refusal()
     for file in sorted(world.gallery.iterdir())[:6]:
