@@ -8,7 +8,7 @@ APT := $(if $(filter 0,$(shell id -u)),,sudo) apt-get
 .PHONY: demo setup test quick lint bench demo-model browser postgres
 
 demo: $(VENV)/.product
-	$(BIN)/cig-audit demo
+	$(BIN)/cig-audit run examples/demo.toml
 
 setup: $(VENV)/.dev browser postgres
 

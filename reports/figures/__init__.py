@@ -45,6 +45,7 @@ class Panel:
     smoothing: SmoothingKey | None = None
     picture: bytes | None = None
     aspect: str = ""  # tells apart the panels of one K and smoothing
+    measure: str = ""  # for its y axis, where that is narrower than the chart's
 
     @property
     def name(self) -> str:

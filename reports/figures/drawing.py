@@ -133,7 +133,7 @@ def _draw(axes: Axes, chart: Chart, panel: Panel) -> None:
         marked = [end * (i + turn) / _MARKERS_ON_A_CURVE for i in range(_MARKERS_ON_A_CURVE)]
         _plot(axes, series, marked, _BANDS_OPACITY / (1 + with_bands))
     axes.set_xlabel(chart.x.label)
-    axes.set_ylabel(chart.y.label)
+    axes.set_ylabel(panel.measure or chart.y.label)
     axes.grid(color="#e6e6e6", linewidth=0.6)
     axes.set_axisbelow(True)
     _scale(axes, "x", chart.x, end)

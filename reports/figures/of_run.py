@@ -210,7 +210,8 @@ def margin_abstention(trials: Trials) -> Chart:
     certified = _against_n(view, with_a_radius, lambda projection, _: projection.certified())
     panels = []
     for left, right in zip(abstaining, certified, strict=True):
-        panels += [left, replace(right, aspect="certified")]
+        panels.append(replace(left, measure="Abstaining, of all queries"))
+        panels.append(replace(right, aspect="certified", measure=f"Certified, of {len(view.results):,} queries"))
     caption = (
         "A query abstains here if its margin is positive while the margin's lower bound is not. A method whose "
         "margins are seldom positive abstains little and certifies little, so the certified queries stand beside it."

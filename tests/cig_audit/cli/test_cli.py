@@ -100,14 +100,14 @@ def test_the_guarded_example_finds_its_guard_and_that_guards_student(tmp_path):
 
 def test_every_setting_is_a_flag_and_is_in_the_manual(cli, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
-    shown = re.sub(r"\x1b\[[\d;]*m", "", cli("run --help").out)
+    shown = re.sub(r"\x1b\[[\d;]*m", "", cli("run --help-all").out)
     manual = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
     flags = [f"--{name.replace('_', '-')}" for name in options_of(Settings)]
     assert [flag for flag in flags if not all(re.search(rf"{flag}(?![\w-])", text) for text in (shown, manual))] == []
 
 
 def test_help_leads_with_a_dozen_options_and_groups_the_rest(cli):
-    first, *by_task = re.split("╭─ ", re.sub(r"\x1b\[[\d;]*m", "", cli("run --help").out))[2:]
+    first, *by_task = re.split("╭─ ", re.sub(r"\x1b\[[\d;]*m", "", cli("run --help-all").out))[2:]
     flags = re.findall(r"(?m)^│ (--[\w-]+)", first)
     assert (flags[:3], len(flags)) == (["--gallery", "--queries", "--out"], 12 + 1)  # and --help
     assert max(panel.count("\n│ --") for panel in by_task) <= 20
