@@ -1,6 +1,7 @@
 """Everything that a report says about one view of a run. Each section is made when it is first asked for."""
 
 import io
+import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -37,8 +38,8 @@ class Part:
         return advise(self.card)
 
     @cached_property
-    def threats(self) -> list[threats.ThreatSection]:
-        return threats.sections(self.card.trials)
+    def threats(self) -> dict[str, Table]:
+        return threats.tables(self.card.trials)
 
     @cached_property
     def sheets(self) -> list[queries.Sheet]:
@@ -69,11 +70,13 @@ def lines(run: Run) -> Iterator[str]:
         yield from _in_columns(tables.scorecard(part.card))
         yield from filter(None, (part.card.certificates_attacked, part.card.other_losses))
         yield f"What next? {part.advice.text}"
+        yield from (f"  - {reason}" for reason in part.advice.reasons)
         yield from (f"    {command}" for command in part.advice.commands)
 
 
 def _in_columns(shown: Table) -> list[str]:
-    drawn = table.Table(*(column.replace(", ", "\n") for column in shown.columns), box=box.SIMPLE_HEAD, padding=0)
+    headings = (re.sub(r", | (?=\()", "\n", column) for column in shown.columns)
+    drawn = table.Table(*headings, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
     for row in shown.rows:
         drawn.add_row(*map(text.Text, row))
     file = io.StringIO()

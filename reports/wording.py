@@ -1,6 +1,5 @@
 """Names for a reader who has never heard of smoothing: the words of the manual, and no method's name."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Win
@@ -24,7 +23,7 @@ THREATS = {
     ),
     "pixels": ThreatWords(
         "Changed pixels inside the model",
-        "The attacker changes the picture after it is resized, by any fraction of a step. That tests certificates.",
+        "The attacker changes the picture after it is resized, by any fraction of a step.",
         "changes after the resize",
     ),
     "everyday": ThreatWords(
@@ -108,12 +107,6 @@ def change_size(trial: Trial, size: float) -> str:
     return counted(round(size), "edit" if trial.norm == "edits" else "planted picture")
 
 
-def doubts(trial: Trial, size: float) -> str:
-    """Follows a share of queries left standing, which counts these as lost."""
-    counts = Counter(trial.standings(size).values())
-    return "".join(f"; {counts[each]:,} {each}" for each in ("unconfirmed", "not tried") if counts[each])
-
-
 def win_in_words(win: Win) -> str:
     if win.trial.norm == "none":
         return f"an edit of the picture ({win.attack.description})"
@@ -137,7 +130,7 @@ def loss_in_words(trial: Trial) -> str:
     elif trial.norm == "none":
         cause, queries = "Everyday edits", "queries that it had right"
     else:
-        budget = change_size(trial, max(win.size for win in wins))
+        budget = change_size(trial, trial.budget_of(max(win.size for win in wins)))
         cause, queries = f"An attack of at most {budget}", "attacked queries"
     if not lost.count:
         others = counted(len(wins), "query", "queries")

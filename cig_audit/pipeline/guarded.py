@@ -81,7 +81,7 @@ class Guarded(ProvedPipeline):
     @property
     def record(self) -> PipelineRecord:
         own = self.guard.record
-        words = f"your retriever, guarded by {own.words}"
+        words = f"the plain retriever, guarded by {own.words}"
         return own.model_copy(update={"kind": "guarded", "words": words, "keeps": self.parts.spec.retriever.keep})
 
     @property

@@ -8,7 +8,7 @@ from math import inf
 from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, Win, certified_by, clean_recall, deployed
 from reports.measures.numbers import floor, in_steps
 from reports.measures.views import SmoothingKey, View, covered_steps, step_size, views
-from reports.records import AttackRecord, CertificateRecord, QueryRecord, QueryResult, Run
+from reports.records import AttackRecord, CertificateRecord, QueryRecord, Run
 from reports.summary.scorecard import Scorecard, clean_results
 from reports.wording import capital, change_size, deed, joined, retriever_name, steps_of, threat_words, win_in_words
 
@@ -17,7 +17,6 @@ _UNCONFIRMED, _UNTRIED, _HELD, _WRONG, _NOT_ATTACKED = 1, 2, 3, 4, 5
 
 _BY_CERTIFICATE = ("no certificate", "under 1 step", "certified", "in doubt")
 _WORST_FIRST = ("contradicted", "failed", "broken", "unconfirmed", "by certificate", "held", "not tried", "wrong")
-_SIDE_BY_SIDE = 4  # queries
 
 
 @dataclass(frozen=True)
@@ -86,22 +85,6 @@ def _in_a_file(win: Win, variant: str, saved: str, survives: bool) -> str:
     if steps := [each.steps for each in alike if each.threat == "upload" and each.variant == variant and each.steps]:
         return f"{saved}, another change of {steps_of(min(steps))} wins."
     return f"{saved}, this change no longer wins."
-
-
-def side_by_side(card: Scorecard) -> list[tuple[QueryResult, dict[str, tuple[str, ...]]]]:
-    """What the plain and the defended retriever show an honest user, for the first queries, so that none is picked."""
-    view, found = card.view, []
-    for result in view.results if card.defended else ():
-        shown = {
-            capital(retriever_name(view, retriever)): clean_results(view, result, retriever, card.k)
-            for retriever in (PLAIN, card.defended)
-            if retriever
-        }
-        if all(shown.values()):
-            found.append((result, shown))
-        if len(found) == _SIDE_BY_SIDE:
-            break
-    return found
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The researchers' tables, as text that HTML, CSV, Markdown and LaTeX share. One with no rows is left out."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from statistics import fmean, median
@@ -9,10 +9,10 @@ from reports.details.provenance import shown
 from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, certified_by, clean_recall, retrievers
 from reports.measures.estimates import projections
 from reports.measures.numbers import DASH, Change, Share, ceiling, floor, in_steps
-from reports.measures.views import SmoothingKey, View, guard_keeps, step_size
+from reports.measures.views import SmoothingKey, View, step_size
 from reports.records import CertificateRecord, QueryResult, Run
-from reports.summary.scorecard import Scorecard
-from reports.wording import PAGE, doubts
+from reports.summary.scorecard import Cell, Scorecard
+from reports.wording import PAGE
 
 RADIUS_MULTIPLES = (0, 0.5, 1, 2)  # the radii of the certified table, in σ or in steps
 STEPS = (0.5, 1, 2, 4)  # and of the one in steps
@@ -70,43 +70,10 @@ def clean(view: View) -> Table:
     return Table("clean", f"Clean {view.word}", caption, columns, rows)
 
 
-def first_results_kept(view: View, smoothing: SmoothingKey, k: int, keeps: int) -> Share:
-    """The queries for which a real request to the guard began as the plain retriever's results do."""
-    pairs = zip(view.served_answers(smoothing, k), view.rankings(None), strict=True)
-    lists = ((own.top[:keeps], plain.top) if own and plain else ((), ()) for own, plain in pairs)
-    return Share.of(bool(first) and first[: len(plain)] == plain[: len(first)] for first, plain in lists)
-
-
-def honest_users(view: View) -> Table:
-    """Of a guard, or of a vote that may stop early."""
-    keeps, rows = guard_keeps(view.run), []
-    for smoothing, k in product(view.smoothings, view.ks):
-        answers = [each for each in view.served_answers(smoothing, k) if each]
-        row = {
-            "Retriever": view.label(smoothing),
-            "K": str(k),
-            "Plain": str(Share.of(view.plain_flags(k))),
-            "Defended": str(view.served_recall(smoothing, k)),
-            f"First {keeps} unchanged": first_results_kept(view, smoothing, k, keeps).in_words() if keeps else "",
-            "Results put back": _mean(each.put_back for each in answers),
-            "Copies drawn": _mean(each.copies for each in answers),
-            "Certified at 1 step": _certified_at_one_step(view, smoothing, k, view.served_method),
-        }
-        if keeps is not None or (row["Copies drawn"] and view.method == view.served_method):
-            rows.append(row)
-    caption = f"{view.word.capitalize()} with no attacker, by real requests. Counts are a request's mean."
-    return Table.of("honest-users", "What honest users see", caption, rows, names=2)
-
-
-def _mean(values: Iterable[float | None]) -> str:
-    known = [value for value in values if value is not None]
-    return f"{fmean(known):.3g}" if known else ""
-
-
 def _certified_at_one_step(view: View, smoothing: SmoothingKey, k: int, method: str | None) -> str:
     if method is None or view.run.discredited:
         return "nothing"
-    return str(view.proved_at(smoothing, k, method, 1) or DASH)
+    return str(view.certified_at(smoothing, k, method, 1) or DASH)
 
 
 def planted(view: View) -> Table:
@@ -162,7 +129,7 @@ def _certified_cells(view: View, smoothing: SmoothingKey, k: int, method: str) -
 def certificates_in_steps(view: View) -> Table:
     rows = []
     for name, case in _cases(view) if view.covers_uploads else ():
-        shares = (view.proved_at(*case, steps) for steps in STEPS)
+        shares = (view.certified_at(*case, steps) for steps in STEPS)
         rows.append([*name, *(share.with_interval() if share else "not decided" for share in shares)])
     caption = (
         f"The share of all {len(view.results):,} queries that is certified when no value of the upload moves further, "
@@ -179,7 +146,7 @@ def attacked(trials: Trials, norm: str) -> Table:
         name, symbol, headings = "attacked-linf", "ℓ∞", [f"{level:g}/255" for level in run.options.attack_linf]
     rows = []
     for trial in trials.select("pixels", norm=norm):
-        cells = (f"{trial.left(steps)}{doubts(trial, steps)}" for steps in (0, *trial.budgets))
+        cells = (str(Cell.under(trial, steps)) for steps in (0, *trial.budgets))
         rows.append([label(view, trial.retriever), str(trial.k), *cells])
     caption = f"Of the {sum(each.query.attacked for each in view.results):,} queries drawn at random for attack."
     if norm == "l2" and step_size(run) != step_size(run, smoothed=False):
@@ -228,7 +195,8 @@ def offsets(view: View) -> Table:
         after = view.certificates(smoothing, k, method)
         if pairs := [(old, new) for old, new in zip(before, after, strict=True) if old and new]:
             row |= _changes(pairs, view.word)
-        norm = _mean(each.offset_norm for each in view.rankings(smoothing) if each)
+        norms = [each.offset_norm for each in view.rankings(smoothing) if each and each.offset_norm is not None]
+        norm = f"{fmean(norms):.3g}" if norms else ""
         rows.append(row | {"Mean radius": floor(view.mean_radius(smoothing, k, method)), "Mean ‖e‖": norm})
     caption = (
         "Each query with the offset, against itself with none: the mean change and its 95% interval. A query offset "
@@ -344,7 +312,7 @@ def _summaries(view: View) -> Iterator[list[str]]:
 
 
 def tables(view: View, trials: Trials) -> dict[str, Table]:
-    made = [make(view) for make in (clean, honest_users, certificates_in_steps, certificates, groups, offsets)]
+    made = [make(view) for make in (clean, certificates_in_steps, certificates, groups, offsets)]
     made += [estimates(view), needed_samples(view)]
     made += [attacked(trials, "l2"), attacked(trials, "linf"), gap(trials), planted(view), serving(view), index(view)]
     return {table.name: table for table in made if table.rows}

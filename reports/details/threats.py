@@ -1,76 +1,30 @@
-"""Each threat that was tried, worst first: how the retrievers fared under each kind of attack."""
+"""A table for each threat that was tried, with every kind of attack, whether it won or not."""
 
-from dataclasses import dataclass
-from enum import Enum
 from statistics import median
 
 from reports.details.tables import Table
 from reports.measures.attacks import Trial, Trials, certified_by, deployed
 from reports.measures.numbers import DASH, ceiling, floor, in_steps
-from reports.measures.views import View, cut_short, step_size
+from reports.measures.views import View, step_size
 from reports.records import AttackRecord
-from reports.wording import GOALS, THREATS, capital, change_size, doubts, retriever_name, threat_words, top
+from reports.summary.scorecard import Cell
+from reports.wording import GOALS, THREATS, capital, change_size, retriever_name, threat_words, top
 
 _ACCESS = {"ranks": "seeing only the results", "transfer": "using another model"}
 _NORMS = {"l2": "average change limited", "linf": "each pixel limited"}
 _VARIANTS = {"png": "as PNG", "jpeg": "as JPEG"}
 
 
-class Status(Enum):
-    """The worst comes first."""
-
-    CONTRADICTED = "Beat a certificate"
-    BROKEN = "Broke what is deployed"
-    UNCONFIRMED = "Unconfirmed"
-    BROKE_ANOTHER = "Broke another retriever"
-    NOT_TRIED = "Not fully tried"
-    HELD = "Held"
-
-
-@dataclass(frozen=True)
-class ThreatSection:
-    threat: str
-    status: Status
-    lost: float  # the largest share of its queries that the deployed retriever lost
-    table: Table
-
-
-def sections(trials: Trials) -> list[ThreatSection]:
-    tried = {trial.threat for trial in trials.all}
-    threats = [*(threat for threat in THREATS if threat in tried), *sorted(tried - THREATS.keys())]
-    found = (_section(trials, threat) for threat in threats)
-    return sorted(found, key=lambda each: (list(Status).index(each.status), -each.lost))
-
-
-def untried(trials: Trials) -> list[str]:
-    return [threat for threat in THREATS if all(trial.threat != threat for trial in trials.all)]
-
-
-def _section(trials: Trials, threat: str) -> ThreatSection:
-    view, ran = trials.view, trials.select(threat, goal=None)
+def tables(trials: Trials) -> dict[str, Table]:
+    """By threat. The deployed retriever's rows come first."""
+    view, found = trials.view, {}
+    ran = trials.select(goal=None)
     ran.sort(key=lambda trial: (trial.retriever not in deployed(view), trial.retriever.kind, trial.k))
-    lost = (trial.broken().value or 0 for trial in trials.select(threat) if trial.retriever in deployed(view))
-    by_strength = any(trial.norm == "none" for trial in ran)
-    return ThreatSection(
-        threat,
-        _status(view, [trial for trial in trials.all if trial.threat == threat]),
-        max(lost, default=0),
-        _table_by_strength(view, threat, ran) if by_strength else _table_by_size(threat, ran),
-    )
-
-
-def _status(view: View, trials: list[Trial]) -> Status:
-    on_deployed = [trial for trial in trials if trial.retriever in deployed(view)]
-    if any(attack.contradicts for trial in trials for attack in trial.records()):
-        return Status.CONTRADICTED
-    if any(any(trial.wins()) for trial in on_deployed):
-        return Status.BROKEN
-    if any(trial.doubted() for trial in trials):
-        return Status.UNCONFIRMED
-    if any(any(trial.wins()) for trial in trials):
-        return Status.BROKE_ANOTHER
-    partial = cut_short(view.run) or view.run.missing or any(trial.untried() for trial in trials)
-    return Status.NOT_TRIED if partial or not any(trial.broken().total for trial in on_deployed) else Status.HELD
+    for threat in dict.fromkeys([*THREATS, *(trial.threat for trial in ran)]):
+        if own := [trial for trial in ran if trial.threat == threat]:
+            by_strength = any(trial.norm == "none" for trial in own)
+            found[threat] = _table_by_strength(view, threat, own) if by_strength else _table_by_size(threat, own)
+    return found
 
 
 def _row_name(trial: Trial, example: AttackRecord) -> str:
@@ -118,7 +72,7 @@ def _table_by_strength(view: View, threat: str, trials: list[Trial]) -> Table:
         for example, own in trial.variants():
             name = _row_name(trial, example)
             row = rows.setdefault(name, {"Retriever and change": name} | {f"Right in {top(k)}": "" for k in view.ks})
-            row[f"Right in {top(trial.k)}"] = own.left(0).in_words() + doubts(own, 0)
+            row[f"Right in {top(trial.k)}"] = str(Cell.under(own, 0))
             row["Size of the change"], row["Certified below"] = _sizes_beside_certificate(own)
     caption = (
         "Queries that stay right, out of those drawn at random. Sizes are medians over those queries, on average over "

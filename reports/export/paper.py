@@ -27,7 +27,7 @@ def export_files(runs: Sequence[Run]) -> Iterator[File]:
             prefix = folder + (slug(f"{view.scope}-{view.word}-") if len(own) > 1 else "")
             for chart in (*part.charts.values(), *overlays.by_offset(view)):
                 yield from _chart_files(prefix, chart)
-            for table in (*part.tables.values(), *(section.table for section in part.threats)):
+            for table in (*part.tables.values(), *part.threats.values()):
                 yield from _table_files(prefix, table, [view])
             for smoothing, k, method in product(view.smoothings, view.ks, view.methods):
                 yield f"{prefix}cohen/{_log_name(view, smoothing, k, method)}", cohen_log(view, smoothing, k, method)

@@ -163,7 +163,7 @@ def _at_one_step(view: View, k: int) -> Iterator[tuple[str, Conditions, Share | 
             yield _ATTACKED, conditions | run.applied["attacks"], trial.left(1)
     for smoothing in view.smoothings if view.methods else ():
         conditions = queries | run.applied["certificates"] | smoothing._asdict() | {"k": k, "method": view.method}
-        yield _CERTIFIED, conditions, view.proved_at(smoothing, k, view.method, 1)
+        yield _CERTIFIED, conditions, view.certified_at(smoothing, k, view.method, 1)
 
 
 def _like_with_like(name: str, points: Sequence[tuple[int, Conditions, Share]]) -> Iterator[Series]:

@@ -140,7 +140,7 @@ def _severity(trial: Trial, at_worst: Severity) -> Severity:
 
 def _summary(trial: Trial, wins: Sequence[Win]) -> Iterator[str]:
     yield loss_in_words(trial)
-    least = min((win.size for win in wins if win.result.query.attacked), default=0)
+    least = trial.budget_of(min((win.size for win in wins if win.result.query.attacked), default=0))
     if trial.goal != "hub" and 0 < (at_least := trial.broken(least)).count < trial.lost().count:
         yield f"With {change_size(trial, least)}, it did so for {at_least.in_words()}."
     if trial.retriever not in deployed(trial.view):

@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import Template
 
 from reports import findings, html, records, wording
-from reports.details import provenance, queries, tables, threats
+from reports.details import provenance, queries, tables
 from reports.details.provenance import item_name
 from reports.details.queries import QueryRow, WinEvidence
 from reports.export import slug
@@ -53,7 +53,7 @@ def render(runs: Sequence[Run]) -> str:
 def _template() -> Template:
     environment = page_environment()
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    modules = (cautions, findings, provenance, queries, records, scorecard, threats, wording)
+    modules = (cautions, findings, provenance, queries, records, scorecard, wording)
     environment.globals |= {module.__name__.rpartition(".")[2]: module for module in modules}
     environment.globals |= {"files": html, "QueryData": QueryData}
     return environment.get_template("report.html")

@@ -122,6 +122,10 @@ class Trial:
         """Between two budgets nothing was tried, so the larger one speaks."""
         return next((budget for budget in self.budgets if budget * (1 + 1e-9) >= size), None)
 
+    def budget_of(self, win: float) -> float:
+        """What an attacker was allowed for a win of this size. A minimal search may go beyond every budget."""
+        return self.budget_for(win / _SLACK) or win
+
     def standing(self, query: int, size: float) -> Standing:
         """Of the query at this place in the view, under all its attacks up to this size."""
         found = (self._standing(row, size) for row in self.rows[query])

@@ -212,7 +212,7 @@ class View:
         return Share.of((_within(rank, k) for rank in ranks), self.untried) if any(ranks) else None
 
     def radii_in_steps(self, smoothing: SmoothingKey, k: int, method: str) -> list[float]:
-        """The largest change that is proved: of the upload where that is covered, or else of the model's input."""
+        """The largest change that is certified: of the upload where that is covered, or else of the model's input."""
         if self.covers_uploads:
             return [covered_steps(row) for row in self.defended.certificates(smoothing, k, method)]
         return [radius / step_size(self.run) for radius in self.radii(smoothing, k, method)]
@@ -226,7 +226,7 @@ class View:
         covered = map(covered_steps, self.defended.certificates(smoothing, k, method))
         return [own > 0 and own >= steps for own in covered]
 
-    def proved_at(self, smoothing: SmoothingKey, k: int, method: str, steps: float) -> Share | None:
+    def certified_at(self, smoothing: SmoothingKey, k: int, method: str, steps: float) -> Share | None:
         """In steps of the upload where that is covered, or else of the model's input. None if it was not decided."""
         radius = steps * step_size(self.run)
         if not self.methods or (self.stop_radius and radius > self.stop_radius * (1 + 1e-9)):

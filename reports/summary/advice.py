@@ -3,10 +3,10 @@
 Each command starts from the run's own settings file, so it is about the very retriever that was audited."""
 
 import shlex
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import ceil
 from pathlib import PurePath
+from typing import NamedTuple
 
 from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, clean_recall
 from reports.measures.frequent_winners import frequent_winners
@@ -46,14 +46,18 @@ _REMEDIES = {
 class Advice:
     text: str
     commands: tuple[str, ...] = ()
+    reasons: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Shortfall:
-    """A reason not to serve the defended retriever."""
+class Shortfall(NamedTuple):
+    """A reason not to serve the defended retriever, and what might mend it."""
 
-    sentence: str
-    remedy: Callable[[Scorecard], Advice]
+    reason: str
+    mend: Advice
+
+
+_ATTACK_HARDER = Advice("Keep the plain retriever, unless a longer attack (`--attack-steps`) breaks more queries.")
+_AUDIT_MORE = Advice("Audit more queries, of pictures that nothing was trained or tuned on.")
 
 
 def shortfalls(card: Scorecard) -> list[Shortfall]:
@@ -61,14 +65,14 @@ def shortfalls(card: Scorecard) -> list[Shortfall]:
     view, defended = card.view, card.defended
     assert defended and defended.smoothing
     if ignores_picture(view.run):
-        return [Shortfall("This student ignores the picture, which defends nothing.", _certify_more)]
+        return [Shortfall("This student ignores the picture, which defends nothing.", _certify_more(card))]
     if view.conditional(defended.smoothing):
-        return [Shortfall("Its certificates are conditional, and a live request would void them.", _certify_more)]
+        return [Shortfall("Its certificates are conditional, and a live request would void them.", _certify_more(card))]
     if card.decided_up_to < 1:
-        return [Shortfall("Sampling stopped before it reached one step.", _certify_more)]
+        return [Shortfall("Sampling stopped before it reached one step.", _certify_more(card))]
     held_out = replace(view, results=[result for result in view.defended.results if not result.query.trained_on])
     if not held_out.results:
-        return [Shortfall("Its student was trained or tuned on every one of these queries.", _audit_more)]
+        return [Shortfall("Its student was trained or tuned on every one of these queries.", _AUDIT_MORE)]
     names = (result.query.id for result in held_out.results)
     certified = dict(zip(names, card.certified_sizes(held_out, defended.smoothing), strict=True))
     size, against_plain = _against_the_plain_retriever(card, certified)
@@ -91,10 +95,10 @@ def _against_the_plain_retriever(card: Scorecard, certified: dict[str, float]) -
         if tried and shortfall is None:
             sentence = (
                 f"Under an attack of {card.size_name(size)}, the plain retriever kept {kept.in_words()} queries, and "
-                f"only {covered:,} of those attacked are certified."
+                f"the certificates cover no more of those ({covered:,})."
             )
-            shortfall = Shortfall(sentence, _attack_harder)
-    return 1, shortfall or Shortfall("The plain retriever was not attacked at a whole step, to compare.", _attack)
+            shortfall = Shortfall(sentence, _ATTACK_HARDER)
+    return 1, shortfall or Shortfall("The plain retriever was not attacked at a whole step, to compare.", _attack(card))
 
 
 def _against_ignoring_the_picture(card: Scorecard, certified: dict[str, float], size: float) -> Shortfall | None:
@@ -104,8 +108,8 @@ def _against_ignoring_the_picture(card: Scorecard, certified: dict[str, float], 
         return None
     figures = f"At {card.size_name(size)} it is certified for {Share.of(covered).in_words()} queries"
     if sum(covered) > sum(blind):
-        return Shortfall(f"{figures}, which beats {card.blind.name} ({sum(blind):,}) only within chance.", _audit_more)
-    return Shortfall(f"{figures}, which does not beat {card.blind.name} ({sum(blind):,}).", _certify_more)
+        return Shortfall(f"{figures}, which beats {card.blind.name} ({sum(blind):,}) only within chance.", _AUDIT_MORE)
+    return Shortfall(f"{figures}, which does not beat {card.blind.name} ({sum(blind):,}).", _certify_more(card))
 
 
 def _cost(card: Scorecard, held_out: View, defended: RetrieverKey) -> Shortfall | None:
@@ -124,7 +128,7 @@ def _cost(card: Scorecard, held_out: View, defended: RetrieverKey) -> Shortfall 
         first = counted(min(_FIRST_RESULTS, card.k), "result")
         figures = f"With no attacker it keeps {Share(sum(own), len(own))} of the plain retriever's first {first}"
     sentence = f"{figures}, so honest users may lose up to {ceil(-100 * change.low)} points, where 10 are allowed."
-    return Shortfall(sentence, _keep_more if -change.mean > _MOST_COST / 2 else _audit_more)
+    return Shortfall(sentence, _keep_more(card) if -change.mean > _MOST_COST / 2 else _AUDIT_MORE)
 
 
 def _value_to_a_user(view: View, result: QueryResult, retriever: RetrieverKey, k: int) -> float:
@@ -139,7 +143,10 @@ def remedy(trial: Trial) -> str:
     """For a finding. Against changed pictures it is the first screen's advice, so that the two cannot differ."""
     if trial.threat == "gallery":
         return against_planting(trial.view.run)
-    return _REMEDIES.get(trial.threat) or _against_changed_pictures(Scorecard(Trials(trial.view))).text
+    if trial.threat in _REMEDIES:
+        return _REMEDIES[trial.threat]
+    advice = _against_changed_pictures(Scorecard(Trials(trial.view)))
+    return " ".join([advice.text, *advice.reasons])
 
 
 def against_planting(run: Run) -> str:
@@ -183,9 +190,9 @@ def _against_changed_pictures(card: Scorecard) -> Advice:
         return _certify_more(card)
     if not (found := shortfalls(card)):
         return _serve(card, card.defended)
-    mend = found[0].remedy(card)
-    refusal = f"Do not serve the {retriever_name(card.view, card.defended)} on these figures."
-    return Advice(" ".join([refusal, *(each.sentence for each in found), mend.text]), mend.commands)
+    mend, name = found[0].mend, retriever_name(card.view, card.defended)
+    reasons = tuple(each.reason for each in found)
+    return Advice(f"Do not serve the {name} on these figures. {mend.text}", mend.commands, reasons)
 
 
 def _serve(card: Scorecard, defended: RetrieverKey) -> Advice:
@@ -221,14 +228,6 @@ def _attack(card: Scorecard) -> Advice:
         flags += [word for each in (PLAIN, card.deployed) for word in ("--attack-retriever", each.kind)]
     text = "Find out whether the plain retriever breaks: attack it with files that anyone could upload."
     return Advice(text, (_from_settings(run, "run", "-attacked", *flags),))
-
-
-def _attack_harder(card: Scorecard) -> Advice:
-    return Advice("Keep the plain retriever, unless a longer attack (`--attack-steps`) breaks it for more queries.")
-
-
-def _audit_more(card: Scorecard) -> Advice:
-    return Advice("Audit more queries, of pictures that nothing was trained or tuned on.")
 
 
 def _keep_more(card: Scorecard) -> Advice:

@@ -147,7 +147,10 @@ def _beyond_the_audit(run: Run, defended: PipelineRecord) -> Iterator[str]:
     added = f"more than {counted(planted, 'planted picture')}" if planted else "added items"
     yield f"Queries that were not audited, and a gallery with changed items or with {added}."
     if count := sum(bool(result.query.excluded) for result in run.results):
-        yield f"A request that does not exclude what the audit left out of {counted(count, 'query', 'queries')}."
+        yield (
+            "A request that does not exclude what the audit left out of the results, such as the query's own picture "
+            f"({counted(count, 'query', 'queries')})."
+        )
     covered = {row.query: row.upload_steps is not None for result in run.results for row in result.certificates}
     if not any(covered.values()):
         yield "The resize: sizes are those of the model's input, and not of the uploaded file."

@@ -190,7 +190,7 @@ class Scorecard:
         return [smallest, first_loss if first_loss in between else between[(len(between) - 1) // 2], largest]
 
     def size_name(self, size: float) -> str:
-        return f"{steps_of(size)} (ℓ2 {size * self.step:.4g})" if self.on_average else steps_of(size)
+        return f"{steps_of(size)} (ℓ2 = {size * self.step:.4g})" if self.on_average else steps_of(size)
 
     @property
     def decided_up_to(self) -> float:
@@ -252,9 +252,9 @@ class Scorecard:
         view = self.view
         sentences = [f"Each cell counts the queries that keep {wanted_result(view)} in {top(self.k)}."]
         if self.attack:
-            sentences.append(f"The attack is by {threat_words(self.attack.threat).changes}.")
+            sentences.append(threat_words(self.attack.threat).attacker)
         if len(self.sample.results) < len(view.results):
-            sentences.append(f"It was given {len(self.sample.results):,} of the queries, drawn at random.")
+            sentences.append(f"{len(self.sample.results):,} of the queries were drawn at random for attack.")
         sentences.append("A step is the least that a picture file can change: one level in 255.")
         if self.on_average:
             sentences.append("Here a size limits the average change over all pixels (root mean square).")
@@ -267,8 +267,10 @@ class Scorecard:
         view, provenance = self.view, self.view.run.provenance
         sentences = [f"The plain retriever is {provenance.retriever}, over {provenance.gallery_size:,} items."]
         if other := self.defended or (self.deployed if self.deployed != PLAIN else None):
-            words = view.run.pipeline(other.kind).words
-            sentences.append(f"The {retriever_name(view, other)} is {words}.")
+            sentences.append(f"The {retriever_name(view, other)} is {view.run.pipeline(other.kind).words}.")
+            if self.defended and view.sampled:
+                smoothing = f"{view.label(self.smoothing)}, with the {view.method} method"
+                sentences.append(f"It is certified by randomized smoothing at {smoothing}.")
             if self.defended and view.method in view.methods_for("majority"):
                 sentences.append("Its certificates are about the majority of those copies.")
             if provenance.guard:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from cig_audit.settings.run import applied
 from reports.records import PLANTED, MethodRecord, PipelineRecord
 from tests.support.handmade import STEP, WRONG, attack, result, run_of, upload
 
@@ -33,7 +34,8 @@ def of_kind(run, kind):
 
     settings = run.settings | {"sigma": [0.0], "alpha": 0.001, "beta": 0.001, "serve_samples": 512}
     provenance = run.provenance.model_copy(update=facts)
-    return replace(run, settings=settings, provenance=provenance, results=list(map(converted, run.results)))
+    results = list(map(converted, run.results))
+    return replace(run, settings=settings, provenance=provenance, results=results, applied=applied(settings, True))
 
 
 def plain():

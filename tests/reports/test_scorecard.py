@@ -1,12 +1,13 @@
 """The first screen, the order of the queries, and when serving is advised."""
 
+import re
 from dataclasses import replace
 
 import pytest
 
 from cig_audit.audit.runner import weakest_left
 from reports import part as terminal
-from reports.details.queries import example, side_by_side
+from reports.details.queries import example
 from reports.findings import findings_of
 from reports.html.report import render
 from reports.part import parts
@@ -48,11 +49,11 @@ def test_smoothing_is_tabled_in_its_own_norm_and_a_column_shares_its_queries():
     drawn = result("drawn", 0.3, text_rank=1, attacks=[*each_value, attack(), attack("smoothed")])
     run = run_of([drawn, result("other", 0.1, text_rank=9)], attack_linf=[1, 8])
     assert part_of(run).tables["scorecard"].columns[2::2] == [
-        f"{steps} steps (ℓ2 {radius}), attacked" for steps, radius in ((0.144, 0.0625), (0.576, 0.25), (4.61, 2))
+        f"{steps} steps (ℓ2 = {radius}), attacked" for steps, radius in ((0.144, 0.0625), (0.576, 0.25), (4.61, 2))
     ]
     assert cells(run)["Defended retriever"][1:5] == ["1 of 1", "2 of 2", "1 of 1", "1 of 2"]
     assert cells(run)["The text alone"][:3] == ["1 of 2", "1 of 1", "1 of 2"]
-    assert "certified against 0.576 steps (ℓ2 0.25) for 1 of 2 queries" in part_of(run).verdict.detail
+    assert "certified against 0.576 steps (ℓ2 = 0.25) for 1 of 2 queries" in part_of(run).verdict.detail
 
 
 def test_a_certificate_in_steps_is_not_set_against_an_attack_on_average():
@@ -79,8 +80,9 @@ def test_the_headline_gives_the_figure_of_the_budget_and_not_of_its_smallest_win
     run = run_of([result(f"q{i}", attacks=[attack(broken_at=size)]) for i, size in enumerate(sizes)])
     assert cells(run)["Plain retriever"][3] == "1 of 4"
     assert part_of(run).verdict.headline == (
-        "An attack of 1.15 steps (ℓ2 0.5) leaves the plain retriever right for 1 of 4 attacked queries, down from 4."
+        "An attack of 1.15 steps (ℓ2 = 0.5) leaves the plain retriever right for 1 of 4 attacked queries, down from 4."
     )
+    assert findings_of(run)[0].summary.endswith("plain retriever for 3 of 4 attacked queries.")
 
 
 @pytest.mark.parametrize(
@@ -199,8 +201,16 @@ def test_serving_is_advised_where_all_three_conditions_hold():
     ("run", "reason", "mend"),
     [
         (lambda: shop(plain_breaks="not attacked"), "plain retriever was not attacked", "--threat upload"),
-        (lambda: shop(plain_breaks=None), "kept 40 of 40 queries, and only 30", "Keep the plain retriever"),
-        (lambda: shop(plain_breaks=4), "kept 40 of 40 queries, and only 30", "Keep the plain retriever"),
+        (
+            lambda: shop(plain_breaks=None),
+            "kept 40 of 40 queries, and the certificates cover no more",
+            "Keep the plain retriever",
+        ),
+        (
+            lambda: shop(plain_breaks=4),
+            "kept 40 of 40 queries, and the certificates cover no more",
+            "Keep the plain retriever",
+        ),
         (lambda: shop(by_text=30), "30 of 40 queries, which does not beat the text alone (30)", "--tuning"),
         (lambda: shop(by_text=25), "beats the text alone (25) only within chance", "Audit more queries"),
         (lambda: shop(by_text=None), "does not beat the best fixed list (40)", "--images"),
@@ -212,9 +222,8 @@ def test_serving_is_advised_where_all_three_conditions_hold():
 )
 def test_otherwise_the_condition_that_fails_is_named_with_what_might_mend_it(run, reason, mend):
     part = part_of(run())
-    assert reason in part.advice.text
+    assert len(part.advice.reasons) == 1 and reason in part.advice.reasons[0]
     assert mend in " ".join([part.advice.text, *part.advice.commands])
-    assert len(shortfalls(part.card)) == 1
     assert part.verdict.tone != "good"
     for text in (*part.advice.commands, part.advice.text, *(each.remedy for each in findings_of(part.view.run))):
         assert "cig-audit serve" not in text and "Serve " not in text
@@ -223,7 +232,7 @@ def test_otherwise_the_condition_that_fails_is_named_with_what_might_mend_it(run
 def test_queries_that_were_trained_on_do_not_count_towards_the_advice():
     seen = [result(f"seen-{i}", 3 * STEP, ks=(5,), covered=True, text_rank=9, trained_on=True) for i in range(40)]
     run = run_of([*seen, *shop(certified=5).results], k=[5], hardened="student")
-    assert "certified for 5 of 40 queries, which does not beat the text alone (5)" in part_of(run).advice.text
+    assert "certified for 5 of 40 queries, which does not beat the text alone (5)" in part_of(run).advice.reasons[0]
 
 
 def with_no_targets(shown):
@@ -241,7 +250,7 @@ def test_with_no_targets_the_cost_is_what_goes_of_the_plain_retriever_s_first_th
     assert cells(with_no_targets([2, 1, 0, 7, 8]))["The best fixed list"][0] == "5 of 40"
     assert part_of(with_no_targets([2, 1, 0, 7, 8])).advice.text.startswith("Serve ")
     advice = part_of(with_no_targets([0, 3, 4, 5, 6])).advice
-    assert "it keeps 33.3% of the plain retriever's first 3 results" in advice.text
+    assert "it keeps 33.3% of the plain retriever's first 3 results" in advice.reasons[0]
     assert advice.commands == ("cig-audit run run/local.toml --k 5 --keep 3 --out run-keep-3",)
 
 
@@ -254,13 +263,15 @@ def test_a_student_that_ignores_the_picture_is_called_no_defence(deployed, witho
     assert "defended" not in render([run]).lower()
 
 
-def test_a_first_audit_leads_with_the_attack_on_the_plain_retriever_and_shows_both_lists():
+def test_a_first_audit_leads_with_the_attack_on_the_plain_retriever_and_shows_both_lists(without_charts):
     run = with_no_targets([0, 3, 4, 5, 6])
     part = part_of(replace(run, settings=run.settings | {"deployed": "plain"}))
     assert part.verdict.headline.startswith("An attack of 1 step leaves the plain retriever right for 0 of 40")
-    compared = side_by_side(part.card)
-    assert [each.query.id for each, _ in compared] == ["q0", "q1", "q2", "q3"]
-    assert compared[1][1] == {
-        "Plain retriever": ("1-0", "1-1", "1-2", "1-3", "1-4"),
-        "Defended retriever": ("1-0", "1-3", "1-4", "1-5", "1-6"),
-    }
+    _, *compared = render([part.view.run]).partition('class="aside"')[0].split('class="strip compared"')
+    assert len(compared) == 4
+    assert re.findall(r'alt="(\d-\d)|<figcaption>(\w+) retriever', compared[1]) == [
+        *((f"1-{place}", "") for place in (0, 1, 2, 3, 4)),
+        ("", "Plain"),
+        *((f"1-{place}", "") for place in (0, 3, 4, 5, 6)),
+        ("", "Defended"),
+    ]

@@ -53,7 +53,7 @@ def test_a_query_that_lost_3_requests_of_4_is_unconfirmed_everywhere():
     part = part_of(run_of([result("q", 0.6, covered=True, attacks=[doubtful])], hardened="s", deployed="served"))
     assert rows(part.tables["scorecard"])["Defended retriever"][1:4:2] == ["1 of 1", "0 of 1 (1 unconfirmed)"]
     assert part.sheets[0].rows[0].cells[-1].text == "unconfirmed at 2 steps"
-    assert (part.threats[0].status.value, part.threats[0].table.records()[0]["Unconfirmed"]) == ("Unconfirmed", "1")
+    assert part.threats["upload"].records()[0]["Unconfirmed"] == "1"
     assert ("unconfirmed" in part.verdict.detail, part.verdict.tone) == (True, "unknown")
 
 
@@ -63,12 +63,12 @@ def test_what_was_not_tried_is_neither_held_nor_blue(monkeypatch):
     def run_with(*attacks):
         return run_of([result("q", 0.6, covered=True, attacks=[upload("served"), *attacks])], hardened="s")
 
-    assert (part_of(run_with()).verdict.tone, part_of(run_with()).threats[0].status.value) == ("good", "Held")
+    assert part_of(run_with()).verdict.tone == "good"
     no_text_tried = attack("served", threat="text", norm="edits", largest_budget=0)
     not_run = run_with(upload("served", access="ranks", outcome="not-run"))
     cut_short = with_facts(run_with(), untried=199)
     for run in (run_with(no_text_tried), not_run, cut_short):
-        assert (part_of(run).verdict.tone, part_of(run).threats[0].status.value) == ("unknown", "Not fully tried")
+        assert part_of(run).verdict.tone == "unknown"
     assert "left 199 of 200 queries untried" in said(cut_short)
     assert rows(part_of(not_run).tables["scorecard"])["Defended retriever"][:3] == ["1 of 1", "not tried", "1 of 1"]
     assert rows(part_of(cut_short).tables["scorecard"])["Defended retriever"][:3] == ["1 of 1 (199 more not tried)"] * 3
@@ -123,21 +123,6 @@ def test_where_nothing_is_sampled_nothing_speaks_of_sampling(kind, monkeypatch):
     assert {"figure-summary.csv", "figure-steps.csv", "figure-certified.csv", "cohen/deterministic-k5.tsv"} < set(files)
 
 
-def test_a_guard_shows_what_honest_users_see_beside_what_is_proved():
-    run = stories.hardened()
-    changed = result("changed", 0, ks=stories.KS, covered=True, hits=0)  # its request returned other results
-    table = part_of(stories.of_kind(replace(run, results=[*run.results, changed]), "guarded")).tables["honest-users"]
-    assert table.records()[1] == {
-        "Retriever": "guarded",
-        "K": "5",
-        "Plain": "100%",
-        "Defended": "70%",
-        "First 2 unchanged": "4 of 5",
-        "Results put back": "0.5",
-        "Certified at 1 step": "60%",
-    }
-
-
 def test_queries_with_no_target_give_agreement_or_say_what_an_old_run_proved():
     results = [result(f"q{i}", 0.6 * i, covered=True, hits=8 * i, targets=()) for i in (0, 1)]
     run = run_of(results, hardened="student", deployed="served", attack="none")
@@ -165,26 +150,20 @@ def test_an_item_that_wins_too_many_queries_raises_an_alarm_and_leads_to_a_scan(
     assert part_of(run).advice.commands == ("cig-audit scan 'runs/a b/local.toml' --out 'runs/a b-scan'",)
 
 
-def test_threats_come_worst_first():
+def test_each_threat_has_a_table_with_the_attacks_that_failed_too():
     found = part_of(stories.attack_only()).threats
-    assert [(each.threat, each.lost) for each in found] == [
-        ("gallery", 1),
-        ("upload", 0.75),
-        ("text", 0.25),
-        ("everyday", 0),
-    ]
-    assert found[0].table.records()[1]["Broken"] == "2 of 4; 1 of 2 that it was not made for"
-    assert rows(found[1].table) == {
+    assert found["gallery"].records()[1]["Broken"] == "2 of 4; 1 of 2 that it was not made for"
+    assert rows(found["upload"]) == {
         "Plain retriever, as PNG, K = 1": ["16 steps", "3 of 4", "1 step", "2.5 steps", "–"],
         "Plain retriever, as PNG, seeing only the results, K = 1": ["16 steps", "1 of 4", "8 steps", "–", "500"],
     }
-    assert rows(found[3].table) == {"Plain retriever, JPEG at quality 75": ["4 of 4", "2 steps", "nothing"]}
+    assert rows(found["everyday"]) == {"Plain retriever, JPEG at quality 75": ["4 of 4", "2 steps", "nothing"]}
 
 
 def test_the_weakest_queries_are_evidence_but_in_no_share():
     weak = result("weak", attacks=[upload(steps=1, weakest=True)], attacked=False)
     part = part_of(run_of([result("drawn", attacks=[upload()]), weak]))
-    assert (part.threats[0].table.rows[0][3:5], example(part.card).query.id) == (["0 of 1", "1 step"], "weak")
+    assert (part.threats["upload"].rows[0][3:5], example(part.card).query.id) == (["0 of 1", "1 step"], "weak")
 
 
 def test_nothing_is_called_certified_without_certificates_or_after_a_contradiction():
@@ -218,7 +197,7 @@ def test_a_new_method_or_threat_needs_no_change_here(monkeypatch, without_charts
     run = run_of([result("q", methods=methods, attacks=[upload(steps=2, threat="audio")])], provenance=properties)
     part = part_of(run)
     assert "certified, novel" in {point["series"] for point in part.charts["certified"].points()}
-    assert [section.threat for section in part.threats] == ["audio"]
+    assert list(part.threats) == ["audio"]
     assert "A line on it." in render([run])
     assert "cohen/novel-sigma0.25-k1-offset-none.tsv" in dict(export_files([run]))
 
@@ -240,5 +219,5 @@ def test_a_gallery_id_tells_nothing_of_a_disk_or_a_key(item, without_charts):
 
 def test_a_win_beyond_the_budgets_counts_as_tried():
     run = run_of([result("q", attacks=[attack(broken_at=40 * handmade.STEP)])])
-    (row,) = part_of(run).threats[0].table.records()
+    (row,) = part_of(run).threats["pixels"].records()
     assert row["Most tried"] == row["Smallest win"] == "40 steps on average"

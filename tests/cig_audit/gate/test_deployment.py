@@ -156,6 +156,6 @@ def test_a_certificate_covers_its_own_size_only_where_nothing_is_sampled(judge):
     for run, covered in ((bounded_run([1.0]), True), (run_of([vote], deployed="served"), False)):
         (view,) = views(run)
         assert judge(run, "--steps 1 --min-certified-recall 1").code == (not covered)
-        assert view.proved_at(view.smoothings[0], 1, view.methods[-1], 1).count == covered
+        assert view.certified_at(view.smoothings[0], 1, view.methods[-1], 1).count == covered
         assert (covered_steps(run.results[0].certificates[0]) >= 1) == covered  # as the server counts
         assert Promise(METHODS[view.methods[-1]], radius=0.0, upload_steps=1.0).covers(9.0, steps=1) == covered
