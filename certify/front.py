@@ -6,6 +6,7 @@ The audit, the attacks, training and the server all draw their noisy copies here
 """
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -33,6 +34,9 @@ class NoisyFront:
     resize: Callable[[Image.Image], Tensor] = to_tensor
     denoiser: Callable[[Tensor, float], Tensor] | None = None
     pixels: str = "float"
+    answered: deque[Tensor] = field(
+        default_factory=lambda: deque(maxlen=1)
+    )  # the last noisy copy that the retriever answered
 
     def stream(self, x: Tensor, purpose: str) -> Stream:
         """Each purpose has noise of its own, so samples that chose something never enter a bound."""

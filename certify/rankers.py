@@ -18,6 +18,7 @@ from certify.rivals import Rivals, Vectors
 from cig_core.data.gallery import Gallery
 from cig_core.data.queries import Rows
 from cig_core.data.text import prepared
+from cig_core.errors import InputError, PictureError
 from cig_core.indexes import SearchIndex
 from cig_core.retriever import BoundQuery, Generators, Ranker
 
@@ -86,10 +87,15 @@ class VectorRanker(QueryRanker):
     gallery: Vectors
     index: SearchIndex | None = None  # the user's own search, where that is what serves
     _rivals: dict[tuple[int, bool], Rivals] = field(default_factory=dict, init=False, repr=False)
+    _query: list[BoundQuery] = field(default_factory=list, init=False, repr=False)
 
-    @cached_property
+    @property
     def query(self) -> BoundQuery:
-        return self.bind(self.prepared_texts).for_gallery_of(self.gallery.raw.shape[1])
+        """No cached_property may call a model. In Python 3.11 it holds one lock for all the objects of its class, so
+        a call that hangs, or waits for a plug-in's turn, would stop every other request."""
+        if not self._query:
+            self._query.append(self.bind(self.prepared_texts).for_gallery_of(self.gallery.raw.shape[1]))
+        return self._query[0]
 
     @property
     def reads_image(self) -> bool:
@@ -156,7 +162,10 @@ class ServiceRanker(QueryRanker):
         return self._cleaned(map(self._rows, lists))
 
     def _rows(self, ids: Sequence[str]) -> list[int]:
-        found = zip(ids, self.gallery.rows_of_results(ids), strict=True)
+        try:
+            found = zip(ids, self.gallery.rows_of_results(ids), strict=True)
+        except InputError as error:  # the picture decides which ids come back
+            raise PictureError(f"the retriever returned an id that is not clear: {error}") from error
         return [self.unknown.setdefault(name, -1 - len(self.unknown)) if row is None else row for name, row in found]
 
     def twins(self, item: int) -> Collection[int]:

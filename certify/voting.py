@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from math import ceil, inf
@@ -17,8 +18,8 @@ from torch import Tensor
 from certify.front import NoisyFront, joined
 from certify.noise import Stream
 from certify.rankers import Lists, QueryRanker, VectorRanker
-from cig_core.errors import PictureError
-from cig_core.retriever import Generators
+from cig_core.errors import PictureError, QueryError
+from cig_core.retriever import Generators, fixed_generators
 
 T = TypeVar("T")
 
@@ -133,7 +134,8 @@ class Copies:
     """Noisy copies for a vote, in which a failure that the picture can cause costs only that copy's vote.
 
     Otherwise an attacker would aim at the failure. A failed batch is run again copy by copy, with the same noise, so
-    that no copy's fate depends on another's. A failed copy is never drawn again.
+    that no copy's fate depends on another's. A failed copy is never drawn again. How a retriever fails does not tell
+    whether the picture caused it, so other pictures are tried: if they fail too, it is an outage, which is an error.
     """
 
     front: NoisyFront
@@ -163,17 +165,40 @@ class Copies:
             raise PictureError(f"each of {len(self._errors):,} noisy copies failed: {self._errors[-1]}")
 
     def _parts(self, work: Callable[[Tensor, Generators], T], failed: T, indices: range) -> Iterator[T]:
+        def answer(part: range) -> T:
+            images, generators = self.front.copies(self.x, self.stream, part)
+            result = work(images, generators)
+            self._answered = True
+            self.front.answered.append(images[:1].clone())
+            return result
+
         def attempt(part: range) -> list[T]:
             try:
-                result = work(*self.front.copies(self.x, self.stream, part))
-            except PictureError as error:
+                return [answer(part)]
+            except QueryError as error:
                 if len(part) > 1:
                     return [each for index in part for each in attempt(range(index, index + 1))]
+                if not self._is_up(work):
+                    raise QueryError(f"{error}. Other pictures fail too") from error
+            try:
+                return [answer(part)]  # an outage may have just ended
+            except QueryError as error:
                 self._errors.append(str(error))
-                if len(self._errors) >= self.patience:
-                    self.require_an_answer()
-                return [failed]
-            self._answered = True
-            return [result]
+            if len(self._errors) >= self.patience:
+                self.require_an_answer()
+            return [failed]
 
         return (each for results in self.front.batches.map_in_lanes(attempt, indices) for each in results)
+
+    def _is_up(self, work: Callable[[Tensor, Generators], T]) -> bool:
+        """A fixed picture shows it. A search may find nothing in that, so the last copy that it answered is tried
+        too, or further copies if it has answered none yet."""
+        pictures = [torch.full_like(self.x[None], 0.5), *self.front.answered.copy()]
+        if len(pictures) == 1:
+            noise = self.stream.child("outage").gaussian(range(_FIRST_LOOK), tuple(self.x.shape), self.x.device)
+            pictures += (self.x + self.front.sigma * noise).split(1)
+        for picture in pictures:
+            with suppress(QueryError):
+                work(self.front.after_noise(picture), fixed_generators(1))
+                return True
+        return False

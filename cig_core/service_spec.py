@@ -1,5 +1,6 @@
 """The [service] table of audit.toml: how to ask a remote service, and where its answer has the result."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any, Literal, Self
@@ -93,15 +94,19 @@ class ServiceSpec(Options):
 
 
 def placeholders(template: JsonValue) -> set[str]:
-    return {name for _, text in _texts("", template) for name in PLACEHOLDER.findall(text)}
+    return set(PLACEHOLDER.findall(json.dumps(template)))
 
 
 def _check_fields(fields: dict[str, JsonValue], format: str) -> None:
     if len(placeholders(fields) & {"image", "images"}) != 1:
         raise ValueError('the fields need "{image}" for one picture in each request, or else "{images}" for several')
+    for name in fields:
+        _refuse_placeholders(name, "the name of a field at the top")
     for name, text in _texts("", fields):
-        _refuse_placeholders(name, "a field's name")
         _check_placeholders(text)
+        _check_placeholders(name)
+        if "{images}" in name:
+            raise ValueError('{images} is a list, and cannot be part of a name; use "{image}"')
         if _SECRET_NAME.search(name) and PLACEHOLDER.sub("", text):
             raise ValueError(f'the field "{name}" looks like a credential; {_STORED}')
         alone = ("{image}", "{images}") if format == "multipart" else ("{images}",)

@@ -182,4 +182,4 @@ class ModelSpec(Options):
     @property
     def may_read_text(self) -> bool:
         """Only the maker of a plug-in knows. A service can if it is sent the text."""
-        return "text" in placeholders(self.service.fields) if self.service else bool(self.retriever)
+        return "text" in placeholders([self.service.url, self.service.fields]) if self.service else bool(self.retriever)

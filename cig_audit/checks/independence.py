@@ -113,7 +113,7 @@ def require_independence(answerer: Answerer, image: Tensor, sigma: float, batch_
     noise = sigma * _STREAM.gaussian(range(2 * batch_size), tuple(image.shape), image.device)
     with suppress(QueryError):  # one of the odd pictures may have no answer, which no real sample need share
         return _behaviour(answerer, *(_varied(image, batch_size) + noise).split(batch_size))
-    with suppress(PictureError):  # and a rare noisy copy may fail, which costs only its vote
+    with suppress(QueryError):  # and a rare noisy copy may fail, which costs only its vote
         return _behaviour(answerer, *(image + noise).split(batch_size))
     return _behaviour(answerer, *_answerable(answerer, image + noise).split(batch_size))
 
@@ -126,7 +126,7 @@ def _answerable(answerer: Answerer, pictures: Tensor) -> Tensor:
             with torch.no_grad():
                 answerer.function(picture[None])
             kept.append(index)
-        except PictureError:
+        except QueryError:
             if not kept and index + 1 >= min(_HOPELESS, len(pictures)):
                 raise
     return pictures[np.resize(kept, len(pictures))]

@@ -15,11 +15,12 @@ from cig_audit.pipeline.models import Models
 from cig_audit.progress import Progress
 from cig_audit.settings.spec import PipelineSpec
 from cig_core.batches import Batches
+from cig_core.connectors.service import EmbeddingService
 from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import Picture
-from cig_core.embeddings import Cache, embed
-from cig_core.errors import InputError, QueryError
-from cig_core.indexes import SearchIndex
+from cig_core.embeddings import Cache, Embedded, embed
+from cig_core.errors import InputError, QueryError, refuse
+from cig_core.indexes import Index, SearchIndex, lengths
 from cig_core.retriever import Embedder
 
 Problems = Mapping[int, str]  # why each of these rows has no vector
@@ -61,9 +62,26 @@ class Catalogue:
 
 def plain_vectors(models: Models, pictures: Sequence[Picture]) -> Tensor:
     """To compare with the user's index."""
-    assert isinstance(models.plain, Embedder)
+    return _embedded(models, pictures, [], models.batches).vectors.cpu()
+
+
+def _embedded(
+    models: Models, pictures: Sequence[Picture], files: Sequence[str], batches: Batches, cache: Cache | None = None
+) -> Embedded:
+    model = models.plain
+    assert isinstance(model, Embedder)
+    if isinstance(model, EmbeddingService) and model is not models.proved:  # behind a guard, it gets them whole
+        model = model.for_whole_pictures()
+        batches = replace(batches, size=1)
+        cache = cache and cache.apart("whole pictures")
     with models.turn_of(models.plain):
-        return embed(models.plain, pictures, [], models.batches).vectors.cpu()
+        return embed(model, pictures, files, batches, cache)
+
+
+def without_direction(index: Index) -> Problems:
+    found = lengths(index.vectors)
+    rows = np.flatnonzero(~(np.isfinite(found) & (found > 0))).tolist()
+    return {row: f'the vector of "{index.ids[row]}" is zero, NaN or infinite' for row in rows}
 
 
 class GalleryBuilder:
@@ -74,6 +92,7 @@ class GalleryBuilder:
 
     def __init__(self, spec: PipelineSpec, models: Models, cache: bool, strict: bool = True) -> None:
         self._models = models
+        self._strict = strict
         self._plain = _PictureVectors(models, spec.retriever.precision, cache, strict)
         self._guard = spec.guard and _PictureVectors(models.proved_side(), spec.guard.precision, cache, strict)
         self._looks = models.looks and _PictureVectors(replace(models, plain=models.looks), "float32", cache, strict)
@@ -95,7 +114,7 @@ class GalleryBuilder:
             raise InputError("a guard embeds the gallery's pictures with its own model; give --gallery")
         if isinstance(self._models.plain, Embedder):
             if index and not index.lossy:
-                vectors = index.vectors
+                vectors, lacking = self._of_index(index)
             else:
                 vectors, images, lacking = self._plain.of(source)
         searcher = index.searcher if index else None
@@ -106,6 +125,15 @@ class GalleryBuilder:
             return replace(catalogue, proved_vectors=None, images=source.files, proved_lacking={})
         vectors, images, lacking = self._guard.of(source)
         return replace(catalogue, proved_vectors=vectors, images=images, proved_lacking=lacking)
+
+    def _of_index(self, index: Index) -> tuple[NDArray[np.float32], Problems]:
+        if not (lacking := without_direction(index)):
+            return index.vectors, {}
+        if self._strict or len(lacking) == len(index.ids):
+            refuse([f"{problem}; remove it from the index, or embed it again" for problem in lacking.values()])
+        vectors = index.vectors.copy()
+        vectors[list(lacking)] = 1
+        return vectors, lacking
 
 
 class _PictureVectors:
@@ -144,8 +172,7 @@ class _PictureVectors:
 
         def attempt(rows: list[int], batches: Batches) -> None:
             try:
-                with models.turn_of(model):
-                    found = embed(model, [pictures[row] for row in rows], [files[row] for row in rows], batches, cache)
+                found = _embedded(models, [pictures[row] for row in rows], [files[row] for row in rows], batches, cache)
             except (InputError, QueryError) as error:
                 if self._strict:
                     raise

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -12,6 +11,7 @@ from certify.noise import Stream
 from certify.rankers import VectorRanker
 from cig_audit.pipeline.base import Answer, AttackSetup, Bound, Pipeline, Result
 from cig_audit.pipeline.parts import Question
+from cig_core.data.preprocessing import levels_of
 from cig_core.retriever import fixed_generators, unit
 from reports.records import PipelineRecord
 
@@ -24,8 +24,9 @@ class PlainBound(Bound):
         if isinstance(ranker, VectorRanker):
             rows = self.listed(self.image_part(upload))
         else:
+            images = self._input(upload)
             with models.turn_of(models.plain):
-                rows = ranker(self._for_service(upload)[None])[0]
+                rows = ranker(images)[0]
         return Answer(tuple(map(Result, rows[:k])))
 
     def listed(self, g: Tensor) -> list[int]:
@@ -38,7 +39,7 @@ class PlainBound(Bound):
         """g, to which the ranker adds the text's vector."""
         models = self.parts.models
         assert isinstance(self.ranker, VectorRanker)
-        images = models.as_plain_input(models.plain_input(upload)[None])
+        images = self._input(upload)
         with models.turn_of(models.plain):
             return self.ranker.embed(images, fixed_generators(1))[0]
 
@@ -55,12 +56,12 @@ class PlainBound(Bound):
         assert isinstance(self.ranker, VectorRanker)
         return unit(self.ranker.vector(self.image_part(upload).double()))
 
-    def _for_service(self, upload: Image.Image) -> Tensor:
-        """A guard passes the picture on whole, so that the service's results stay what they were without it."""
+    def _input(self, upload: Image.Image) -> Tensor:
+        """A batch of one. A guard passes a service the whole picture, so that its results stay what they were."""
         spec, models = self.parts.spec, self.parts.models
         if spec.guarded and spec.retriever.service is not None:
-            return torch.from_numpy(np.array(upload)).permute(2, 0, 1)  # in 8 bits, since it may have many pixels
-        return models.as_plain_input(models.plain_input(upload))
+            return levels_of(upload)[None]
+        return models.as_plain_input(models.plain_input(upload)[None])
 
     def victim(self, setup: AttackSetup) -> PlainVictim:
         models = self.parts.models

@@ -1,5 +1,6 @@
 """Each request takes a vote among fresh noisy copies. The same samples certify their mean and their majority too."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -94,6 +95,7 @@ class Voted(ProvedPipeline):
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
+        self._answered: deque[Tensor] = deque(maxlen=1)  # all its requests share it
         if parts.spec.smoothing.planted and (parts.proved_index is not None or parts.proved_vectors is None):
             raise InputError(
                 "--planted holds only under our own exact search, not for an approximate index or a service"
@@ -106,7 +108,9 @@ class Voted(ProvedPipeline):
 
     def bind(self, question: Question, smoothing: Smoothing) -> VotedBound:
         parts = self.parts
-        front = replace(parts.models.front(smoothing.sigma, parts.seed), offset=smoothing.offset)
+        front = replace(
+            parts.models.front(smoothing.sigma, parts.seed), offset=smoothing.offset, answered=self._answered
+        )
         return VotedBound(parts, parts.proved_ranker(question, parts.proved_index), front, voting_of(parts.spec))
 
 

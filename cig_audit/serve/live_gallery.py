@@ -8,7 +8,7 @@ import numpy as np
 
 from certify.samples import WHOLE_GALLERY
 from cig_audit.checks.index import spot_check
-from cig_audit.pipeline.gallery import Catalogue, GalleryBuilder, plain_vectors
+from cig_audit.pipeline.gallery import Catalogue, GalleryBuilder, plain_vectors, without_direction
 from cig_audit.pipeline.inputs import GallerySource, read_gallery, read_inputs
 from cig_audit.pipeline.models import Models
 from cig_audit.serve.audited import NotAsAudited
@@ -86,8 +86,11 @@ class LiveGallery:
     def _require_the_models_vectors(self, source: GallerySource, before: Index | None) -> None:
         """An index that was made anew may be another model's. Only its pictures can tell."""
         index, pictures = source.index, source.gallery.pictures
-        rows = [row for row, file in enumerate(source.files) if not file.startswith(_UNREADABLE)]
-        if not (index and pictures and rows and (index.unconfirmed or _mostly_new(index, before))):
+        if not (index and pictures and (index.unconfirmed or _mostly_new(index, before))):
+            return
+        lacking = without_direction(index)
+        rows = [row for row, file in enumerate(source.files) if not (file.startswith(_UNREADABLE) or row in lacking)]
+        if not rows:
             return
         ids = [index.ids[row] for row in rows]
         unconfirmed = tuple(np.flatnonzero(np.isin(rows, index.unconfirmed)).tolist())

@@ -15,6 +15,7 @@ from weakref import finalize
 import torch
 
 from certify.rankers import VectorRanker
+from cig_audit.audit.prepared import TEXT_IGNORED
 from cig_audit.pipeline import Parts, served_pipeline
 from cig_audit.pipeline.base import ProvedBound, ProvedPipeline, Smoothing
 from cig_audit.pipeline.parts import Question, TextReader, voting_of
@@ -243,6 +244,10 @@ class ServedRetriever:
         if sum(row >= 0 for row in rows) == len(catalogue.gallery):
             raise InputError("every item of the gallery is excluded")
         texts = (text,) if isinstance(text, str) else tuple(text) or ("",)
+        models, spec = self._audited.models, self._spec
+        sides = ((models.plain, spec.retriever), (models.proved, spec.proved_model))
+        if "".join(texts).strip() and not any(model.uses_text or own.may_read_text for model, own in sides):
+            notes.append(TEXT_IGNORED)
         return Question(texts, self._reader, frozenset(rows), unknown=dict(unknown)), notes
 
     def _bind(self, state: _State, question: Question, gallery_id: str | None) -> ProvedBound:

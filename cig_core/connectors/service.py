@@ -1,8 +1,11 @@
 """A retriever behind HTTP, as a [service] table describes it. It ranks or embeds, by what its answers hold."""
 
+import copy
 import io
+import json
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import httpx
@@ -15,7 +18,7 @@ from torch import Tensor
 
 from cig_core.connectors import hit_ids, path_to_hits
 from cig_core.connectors.service_client import ServiceClient, ServiceRequest
-from cig_core.data.preprocessing import Preprocessing, to_image
+from cig_core.data.preprocessing import Preprocessing, levels_of, to_image
 from cig_core.digests import digest
 from cig_core.errors import InputError
 from cig_core.retriever import BoundQuery, Embedder, Model, Ranker, Request, phrasings
@@ -48,6 +51,13 @@ def as_png(picture: Image.Image) -> bytes:
     return file.getvalue()
 
 
+def _out_of_a_string(embedding: Any) -> Any:
+    """Some services, such as immich's, give the list as JSON inside a string."""
+    with suppress(TypeError, ValueError, RecursionError):
+        return json.loads(embedding)
+    return embedding
+
+
 def _is_number_or_null(value: Any) -> bool:
     return value is None or type(value) is float or (type(value) is int and abs(value) <= sys.float_info.max)
 
@@ -78,6 +88,8 @@ class Service(Model):
             response = self.client.request("POST", request.address(url), **request.content(self.spec.format, fields))
             found = self._found_in(response)
             each = found if several else [found]
+            if self.spec.embedding and isinstance(each, list):
+                each = list(map(_out_of_a_string, each))
             if not (isinstance(each, list) and len(each) == len(part) and all(map(self._is_result, each))):
                 wanted = "a list of numbers" if self.spec.embedding else "a list of ids"
                 wanted += f" for each of {len(part)} pictures" if several else ""
@@ -117,6 +129,12 @@ class EmbeddingService(Service, Embedder):
     def embed_gallery(self, images: Tensor) -> Tensor:
         spec = self.spec
         return self._stacked(self._ask(spec.gallery_url or spec.url, spec.gallery_fields or spec.fields, images, ""))
+
+    def for_whole_pictures(self) -> "EmbeddingService":
+        """The same service, sent each picture at its own size, as its owner sends it."""
+        whole = copy.copy(self)
+        whole.preprocessing = levels_of  # type: ignore[assignment]
+        return whole
 
     def bind(self, request: Request) -> BoundQuery:
         spec, text = self.spec, phrasings(request.texts)[0]

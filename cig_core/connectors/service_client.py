@@ -165,7 +165,12 @@ class ServiceRequest:
 
     def _filled(self, template: JsonValue) -> Any:
         if isinstance(template, dict):
-            return {name: self._filled(value) for name, value in template.items()}
+            filled = {}
+            for name, value in template.items():
+                # Where the text is a name, it is left out if empty, and never takes another entry's place.
+                if (key := str(self._filled(name))) == name or (key and key not in template):
+                    filled[key] = self._filled(value)
+            return filled
         if isinstance(template, list):
             return [self._filled(value) for value in template]
         if not isinstance(template, str):

@@ -1,12 +1,13 @@
 """From a picture to the model's input: (3, S, S) in [0, 1], before mean and std normalisation."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 _VALUES_AT_ONCE = 2**22
@@ -24,11 +25,11 @@ class Preprocessing:
     resampler: Literal["pillow", "torchvision", "torchvision unrounded"] = field(default="pillow", repr=False)
 
     def __call__(self, image: Image.Image) -> Tensor:
-        image = ImageOps.expand(image, self._border(*image.size)) if self.pad_ratio is not None else image
-        width, height = self._resized(*image.size)
+        across, down = self._border(*image.size)
+        width, height = self._resized(image.width + 2 * across, image.height + 2 * down)
         left, top = self._margin(width), self._margin(height)
         if self.resampler == "pillow":
-            image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+            image = self._by_pillow(image, width, height)
             return to_tensor(image.crop((left, top, left + self.size, top + self.size)))
         pixels = self._by_torchvision(image, width, height)
         return F.pad(pixels, (-left, left + self.size - width, -top, top + self.size - height)).contiguous()  # or crop
@@ -64,14 +65,30 @@ class Preprocessing:
             steps.append(f"centre crop to {size}")
         return ", then ".join(steps)
 
+    def _by_pillow(self, image: Image.Image, width: int, height: int) -> Image.Image:
+        """Both libraries resize across first. Doing that by bands gives the same values, in far less memory."""
+        mode = Image.Resampling[self.interpolation.upper()]
+        across, down = self._border(*image.size)
+        if across or down:
+            narrowed = Image.new("RGB", (width, image.height + 2 * down))
+            for rows, band in _bands(image, across):
+                narrowed.paste(band.resize((width, band.height), mode), (0, down + rows.start))
+            image = narrowed
+        return image.resize((width, height), mode)
+
     def _by_torchvision(self, image: Image.Image, width: int, height: int) -> Tensor:
         from torchvision.transforms.v2 import InterpolationMode, functional
 
         name = self.interpolation.upper()
         mode = InterpolationMode["NEAREST_EXACT" if name == "NEAREST" else name]
-        levels = functional.pil_to_tensor(image.convert("RGB"))
-        if self.resampler == "torchvision unrounded":
-            levels = levels.float()
+        kind = torch.float32 if self.resampler == "torchvision unrounded" else torch.uint8
+        across, down = self._border(*image.size)
+        if across or down or kind.is_floating_point:
+            bands = (levels_of(band).to(kind) for _, band in _bands(image, across))
+            narrowed = [functional.resize(band, [band.shape[1], width], mode) for band in bands]
+            levels = F.pad(torch.cat(narrowed, dim=1), (0, 0, down, down))
+        else:
+            levels = levels_of(image)
         return (functional.resize(levels, [height, width], mode, antialias=True) / 255).clamp(0, 1)
 
     def _border(self, width: int, height: int) -> tuple[int, int]:
@@ -97,8 +114,24 @@ class Preprocessing:
         return (length - self.size) // 2 if self.crop_rounds_down else round((length - self.size) / 2)
 
 
+def _bands(image: Image.Image, border: int = 0) -> Iterator[tuple[slice, Image.Image]]:
+    """Some rows at a time, with black at both ends. Converted at once, a large picture would be held four times."""
+    step = max(1, _VALUES_AT_ONCE // (3 * (image.width + 2 * border)))
+    for top in range(0, image.height, step):
+        bottom = min(image.height, top + step)
+        yield slice(top, bottom), image.crop((-border, top, image.width + border, bottom)).convert("RGB")
+
+
+def levels_of(image: Image.Image) -> Tensor:
+    """(3, height, width) in 8 bits."""
+    levels = np.empty((image.height, image.width, 3), np.uint8)
+    for rows, band in _bands(image):
+        levels[rows] = band
+    return torch.from_numpy(levels).permute(2, 0, 1)
+
+
 def to_tensor(image: Image.Image) -> Tensor:
-    return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1).contiguous() / 255
+    return levels_of(image).contiguous() / 255
 
 
 def to_image(pixels: Tensor) -> Image.Image:
@@ -127,12 +160,9 @@ class LinearResize:
     def __call__(self, image: Image.Image) -> Tensor:
         """(3, size, size) in float32. The sums are float64: in float32, a large picture's rounding outgrows a step."""
         rows, columns = self.matrices(*image.size)
-        upload = np.asarray(image.convert("RGB"))
         total = torch.zeros(self.size, image.width * 3, dtype=torch.float64)
-        step = max(1, _VALUES_AT_ONCE // (3 * image.width))
-        for top in range(0, image.height, step):
-            band = torch.from_numpy(upload[top : top + step].astype(np.float64))
-            total += rows[:, top : top + step] @ band.flatten(1)
+        for part, band in _bands(image):
+            total += rows[:, part] @ torch.from_numpy(np.array(band, np.float64)).flatten(1)
         channels = total.unflatten(1, (image.width, 3)).permute(2, 0, 1)
         return (channels @ columns.T / 255).clamp(0, 1).float().contiguous()
 

@@ -39,7 +39,7 @@ def read_postgres(address: str, choice: TableChoice, parameters: Mapping[str, st
 
 def _index(rows: Snapshot, search: PostgresSearch) -> Index:
     table = search.table
-    if table.distance != "cosine" and not all_unit(rows.vectors):
+    if table.distance != "cosine" and not all_unit(rows.vectors[rows.vectors.any(axis=1)]):  # a zero is left out
         raise InputError(
             f"{table.name} ranks vectors that are not of unit length by {DISTANCES[table.distance].in_words}; "
             "certificates assume cosine search"

@@ -21,7 +21,8 @@ from cig_core.indexes.postgres_connection import Connection, Database
 _ROWS_A_FETCH = 2000  # the time-out is for each fetch, so it does not limit the size of a table
 
 # The transaction that wrote the row, and where it lies. The column's number tells when another has taken its name.
-_STORED_VERSION = """concat_ws(' ', tableoid, xmin, ctid,
+# A database that is made again, or restored, can repeat all of those, so they count only until the server restarts.
+_STORED_VERSION = """concat_ws(' ', extract(epoch FROM pg_postmaster_start_time()), tableoid, xmin, ctid,
     (SELECT attnum FROM pg_attribute WHERE attrelid = {table_name}::regclass AND attname = {vector_name}))"""
 _HASHED_VERSION = "encode(sha256(vector_send({vector}::vector)), 'base64')"
 _TRIAL_SEARCHES = 16  # from the table's own vectors, and as many from random ones

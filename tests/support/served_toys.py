@@ -9,7 +9,7 @@ import torch
 
 from cig_audit import ServedRetriever
 from cig_audit.store import read_run
-from cig_core.data.preprocessing import to_image
+from cig_core.data.preprocessing import to_image, to_tensor
 from tests.support.toys import Linear
 
 
@@ -87,6 +87,33 @@ class Scripted(Linear):
             (folder / "entered").touch()
             wait_until((folder / "released").exists)
         return embedded
+
+
+class ShrinksInPlace(Linear):
+    def preprocess(self, image):
+        image.thumbnail((8, 8))
+        return to_tensor(image.resize((8, 8)))
+
+
+class ShrinksACopy(ShrinksInPlace):
+    def preprocess(self, image):
+        return super().preprocess(image.copy())
+
+
+def _is_refused(image):
+    return image.std() == 0 or image[0, 0, 0] > 0.95
+
+
+class Picky(Linear):
+    def embed_query(self, images, text):
+        return None if any(map(_is_refused, images)) else self.embed_gallery(images)
+
+
+class PickyRanker:
+    image_size = 8
+
+    def search(self, images, text, k):
+        return [None if _is_refused(image) else ["item-00"] for image in images]
 
 
 class Voter:

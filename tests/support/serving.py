@@ -3,6 +3,7 @@
 import io
 import threading
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import httpx
 import numpy as np
@@ -13,8 +14,8 @@ from cig_audit import ServedRetriever
 from cig_audit.audit.runner import audit
 from cig_audit.serve.http import create_app
 from cig_audit.serve.http.listening import reserve, server_for
+from cig_audit.settings import plans
 from cig_audit.settings.commands import Limits
-from cig_audit.settings.plans import run_plan
 from cig_audit.store import read_run
 from cig_core.loading import load_model
 from cig_core.spec import ModelSpec
@@ -31,7 +32,8 @@ def audited(world, retriever="with_text", out="run", **flags):
     """The folder of a small run with no attacks and no report."""
     spec = retriever if retriever is None or ":" in retriever else f"{TOYS}:{retriever}"
     usual = {"gallery": world.gallery, "queries": world.queries, "retriever": spec, "n": 200, "attack": "none"}
-    audit(run_plan(None, usual | {"out": world.root / out} | flags).runs[0], report=False)
+    with patch.object(plans, "refuse_idle"):  # an mlp student has no use for n
+        audit(plans.run_plan(None, usual | {"out": world.root / out} | flags).runs[0], report=False)
     return world.root / out
 
 

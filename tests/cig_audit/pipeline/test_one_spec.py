@@ -162,7 +162,7 @@ def test_a_copy_that_makes_the_plugin_raise_costs_one_vote(audit, world, monkeyp
     served = served_by(world.root / "run")
     assert {served.search(world.root / "ref-0.png")[0] for _ in range(30)} == {"item-00.png"}
     monkeypatch.setenv("TOY_RARE", "-9")
-    with pytest.raises(RuntimeError, match="each of 16 noisy copies failed"):
+    with pytest.raises(RuntimeError, match="Other pictures fail too"):
         served.search(world.root / "ref-0.png")
 
 

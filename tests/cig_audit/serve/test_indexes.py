@@ -1,5 +1,8 @@
 """Serving through the user's own index."""
 
+import shutil
+import subprocess
+
 import faiss
 import numpy as np
 import psycopg
@@ -12,7 +15,7 @@ from cig_core.data.preprocessing import to_tensor
 from cig_core.indexes.postgres_search import PostgresSearch
 from tests.support.reference import unit
 from tests.support.served_toys import wait_until
-from tests.support.serving import SERVED_TOYS, audited, post, served_by, serving
+from tests.support.serving import SERVED_TOYS, audited, bounded_student, post, served_by, serving
 from tests.support.toys import Linear
 
 IDS = [f"item-{i:02}" for i in range(12)]
@@ -94,3 +97,42 @@ def test_a_locked_table_shows_in_the_health_and_does_not_keep_the_server_from_st
         locker.execute("LOCK TABLE items")
         wait_until(lambda: client.get("/health").status_code == 503, seconds=20)
         assert post(client, world.root / "ref-1.png").status_code == 503
+
+
+def test_a_database_that_is_made_again_by_the_same_script_is_stale(world, vectors, database):
+    """A copy of its files from before the table was filled repeats every transaction's number."""
+    server, empty = database.server, database.server.folder / "empty"
+    data = server.folder / "data"
+    server.stop()
+    subprocess.run(["cp", "-a", data, empty], check=True)
+    server.start()
+    database.fill(IDS, vectors)
+    versions = database.execute(select := "SELECT tableoid, xmin::text, ctid FROM items")
+    served = served_by(audited(world, "linear", index=database.address))
+
+    server.stop()
+    server.start()
+    served.recheck()
+    assert served.guarantee.audit.state == "current"
+
+    server.stop()
+    shutil.rmtree(data)
+    shutil.move(empty, data)
+    server.start()
+    database.fill(IDS, vectors[[0, 2, 1, *range(3, 12)]])
+    assert database.execute(select) == versions
+    served.recheck()
+    assert served.guarantee.audit.state == "stale"
+
+
+@pytest.mark.parametrize("index", [None, "hnsw (embedding vector_l2_ops)"])
+def test_a_zero_vector_is_left_out_and_counted(world, vectors, database, index):
+    database.fill(IDS, vectors, index)
+    run = audited(world, "linear", index=database.address, hardened=bounded_student(world), keep=1, k=[3])
+    running = served_by(run)
+    database.execute(f"INSERT INTO items VALUES ('empty', '{[0] * 24}')")
+    running.recheck()
+    for served in (running, served_by(run)):
+        gallery, answer = served.guarantee.gallery, served.answer(world.root / "ref-1.png", certify=True)
+        assert (gallery.size, gallery.left_out, answer.audit) == (12, 1, "stale")
+        assert (answer.results[0].id, answer.results[0].steps > 0) == ("item-01", True)
