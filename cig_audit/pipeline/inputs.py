@@ -18,7 +18,7 @@ from cig_core.data.pictures import Picture
 from cig_core.data.queries import Query, Task, read_queries
 from cig_core.digests import digest, tensor_digest
 from cig_core.errors import InputError, refuse
-from cig_core.indexes import Index
+from cig_core.indexes import Index, TableChoice
 from cig_core.indexes.files import read_id_files, read_index
 
 
@@ -97,15 +97,15 @@ def read_gallery(settings: GallerySettings, index: Index | None = None, strict: 
 def _read_index(settings: GallerySettings) -> Index | None:
     if not settings.index:
         return None
-    if settings.database is None:
-        return read_index([Path(path) for path in settings.index], settings.ids, settings.search_parameters)
-    try:
-        from cig_core.indexes.postgres import TableChoice, read_postgres
-    except ImportError as error:
-        raise InputError(f"an index in PostgreSQL needs cig-audit[pgvector] ({error})") from error
     choice = TableChoice(
         settings.index_table, settings.index_id_column, settings.index_vector_column, settings.index_distance
     )
+    if settings.database is None:
+        return read_index([Path(path) for path in settings.index], settings.ids, settings.search_parameters, choice)
+    try:
+        from cig_core.indexes.postgres import read_postgres
+    except ImportError as error:
+        raise InputError(f"an index in PostgreSQL needs cig-audit[pgvector] ({error})") from error
     return read_postgres(settings.database, choice, settings.search_parameters)
 
 

@@ -131,7 +131,8 @@ class GallerySettings(Options):
     index: Annotated[tuple[Path | str, ...], _PLAIN_IF_ONE] = location(
         (),
         "Your index",
-        "Your gallery vectors: .npy, .safetensors or FAISS files, clip-retrieval's folder, or postgresql://user@host/db.",
+        "Your gallery vectors: .parquet, .npy, .safetensors or FAISS files, clip-retrieval's folder, or "
+        "postgresql://user@host/db.",
     )
     ids: Annotated[tuple[Path, ...], _PLAIN_IF_ONE] = location(
         (), "Your index", "The id of each row of the index: one a line, or JSON, .npy or parquet."
@@ -143,10 +144,10 @@ class GallerySettings(Options):
         None, "Your index", "The database's table. Default: the only one with vectors.", may_change=True
     )
     index_id_column: str | None = option(
-        None, "Your index", "Its column of ids. Default: id, or else the primary key.", may_change=True
+        None, "Your index", "The column of ids, there or in parquet. Default: id, or the primary key.", may_change=True
     )
     index_vector_column: str | None = option(
-        None, "Your index", "Its column of vectors. Default: the only one.", may_change=True
+        None, "Your index", "The column of vectors. Default: the only one.", may_change=True
     )
     index_distance: Literal["cosine", "inner-product", "l2"] | None = option(
         None, "Your index", "What the database ranks by. Default: what its index is built for, or else cosine."
@@ -158,11 +159,10 @@ class GallerySettings(Options):
             raise ValueError("--index is stored with the run, so give its password in PGPASSWORD or ~/.pgpass")
         if self.database and (len(self.index) > 1 or self.ids):
             raise ValueError("a database holds the whole gallery and its ids; give one --index, and no --ids")
-        of_table = (self.index_table, self.index_id_column, self.index_vector_column, self.index_distance)
-        if any(of_table) and not self.database:
-            raise ValueError("--index-table, its columns and --index-distance need --index postgresql://…")
-        if self.index_parameter and not self.index:
-            raise ValueError("--index-parameter needs --index")
+        if (self.index_table or self.index_distance) and not self.database:
+            raise ValueError("--index-table and --index-distance need --index postgresql://…")
+        if (self.index_parameter or self.index_id_column or self.index_vector_column) and not self.index:
+            raise ValueError("each of --index-parameter, --index-id-column and --index-vector-column needs --index")
         if len(self.search_parameters) < len(self.index_parameter) or not all(self.search_parameters.values()):
             raise ValueError("each --index-parameter is NAME=VALUE, with a name of its own")
         return self

@@ -59,6 +59,16 @@ def directions(queries: NDArray[np.float32]) -> tuple[list[int], NDArray[np.floa
 
 
 @dataclass(frozen=True)
+class TableChoice:
+    """What the user said of a table, in a database or in parquet. What is None is found from its schema."""
+
+    table: str | None = None
+    id_column: str | None = None
+    vector_column: str | None = None
+    distance: str | None = None
+
+
+@dataclass(frozen=True)
 class VectorFile:
     """What one file of an index holds."""
 

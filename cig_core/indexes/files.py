@@ -1,5 +1,6 @@
 """Joins a user's files of vectors and of ids into one index, so that no id can land on another's vector."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -12,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from cig_core.errors import InputError, refusing, some_of
-from cig_core.indexes import Index, SearchIndex, VectorFile, all_unit
-from cig_core.indexes.ids import IdList, check_distinct, read_ids
+from cig_core.indexes import Index, SearchIndex, TableChoice, VectorFile, all_unit
+from cig_core.indexes.ids import IdList, check_distinct, is_parquet, opened_parquet, read_ids
 
 _NOT_UNIT = "The vectors in {} are not of unit length. The audit is of a search that ranks them by cosine."
 
@@ -25,20 +26,25 @@ class Naming:
 
 
 def read_index(
-    paths: Sequence[Path], id_paths: Sequence[Path] = (), parameters: Mapping[str, str] | None = None
+    paths: Sequence[Path],
+    id_paths: Sequence[Path] = (),
+    parameters: Mapping[str, str] | None = None,
+    choice: TableChoice = TableChoice(),  # noqa: B008 (it is frozen)
 ) -> Index:
     """Several `paths` are the shards of one gallery. `id_paths` has a file for each, or is one list for them all."""
     before = _file_states([*paths, *id_paths])
     vector_paths, beside = [], []
     for path in paths:
-        found, found_ids = _clip_retrieval_files(path) if path.is_dir() else ([path], [])
+        found, found_ids = _vector_and_id_files(path)
         vector_paths += found
         beside += found_ids
-    files = [_read_vectors(path) for path in vector_paths]
+    if (choice.id_column or choice.vector_column) and not any(map(is_parquet, [*vector_paths, *beside, *id_paths])):
+        raise InputError("--index-id-column and --index-vector-column name the columns of parquet or of a database")
+    files = [_read_vectors(path, choice.vector_column) for path in vector_paths]
     for file in files:
         if (width := file.vectors.shape[1]) != (first := files[0].vectors.shape[1]):
             raise InputError(f"{file.path} has dimension {width}, but {files[0].path} has {first}")
-    lists = [read_ids(path) for path in id_paths or beside]
+    lists = [read_ids(path, choice.id_column) for path in id_paths or beside]
     namings = [_naming(file, ids) for file, ids in zip(files, _one_for_each(files, lists), strict=True)]
     ids = [name for naming in namings for name in naming.ids]
     check_distinct(ids, some_of([each.source for each in lists] or [str(path) for path in vector_paths]))
@@ -47,7 +53,7 @@ def read_index(
     def read_if_changed() -> Index | None:
         if (state := _file_states([*paths, *id_paths])) == before:
             return None
-        index = read_index(paths, id_paths, parameters)
+        index = read_index(paths, id_paths, parameters, choice)
         if _file_states([*paths, *id_paths]) != state:
             raise InputError("its files are still being written")
         return index
@@ -68,7 +74,8 @@ def _file_states(paths: Sequence[Path]) -> list[tuple[object, ...]]:
     """Changes whenever a file does, or a file in a folder. FAISS may keep its vectors beside a file, as .ivfdata."""
     states: list[tuple[object, ...]] = []
     for path in paths:
-        for file in sorted(path.glob("*/*")) if path.is_dir() else [path, *sorted(path.parent.glob("*.ivfdata"))]:
+        files = [*path.rglob("*"), *path.glob("*/*")] if path.is_dir() else [path, *path.parent.glob("*.ivfdata")]
+        for file in sorted(files):
             with suppress(OSError):
                 found = file.stat()
                 states.append((file, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns))
@@ -82,12 +89,18 @@ def read_id_files(paths: Sequence[Path]) -> list[str]:
     return ids
 
 
+def _vector_and_id_files(path: Path) -> tuple[list[Path], list[Path]]:
+    if is_parquet(path) and not (path / "img_emb").is_dir():
+        return [path], [path]
+    return _clip_retrieval_files(path) if path.is_dir() else ([path], [])
+
+
 def _clip_retrieval_files(folder: Path) -> tuple[list[Path], list[Path]]:
     """`clip-retrieval inference` writes img_emb/img_emb_N.npy, and the ids of each in metadata/metadata_N.parquet."""
     vectors, ids = _numbered(folder / "img_emb", ".npy"), _numbered(folder / "metadata", ".parquet")
     if not vectors:
         raise InputError(
-            f"{folder}: is a folder, but not clip-retrieval's, which has img_emb/img_emb_0.npy; "
+            f"{folder}: is a folder, but has neither parquet files nor clip-retrieval's img_emb/img_emb_0.npy; "
             "give each file of vectors as --index"
         )
     for number in range(min(vectors.keys() | ids.keys()), max(vectors.keys() | ids.keys()) + 1):
@@ -107,20 +120,51 @@ def _numbered(folder: Path, suffix: str) -> dict[int, Path]:
     return found
 
 
-def _read_vectors(path: Path) -> VectorFile:
-    if not path.is_file():
+def _read_vectors(path: Path, parquet_column: str | None) -> VectorFile:
+    if not path.exists():
         raise InputError(f"{path}: no such file")
-    if (suffix := path.suffix.lower()) in (".npy", ".safetensors"):
+    if is_parquet(path):
+        vectors = _from_parquet(path, parquet_column)
+    elif (suffix := path.suffix.lower()) in (".npy", ".safetensors"):
         with refusing(f"{path}: should hold one (items, d) array of floats"):
             vectors = np.load(path, allow_pickle=False) if suffix == ".npy" else _from_safetensors(path)
             if vectors.ndim != 2 or not vectors.size or vectors.dtype.kind != "f":
                 raise ValueError(f"it holds {vectors.dtype} of shape {vectors.shape}")
-        return VectorFile(np.ascontiguousarray(vectors, np.float32), np.arange(len(vectors)), path)
-    if find_spec("faiss") is None:
-        raise InputError(f"{path} is not .npy or .safetensors; a FAISS index needs the faiss-cpu package")
-    from cig_core.indexes.faiss_files import read_faiss
+    elif find_spec("faiss") is None:
+        raise InputError(f"{path} is not .npy, .safetensors or .parquet; a FAISS index needs the faiss-cpu package")
+    else:
+        from cig_core.indexes.faiss_files import read_faiss
 
-    return read_faiss(path)
+        return read_faiss(path)
+    return VectorFile(np.ascontiguousarray(vectors, np.float32), np.arange(len(vectors)), path)
+
+
+def _from_parquet(path: Path, column: str | None) -> Any:
+    with opened_parquet(path, column) as table:
+        found = [column] if column else [each.name for each in table.schema if _holds_floats(each.type)]
+        if len(found) != 1:
+            listed = some_of(found or table.schema.names, 20)
+            raise InputError(
+                f"{path}: has {len(found)} columns of vectors; give --index-vector-column, one of {listed}"
+            )
+        cells = table.read(found).column(0).to_numpy()
+    if not len(cells):
+        raise InputError(f"{path}: has no rows")
+    vectors = []
+    for number, cell in enumerate(cells, 1):
+        with refusing(f'{path}, row {number}: "{found[0]}" holds no vector'):
+            vector = np.asarray(json.loads(cell) if isinstance(cell, str) else cell, np.float32)
+            if vector.ndim != 1 or not vector.size or not np.isfinite(vector).all():
+                raise ValueError(f"it is {str(cell)[:40]}; export only the rows that have one")
+        if vectors and len(vector) != len(vectors[0]):
+            raise InputError(f"{path}, row {number}: has dimension {len(vector)}, but row 1 has {len(vectors[0])}")
+        vectors.append(vector)
+    return vectors
+
+
+def _holds_floats(column_type: Any) -> bool:
+    """Whether it is one of Arrow's kinds of list, of floats."""
+    return str(getattr(column_type, "value_type", "")) in ("halffloat", "float", "double")
 
 
 def _from_safetensors(path: Path) -> Any:
