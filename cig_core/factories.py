@@ -117,10 +117,10 @@ def _function_digest(function: Callable[..., Any]) -> str:
         if isinstance(value, dict):
             return described(tuple(value.items()))
         if isinstance(value, nn.Module | Tensor | np.ndarray):
-            return holdings_digest(value)
+            return None if getattr(value, "size", 1) == 0 else holdings_digest(value)
         if isinstance(value, partial):
             return described((value.func, value.args, value.keywords))
-        if getattr(value, "__module__", None) != module:
+        if value is None or getattr(value, "__module__", "") != module:
             return None
         if isinstance(value, MethodType):
             return described((value.__func__, value.__self__))

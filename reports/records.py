@@ -308,6 +308,10 @@ class Provenance(Record):
     label: str = ""  # --label, or else the whole hash of the commit that was checked out; empty if there is neither
     folder: str = ""  # the run's own, from the folder in which its command was given; or else just its name
 
+    @property
+    def methods_and_bounds(self) -> tuple[str, ...]:
+        return (*self.methods, *self.users_bounds)
+
     def method(self, name: str) -> MethodRecord:
         return next(each for each in self.method_properties if each.name == name)
 

@@ -77,8 +77,10 @@ def audit(asked: Settings, command: Command | None = None, report: bool = True) 
         limit = settings.machine.seconds_allowed
         try:
             driver.work_until(limit and command.started + time_limit.WORKING_SHARE * limit)
-        except (KeyboardInterrupt, RunError, InputError):  # or the files of an earlier attempt would stand
-            with suppress(RunError, InputError):
+        except (KeyboardInterrupt, RunError, InputError) as error:
+            if isinstance(error, InputError) and not (earlier or driver.results):
+                store.discard()  # so that the folder takes the repaired input, which makes another run
+            with suppress(RunError, InputError):  # or the files of an earlier attempt would stand
                 write_outputs(read_run(folder), folder)
             raise
         write_outputs(read_run(folder), folder, report)

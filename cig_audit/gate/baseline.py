@@ -125,6 +125,9 @@ def weaker_attacks(earlier: Selection, then: Trial, chosen: Selection, now: Tria
             yield f"{flag} was {before[key]}, and is now {after[key]}"
     if earlier.run.provenance.surrogate_digest not in ("", chosen.run.provenance.surrogate_digest):
         yield "the model of --transfer-from changed"
+    for name, digest in earlier.run.provenance.users_attacks.items():
+        if chosen.run.provenance.users_attacks.get(name, digest) != digest:
+            yield f"the attack {name} changed"
     (budget, size), (budget_now, size_now) = outcomes.budget_of(earlier, then), outcomes.budget_of(chosen, now)
     if then.in_steps and budget_now * (1 + 1e-9) < budget:
         yield f"the baseline was judged{size}, and this run{size_now}"
@@ -240,7 +243,7 @@ class _Comparison:
             if not compares_certificates(earlier) and not chosen.asks_for_proof:
                 return None
             method = chosen.method
-            if method not in earlier.run.provenance.methods:
+            if method not in earlier.run.provenance.methods_and_bounds:
                 method = earlier.method_of(chosen.certified_by(method))
             earlier = Selection(earlier.run, earlier.rule.model_copy(update={"method": method}))
         _refuse(earlier.run, chosen.run, weaker_certificates(earlier, chosen))

@@ -56,7 +56,8 @@ def _notes(run: Run) -> Iterator[Note]:
 def checks(chosen: Selection) -> Iterator[Check | Note]:
     rule = chosen.rule
     if rule.method is not None:
-        chosen.choose("method", rule.method, chosen.run.provenance.methods)
+        chosen.choose("method", rule.method, chosen.run.provenance.methods_and_bounds)
+    yield from _users_bound(chosen)
     yield from _meaningful_k(chosen)
     yield from _not_deployed(chosen)
     yield from _unconditional(chosen)
@@ -70,6 +71,15 @@ def checks(chosen: Selection) -> Iterator[Check | Note]:
         yield from _clean(chosen, chosen.view(word, "clean"), least)
     for word, least in rule.least("attacked").items():
         yield from _attacked(chosen, chosen.view(word, "attacked"), least)
+
+
+def _users_bound(chosen: Selection) -> Iterator[Check | Note]:
+    name = chosen.rule.method or ""
+    if attacks := chosen.run.contradicted_bounds.get(name):
+        queries = listed(list(dict.fromkeys(attack.query for attack in attacks)))
+        yield Check(f"your bound {name} holds", False, f"An attack contradicts it, on these queries: {queries}.")
+    elif name in chosen.run.provenance.users_bounds:
+        yield f"{name} is a bound of your own, whose proof cig-audit has not checked."
 
 
 def _meaningful_k(chosen: Selection) -> Iterator[Check]:

@@ -93,7 +93,7 @@ class Selection:
         return found[0]
 
     def certified_by(self, method: str) -> PipelineRecord:
-        self.choose("method", method, self.run.provenance.methods)
+        self.choose("method", method, self.run.provenance.methods_and_bounds)
         return self.run.pipeline(self.run.provenance.method(method).retriever)
 
     def key(self, retriever: PipelineRecord) -> RetrieverKey:

@@ -15,6 +15,7 @@ from cig_audit.settings.reading import read_guard
 from cig_audit.settings.run import DataSettings, Settings, locations
 from cig_core.digests import digest
 from cig_core.errors import InputError
+from cig_core.objects import is_object
 
 ABSOLUTE_PATH = re.compile(r"(?:^|(?<=[:@]))/[^@]*?(?=:\w+$|@|$)")  # settings hold them alone, or inside a name
 WEIGHTS = {".safetensors", ".pt", ".pth", ".bin", ".onnx", ".npy", ".npz"}
@@ -68,7 +69,11 @@ def import_root(location: str) -> Path | None:
     source, _, name = location.rpartition(":")
     if source.endswith(".py"):
         return Path(source).parent
-    if not all(part.isidentifier() for part in (*source.split("."), name)):
+    if (
+        is_object(location)
+        or source == "__main__"
+        or not all(part.isidentifier() for part in (*source.split("."), name))
+    ):
         return None
     top = source.partition(".")[0]
     found = find_spec(top) or PathFinder.find_spec(top, [os.getcwd()])

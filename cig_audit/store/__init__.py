@@ -107,7 +107,7 @@ class Store:
     def discard(self) -> None:
         """For a run that holds no result."""
         for path in (self.path, self.folder / LOCAL_SETTINGS):
-            path.unlink()
+            path.unlink(missing_ok=True)
 
     def save(self, result: QueryResult, blobs: Mapping[str, bytes]) -> None:
         with self._transaction() as database:

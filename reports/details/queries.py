@@ -168,7 +168,9 @@ def _sheet(trials: Trials, smoothing: SmoothingKey | None, k: int) -> Sheet:
                 status=_status(view, i, k, own, shown, judged),
                 cells=cells,
                 radii=", ".join(
-                    f"{method} {_radius(view, row)}" for method, each in certificates.items() if (row := each[i])
+                    f"{view.marked(method)} {_radius(view, row)}"
+                    for method, each in certificates.items()
+                    if (row := each[i])
                 ),
                 results={
                     name: found for each, name in names.items() if (found := clean_results(view, result, each, k))

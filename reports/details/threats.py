@@ -29,6 +29,8 @@ def tables(trials: Trials) -> dict[str, Table]:
 
 def _row_name(trial: Trial, example: AttackRecord) -> str:
     variant = _VARIANTS.get(example.variant, example.variant) or _NORMS.get(trial.norm)
+    if example.variant in trial.view.run.provenance.users_attacks:
+        variant = f"{example.variant} (yours), {_NORMS[trial.norm]}"
     if trial.norm == "none":
         variant = example.description
     parts = (retriever_name(trial.view, trial.retriever), GOALS.get(trial.goal), variant, _ACCESS.get(example.access))

@@ -44,12 +44,13 @@ def _explained(caption: str, panels: Sequence[Panel]) -> str:
 
 
 def _style(view: View, method: str) -> int:
-    return view.run.provenance.methods.index(method)
+    return view.run.provenance.methods_and_bounds.index(method)
 
 
 def certified_curve(view: View, smoothing: SmoothingKey, k: int, method: str) -> Series:
     tabled = [multiple * view.radius_unit(smoothing) for multiple in RADIUS_MULTIPLES]
-    return figures.survival(f"certified, {method}", view.radii(smoothing, k, method), tabled, _style(view, method))
+    label = f"certified, {view.marked(method)}"
+    return figures.survival(label, view.radii(smoothing, k, method), tabled, _style(view, method))
 
 
 def _projected_curve(projection: Projection, label: str, style: int, reach: float) -> Series:
@@ -153,10 +154,10 @@ def in_steps(trials: Trials) -> Chart:
     view = trials.view
 
     def series(smoothing: SmoothingKey, k: int) -> list[Series]:
-        found = [
-            figures.survival(f"certified, {each}", view.radii_in_steps(smoothing, k, each), STEPS, _style(view, each))
-            for each in view.methods
-        ]
+        found = []
+        for method in view.methods:
+            steps = view.radii_in_steps(smoothing, k, method)
+            found.append(figures.survival(f"certified, {view.marked(method)}", steps, STEPS, _style(view, method)))
         found += _attack_curves(trials.select(k=k, norm="steps") or trials.select(k=k, norm="linf"), smoothing, 1)
         return figures.with_text_only(view, k, found)
 
@@ -244,7 +245,7 @@ def bounds(trials: Trials) -> Chart:
     def series(smoothing: SmoothingKey, k: int) -> Iterator[Series]:
         for method in view.methods if view.chosen_method else view.methods_for("mean"):
             radii = sorted(view.radii(smoothing, k, method), reverse=True)
-            yield figures.of_points(method, enumerate(radii, 1), _style(view, method))
+            yield figures.of_points(view.marked(method), enumerate(radii, 1), _style(view, method))
 
     panels = _panels(view, series)
     y = Axis("Certified ℓ2 radius (0–1 pixels)")
@@ -259,7 +260,7 @@ def offsets(trials: Trials) -> Chart:
         without = SmoothingKey(smoothing.sigma, "none")
         for method in view.methods if smoothing != without and without in view.smoothings else ():
             pairs = zip(view.radii(without, k, method), view.radii(smoothing, k, method), strict=True)
-            yield figures.of_points(method, pairs, _style(view, method))
+            yield figures.of_points(view.marked(method), pairs, _style(view, method))
 
     caption = "Each query's radius by each method. Above the diagonal, the offset helped."
     x, y = Axis("ℓ2 radius with no offset (0–1 pixels)"), Axis("ℓ2 radius with the offset")

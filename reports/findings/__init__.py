@@ -64,6 +64,7 @@ def with_their_wins(run: Run) -> list[Shown]:
     for trial in won:
         groups[trial.threat, trial.goal, trial.retriever.kind].append(trial)
     found = [*_of_contradictions(run, won), *(Shown(_of_a_suspect(run, each)) for each in frequent_winners(run))]
+    found += [_of_a_users_bound(name, attacks, won) for name, attacks in run.contradicted_bounds.items()]
     found += [_of_attacks(trials) for _, trials in sorted(groups.items())]
     return sorted(found, key=lambda each: (_SEVERITIES.index(each.finding.severity), -(each.finding.share or 0)))
 
@@ -89,6 +90,30 @@ def _of_contradictions(run: Run, trials: Sequence[Trial]) -> Iterator[Shown]:
             references=_references(threat, attacks),
         )
         yield Shown(finding, [win for trial in trials for win in trial.wins() if win.attack in attacks])
+
+
+def _of_a_users_bound(name: str, attacks: Sequence[AttackRecord], trials: Sequence[Trial]) -> Shown:
+    wins = [
+        Win(trial.size(attack) or 0.0, result, attack, trial)
+        for trial in trials
+        for result, rows in zip(trial.view.results, trial.rows, strict=True)
+        for attack in rows
+        if attack.contradicts_bound == name
+    ]
+    finding = Finding(
+        id=finding_id("bound/contradicted", name),
+        rule="bound/contradicted",
+        threat="pixels",
+        severity="low",  # it says nothing against the retriever
+        title=f"Your bound {name} claims too much",
+        summary=f"{counted(len(attacks), 'attack')} won inside its radius. The other certificates do not rest on it.",
+        harmed="Whoever relies on that bound.",
+        share=None,
+        evidence=tuple(map(_evidence, wins[:MOST_EVIDENCE])),
+        remedy="Each picture below lies inside the radius that the bound gave, and loses the target. Check its proof.",
+        references=(),
+    )
+    return Shown(finding, wins)
 
 
 def _of_a_suspect(run: Run, winner: FrequentWinner) -> Finding:

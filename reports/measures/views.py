@@ -50,6 +50,11 @@ def _answers_at(ranking: RankingRecord, k: int) -> ServedAnswers | None:
     return next((answers for answers in ranking.served if answers.k == k), None)
 
 
+def _margin_abstains(row: CertificateRecord) -> bool:
+    """A user's bound names no margin."""
+    return row.status == "abstain" if row.margin is None else row.margin > 0 >= (row.margin_lower or 0)
+
+
 def _within(rank: int | None, k: int) -> bool:
     return rank is not None and rank <= k
 
@@ -106,7 +111,7 @@ class View:
         """Those that the run has results of."""
         if not self.run.options.certify or not self.defended.results:
             return ()
-        return (self.method,) if self.stop_radius or self.chosen_method else self.run.provenance.methods
+        return (self.method,) if self.stop_radius or self.chosen_method else self.run.provenance.methods_and_bounds
 
     @property
     def sampled(self) -> bool:
@@ -124,11 +129,17 @@ class View:
     def methods_for(self, *claims: str) -> list[str]:
         return [method for method in self.methods if self.run.provenance.method(method).certifies in claims]
 
+    def marked(self, method: str) -> str:
+        """A user's bound must not be taken for one of ours."""
+        if method not in self.run.provenance.users_bounds:
+            return method
+        return f"{method} (yours, contradicted)" if method in self.run.contradicted_bounds else f"{method} (yours)"
+
     def method_label(self, method: str) -> str:
         """Radii of different retrievers must not be read as rivals."""
         retriever = self.run.provenance.method(method).certifies
         alone = len(self.run.provenance.methods) == 1
-        return method if alone or retriever in ("mean", method) else f"{method} ({retriever} retriever)"
+        return self.marked(method) if alone or retriever in ("mean", method) else f"{method} ({retriever} retriever)"
 
     def conditional(self, smoothing: SmoothingKey | None) -> bool:
         return self.run.options.frozen_pseudo_target or (smoothing is not None and smoothing.offset == "query")
@@ -248,7 +259,7 @@ class View:
     def margin_abstention(self, smoothing: SmoothingKey, k: int, method: str, n: int | None = None) -> Share:
         """The supplement's ratio: of all queries, those whose margin is positive while its lower bound is not."""
         rows = self.defended.certificates(smoothing, k, method, n)
-        abstains = (row is None or (row.margin or 0) > 0 >= (row.margin_lower or 0) for row in rows)
+        abstains = (row is None or _margin_abstains(row) for row in rows)
         return Share.of(abstains, self.defended.untried)
 
     def ranking(self, result: QueryResult, smoothing: SmoothingKey | None) -> RankingRecord | None:
