@@ -30,6 +30,7 @@ class Answer:
     results: tuple[Result, ...]
     copies: int = 0  # noisy ones, drawn
     put_back: int | None = None  # under a guard: the results that the deployed retriever's own K lacked
+    plain_rows: Sequence[int] | None = None  # and that list itself
     deployed_error: Exception | None = None  # why a guard answered alone
 
     @property

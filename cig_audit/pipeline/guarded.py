@@ -35,7 +35,7 @@ class GuardedBound(ProvedBound):
             return replace(guard, deployed_error=error)
         results = joined(guard.results, listed, self.parts.spec.retriever.keep, k)
         put_back = sum(result.guarded and result.row not in listed for result in results)
-        return Answer(results, guard.copies, put_back)
+        return Answer(results, guard.copies, put_back, listed)
 
     def observe(self, x: Tensor, rankers: Mapping[str, QueryRanker], sampling: Sampling) -> Samples:
         return self.guard.observe(x, rankers, sampling)

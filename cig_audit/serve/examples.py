@@ -1,9 +1,10 @@
 """Audited queries that the page offers to try, each as the very request that was audited."""
 
 import base64
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from cig_audit import thumbnails
 from cig_audit.pipeline.inputs import read_inputs
@@ -12,9 +13,8 @@ from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import Picture
 from cig_core.data.queries import read_queries
 from cig_core.errors import InputError
-from reports.records import Run
-
-_MOST = 8
+from reports.measures.views import covered_steps
+from reports.records import CertificateRecord, Run
 
 
 class Example(BaseModel):
@@ -23,40 +23,40 @@ class Example(BaseModel):
     exclude: list[str]
     gallery_id: str | None
     thumbnail: str
+    targets: list[str] = Field(description="The right results; with no label, the plain retriever's first")
+    steps: float | None = Field(
+        description="Its certificate. Null once the audit is stale, or if the resize is not covered"
+    )
 
 
-@dataclass(frozen=True)
-class AuditedQuery:
-    example: Example
-    picture: Picture
-
-
-def audited_queries(run: Run, data: DataSettings, gallery: Gallery) -> dict[str, AuditedQuery]:
-    """The run's first few, certified or not. It stores no whole picture, so there are none once its queries are gone.
+def examples(
+    run: Run, certificates: Mapping[str, CertificateRecord], data: DataSettings, gallery: Gallery, is_stale: bool
+) -> Iterator[tuple[Example, Picture]]:
+    """Certified or not. A run stores no whole picture, so a query whose picture is gone is passed over.
 
     A stored run may name any file, so a picture is offered only if it is the one that was audited.
     """
-    audited, offered = {result.query.id: result.query.reference_digest for result in run.results}, {}
+    records = {result.query.id: result.query for result in run.results}
     try:
         if data.queries is None:
-            task = read_inputs(data).task
+            queries = read_inputs(data).task.queries
         else:
-            task = read_queries(data.queries, gallery, data.keep_reference, data.encoding)
-        ids = task.gallery.ids
-        for query in [query for query in task.queries if query.id in audited][:_MOST]:
-            if query.reference.digest() == audited[query.id]:
-                example = Example(
-                    id=query.id,
-                    texts=list(query.texts),
-                    exclude=[ids[row] for row in query.excluded],
-                    gallery_id=None if query.reference_row is None else ids[query.reference_row],
-                    thumbnail=_address_of(query.reference),
-                )
-                offered[query.id] = AuditedQuery(example, query.reference)
+            queries = read_queries(data.queries, gallery, data.keep_reference, data.encoding, strict=False).queries
     except InputError:
-        return {}
-    return offered
-
-
-def _address_of(picture: Picture) -> str:
-    return "data:image/webp;base64," + base64.b64encode(thumbnails.encode(picture.load())).decode()
+        return
+    for query in queries:
+        with suppress(InputError):
+            if query.id not in certificates or query.reference.digest() != records[query.id].reference_digest:
+                continue
+            record, certificate = records[query.id], certificates[query.id]
+            example = Example(
+                id=query.id,
+                texts=list(query.texts),
+                exclude=[name for name in record.excluded if name in gallery.rows],
+                gallery_id=None if query.reference_row is None else gallery.ids[query.reference_row],
+                thumbnail="data:image/webp;base64,"
+                + base64.b64encode(thumbnails.encode(query.reference.load())).decode(),
+                targets=list(record.targets or [certificate.target]),
+                steps=None if is_stale or certificate.upload_steps is None else covered_steps(certificate),
+            )
+            yield example, query.reference

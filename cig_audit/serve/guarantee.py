@@ -28,6 +28,9 @@ class Found(BaseModel):
     votes: int | None = Field(description="The noisy copies that voted for it; null where there is no vote")
     kept: bool = Field(description="It is one of the deployed retriever's first results, which a guard never changes")
     guarded: bool = Field(description="The proved side insists on it")
+    plain: bool | None = Field(
+        default=None, description="The plain retriever's own K have it too; null where that gave no list"
+    )
     steps: float | None = Field(
         default=None,
         description="Only with certify. Every upload of this size within so many 8-bit steps, with the same text and "
@@ -58,6 +61,7 @@ class AuditSummary(_Record):
     run: str
     started: str
     retriever: str
+    deployed: str = Field(description="The retriever that its report and gate judge: plain, smoothed or served")
     weights: str = Field(description="named, demo, random or user")
     search: str
     hashes: dict[str, str]
@@ -155,6 +159,7 @@ class Promises:
             run=run.name,
             started=provenance.started,
             retriever=provenance.retriever,
+            deployed=run.deployed.name,
             weights=provenance.weights,
             search=provenance.serving_index or "exact, or the retriever's own",
             hashes=provenance.hashes,
@@ -200,6 +205,8 @@ class Promises:
             sentences.append(
                 f"For {audit.certified_at_one_step:,}, the proof covers one 8-bit step in every value of the upload."
             )
+        if not self.run.deployed.takes_requests:
+            sentences.append(f"The run's report and gate judge {self.run.deployed.words}, and not this one.")
         if audit.text_alone is not None:
             sentences.append(f"The text alone finds {audit.text_alone:,}.")
         if audit.certified_only_with_exclude:

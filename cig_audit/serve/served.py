@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 from threading import Lock
@@ -27,7 +28,7 @@ from cig_audit.serve.audited import (
     NotAsAudited,
     spec_for_serving,
 )
-from cig_audit.serve.examples import AuditedQuery, audited_queries
+from cig_audit.serve.examples import Example, examples
 from cig_audit.serve.guarantee import Found, Guarantee, Promises, Reply
 from cig_audit.serve.live_gallery import LiveGallery
 from cig_audit.serve.smoothed import TextOffsets
@@ -43,6 +44,7 @@ from cig_core.retriever import Ranker
 _log = logging.getLogger("cig_audit")
 _THREADS = 32
 _MOST_LATE = 4
+_EXAMPLES = 8
 
 
 class Match(NamedTuple):
@@ -155,6 +157,7 @@ class ServedRetriever:
                 votes=each.votes,
                 kept=each.kept,
                 guarded=each.guarded,
+                plain=None if answer.plain_rows is None else each.row in answer.plain_rows,
             )
             for each in answer.results
         ]
@@ -204,9 +207,13 @@ class ServedRetriever:
         row = gallery.rows.get(name)
         return None if row is None or gallery.pictures is None else gallery.pictures[row]
 
-    def audited_queries(self) -> dict[str, AuditedQuery]:
-        """A few, to try."""
-        return audited_queries(self._run, self._settings.data, self._state.gallery)
+    def audited_queries(self) -> dict[str, tuple[Example, Picture]]:
+        """The first few, to try."""
+        state = self._state
+        certificates = {each.query: each for each in self._choice.certificates(self._run)}
+        is_stale = state.guarantee.audit.state == "stale"
+        found = examples(self._run, certificates, self._settings.data, state.gallery, is_stale)
+        return {example.id: (example, picture) for example, picture in islice(found, _EXAMPLES)}
 
     def _present_state(self) -> _State:
         catalogue, models = self._gallery.catalogue, self._audited.models

@@ -75,9 +75,12 @@ def _header_score(cells: Sequence[str]) -> int:
     return len(fields) if "reference" in fields or len(fields) > 1 else 0
 
 
-def read_queries(path: Path, gallery: Gallery, keep_reference: bool = False, encoding: str | None = None) -> Task:
+def read_queries(
+    path: Path, gallery: Gallery, keep_reference: bool = False, encoding: str | None = None, strict: bool = True
+) -> Task:
+    """With `strict=False`, it gives the queries whose pictures are still there, whatever else is wrong with them."""
     if path.is_dir():
-        return read_query_folder(path, gallery, keep_reference)
+        return read_query_folder(path, gallery, keep_reference, strict)
     table = read_table(path, _header_score, encoding)
     reader = _RowReader(path.parent, gallery, keep_reference, table.problems)
     table.check_above_header(reader.names_a_picture)
@@ -99,6 +102,8 @@ def read_queries(path: Path, gallery: Gallery, keep_reference: bool = False, enc
         notices.append(f'{path.name} has no "target" column, so the audit is of the top result\'s stability.')
 
     queries = [query for number, row in enumerate(table.rows, 1) if (query := reader.read(row, number))]
+    if not strict:
+        return Task(gallery, queries, keep_reference)
     refuse(list(dict.fromkeys(table.problems)))
     if full := [row for row in table.above_header if len(row.cells) > 1 and all(row.cells.values())]:
         notices.append(f"{path.name}: passed over {_listed(full)}, above the header.")
@@ -241,10 +246,10 @@ def _parts(cell: Readable) -> list[str]:
     return [part.strip() for part in ([cell] if isinstance(cell, str) else cell) if part.strip()]
 
 
-def read_query_folder(folder: Path, gallery: Gallery, keep_reference: bool = False) -> Task:
-    photos = scan(folder, gallery.background)
+def read_query_folder(folder: Path, gallery: Gallery, keep_reference: bool = False, strict: bool = True) -> Task:
+    photos = scan(folder, gallery.background, strict)
     assert photos.pictures is not None
-    refuse([problem for picture in photos.pictures if (problem := picture.problem())])
+    refuse([problem for picture in photos.pictures if strict and (problem := picture.problem())])
     queries = []
     for name, picture in zip(photos.ids, photos.pictures, strict=True):
         row = gallery.row_of_file(picture.path)

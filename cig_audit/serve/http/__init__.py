@@ -18,7 +18,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from cig_audit.serve.guarantee import Guarantee
 from cig_audit.serve.http.form import REQUEST_BODY
-from cig_audit.serve.http.pictures import PictureRoutes
+from cig_audit.serve.http.pictures import NOT_STORED, PictureRoutes
 from cig_audit.serve.http.searches import SearchRoutes
 from cig_audit.serve.served import ServedRetriever
 from cig_audit.settings.commands import TOKEN_VARIABLE, Limits
@@ -61,7 +61,10 @@ def create_app(
         """For Prometheus."""
         return Response(searches.metrics.as_text(), media_type=CONTENT_TYPE_LATEST)
 
-    private = APIRouter(dependencies=access_rules(token, on_loopback))
+    async def not_stored(response: Response) -> None:
+        response.headers.update(NOT_STORED)
+
+    private = APIRouter(dependencies=[*access_rules(token, on_loopback), Depends(not_stored)])
     private.post(
         "/search", responses=_REFUSALS, openapi_extra={"requestBody": REQUEST_BODY}, response_model_exclude_unset=True
     )(searches.search)

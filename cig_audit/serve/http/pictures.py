@@ -6,13 +6,15 @@ from functools import lru_cache, partial
 from fastapi import HTTPException, Request, Response
 
 from cig_audit import thumbnails
-from cig_audit.serve.examples import AuditedQuery, Example
+from cig_audit.serve.examples import Example
 from cig_audit.serve.http.workers import Workers
 from cig_audit.serve.served import ServedRetriever
 from cig_audit.settings.commands import Limits
 from cig_core.connectors.service import as_png
+from cig_core.data.pictures import Picture
 from cig_core.errors import InputError
 
+NOT_STORED = {"Cache-Control": "no-store"}  # or Back shows an old audit, and shows it without the token
 _REMEMBERED_THUMBNAILS = 1024
 _WAITING_PICTURES = 256
 
@@ -30,19 +32,20 @@ class PictureRoutes:
     async def thumbnail(self, request: Request, id: str) -> Response:
         """A small picture of a gallery item."""
         work = partial(self._thumbnail, id, self.retriever.guarantee.gallery.digest)
-        return Response(await self._read(work, request), media_type="image/webp")
+        return Response(await self._read(work, request), 200, NOT_STORED, "image/webp")
 
     async def examples(self, request: Request) -> list[Example]:
         """A few audited queries, to try."""
-        return [query.example for query in (await self._offered(request)).values()]
+        return [example for example, _ in (await self._offered(request)).values()]
 
     async def example(self, request: Request, id: str) -> Response:
         """The picture of one of them."""
         if (query := (await self._offered(request)).get(id)) is None:
             raise HTTPException(404, "there is no example with this id")
-        return Response(await self._read(lambda: as_png(query.picture.load()), request), media_type="image/png")
+        _, picture = query
+        return Response(await self._read(lambda: as_png(picture.load()), request), 200, NOT_STORED, "image/png")
 
-    async def _offered(self, request: Request) -> dict[str, AuditedQuery]:
+    async def _offered(self, request: Request) -> dict[str, tuple[Example, Picture]]:
         if not self.shows_queries:
             return {}
         return await self.worker.run(partial(self._queries, self.retriever.guarantee.gallery.digest), request)

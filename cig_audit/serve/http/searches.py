@@ -135,7 +135,7 @@ class SearchRoutes:
         if answer.deployed_problem:
             say(f"The guard answered alone, since the deployed search failed: {answer.deployed_problem}")
             answer.deployed_problem = "it failed or was late; the server's log says why"
-        response.headers.update({VOTING_HEADER: self.retriever.guarantee.identity, "Cache-Control": "no-store"})
+        response.headers[VOTING_HEADER] = self.retriever.guarantee.identity
         return answer
 
     def _answer(self, body: bytes, boundary: bytes) -> tuple[Reply, bool]:
