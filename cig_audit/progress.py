@@ -24,16 +24,13 @@ def duration(seconds: float) -> str:
 
 
 class Progress:
-    """Things that differ in cost give the `expected` seconds of all that are left, and of each as it is finished."""
-
-    def __init__(self, title: str, total: int, things: str, done: int = 0, expected: float | None = None) -> None:
-        self.title, self.total, self.things, self.done = title, total, things, done
-        self.work_done, self.work_left = 0.0, expected or total - done
+    def __init__(self, title: str, total: int, things: str, done: int = 0) -> None:
+        self.title, self.total, self.things = title, total, things
+        self.done = self.skipped = done
         self.start = self.logged = time.monotonic()
         columns = (TextColumn(title), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
         self.bar = Bar(*columns, console=console, transient=True, disable=not console.is_terminal)
-        left = f"about {duration(expected)} left" if expected else ""
-        self.task = self.bar.add_task(left, total=total, completed=done)
+        self.task = self.bar.add_task("", total=total, completed=done)
 
     def __enter__(self) -> "Progress":
         self.bar.start()
@@ -45,12 +42,16 @@ class Progress:
 
     def skip_to(self, done: int) -> None:
         """For things that turn out to be done already. They do not count towards the pace."""
-        self.work_left, self.done = self.work_left - (done - self.done), done
+        self.skipped += done - self.done
+        self.done = done
 
-    def advance(self, count: int = 1, note: str = "", expected: float | None = None) -> None:
-        work, now = expected or count, time.monotonic()
-        self.done, self.work_done, self.work_left = self.done + count, self.work_done + work, self.work_left - work
-        left = f"about {duration((now - self.start) * self.work_left / (self.work_done or 1))} left"
+    def advance(self, count: int = 1, note: str = "", work_left: float | None = None) -> None:
+        """Where things differ in cost, `work_left` gives what remains as a multiple of what has been done."""
+        now = time.monotonic()
+        self.done += count
+        if work_left is None:
+            work_left = (self.total - self.done) / max(1, self.done - self.skipped)
+        left = f"about {duration((now - self.start) * work_left)} left"
         left += f", {note}" if note else ""
         self.bar.update(self.task, completed=self.done, description=left)
         if not console.is_terminal and now - self.logged > _LOG_EVERY:

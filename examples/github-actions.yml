@@ -1,5 +1,5 @@
-# Copy to .github/workflows/. It expects audit.toml and the student's folder in the repository's root, and cig-audit in
-# requirements.txt. See docs/walkthrough-ci.md.
+# Copy to .github/workflows/. It expects audit.toml in the repository's root, with any student's folder, and cig-audit
+# in requirements.txt. See docs/walkthrough-ci.md.
 name: Robustness
 on:
   pull_request:
@@ -20,7 +20,7 @@ jobs:
           cache: pip
       - run: pip install -r requirements.txt
       - name: Keep model weights and gallery embeddings
-        uses: actions/cache@v4
+        uses: actions/cache@v5
         with:
           path: |
             ~/.cache/cig-audit
@@ -59,7 +59,7 @@ jobs:
         run: cat gate.md >> "$GITHUB_STEP_SUMMARY"
       - name: Keep main's run, if it passed
         if: github.event_name == 'push'
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: baseline
           path: runs/current/run.sqlite
@@ -67,7 +67,7 @@ jobs:
           overwrite: true
       - name: Keep the report
         if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: audit
           overwrite: true

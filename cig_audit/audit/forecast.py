@@ -2,7 +2,8 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
@@ -22,12 +23,32 @@ from cig_audit.progress import duration
 from cig_core.errors import InputError, QueryError
 from cig_core.models.kernels import cpu_has_bf16
 from reports.measures.numbers import floor
+from reports.records import QueryRecord, Work
 
 _ENOUGH_SECONDS = 0.1  # work that takes this long is timed well enough
 _LONGEST_TRIAL_OF_ATTACKS = 30.0  # seconds
 _ROUGH_QUERIES, _ROUGH_SAMPLES = 30, 16
 _USUAL_LEAST_N = 100
 _LARGEST_SOUGHT_N = 10_000
+
+
+class Pace:
+    """How much of a pass through the queries is left. The attacked ones come first, and cost far more than the rest."""
+
+    def __init__(self, todo: Iterable[Sequence[Work]]) -> None:
+        self.left = Counter(map(tuple, todo))
+        self.done: dict[tuple[Work, ...], list[QueryRecord]] = defaultdict(list)
+
+    def after(self, work: Sequence[Work], query: QueryRecord) -> float:
+        """What is left once this query is done, as a multiple of all that has been done."""
+        self.left[tuple(work)] -= 1
+        self.done[tuple(work)].append(query)
+        queries = [each for done in self.done.values() for each in done]
+        left = 0.0
+        for kind, count in self.left.items():
+            alike = [each.seconds for each in self.done.get(kind, ())]
+            left += count * fmean(alike or [each.sampling_seconds for each in queries])
+        return left / (sum(each.seconds for each in queries) or 1)
 
 
 def seconds_for_a_sample(run: PreparedRun) -> float:

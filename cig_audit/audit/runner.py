@@ -154,11 +154,13 @@ class _Driver:
     def _carry_out(self, title: str, todo: Mapping[int, Sequence[Work]], deadline: float | None) -> None:
         if not todo:
             return
+        pace = forecast.Pace(todo.values())
         with Progress(title, len(todo), "queries") as progress:
             for done in self._execute(self._jobs(todo, deadline)):
                 if done is not None:
                     self._save(done)
-                    progress.advance()
+                    query = done.result.query
+                    progress.advance(work_left=pace.after(todo[query.position], query))
 
     def _jobs(self, todo: Mapping[int, Sequence[Work]], deadline: float | None) -> Iterator[Job]:
         run = self.run

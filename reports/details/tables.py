@@ -8,7 +8,7 @@ from statistics import fmean, median
 from reports.details.provenance import shown
 from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, certified_by, clean_recall, retrievers
 from reports.measures.estimates import projections
-from reports.measures.numbers import DASH, Change, Share, ceiling, floor, in_steps
+from reports.measures.numbers import DASH, Change, Share, ceiling, floor, in_steps, not_tried
 from reports.measures.views import SmoothingKey, View, step_size
 from reports.records import CertificateRecord, QueryResult, Run
 from reports.summary.scorecard import Cell, Scorecard
@@ -101,11 +101,13 @@ def _cases(view: View) -> list[tuple[list[str], tuple[SmoothingKey, int, str]]]:
 _CASE = ("Retriever", "K", "Method")
 
 
+def _all_sampled(view: View) -> str:
+    return f"all {len(view.defended.results):,} queries{not_tried(view.defended.untried)}"
+
+
 def certificates(view: View) -> Table:
     rows = [dict(zip(_CASE, name, strict=True)) | _certified_cells(view, *case) for name, case in _cases(view)]
-    caption = (
-        f"The share of all {len(view.results):,} queries that is certified up to an ℓ2 radius, with 95% intervals."
-    )
+    caption = f"The share of {_all_sampled(view)} that is certified up to an ℓ2 radius, with 95% intervals."
     if not view.stop_radius:
         caption += (
             " Abstention has another denominator: the queries that the method's retriever gets right. The mean radius "
@@ -117,7 +119,7 @@ def certificates(view: View) -> Table:
 def _certified_cells(view: View, smoothing: SmoothingKey, k: int, method: str) -> dict[str, str]:
     case, unit = (smoothing, k, method), view.radius_unit(smoothing)
     if radius := view.stop_radius:
-        drawn = f"{fmean(row.n if row else 0 for row in view.certificates(*case)):,.0f}"
+        drawn = f"{fmean(row.n if row else 0 for row in view.defended.certificates(*case)):,.0f}"
         return {f"At radius {radius:g}": view.certified(*case, radius).with_interval(), "Mean samples": drawn}
     radii = [multiple * unit for multiple in RADIUS_MULTIPLES]
     headings = ["Above 0", *(("At σ/2", "At σ", "At 2σ") if view.sampled else (f"At {r:.3g}" for r in radii[1:]))]
@@ -132,7 +134,7 @@ def certificates_in_steps(view: View) -> Table:
         shares = (view.certified_at(*case, steps) for steps in STEPS)
         rows.append([*name, *(share.with_interval() if share else "not decided" for share in shares)])
     caption = (
-        f"The share of all {len(view.results):,} queries that is certified when no value of the upload moves further, "
+        f"The share of {_all_sampled(view)} that is certified when no value of the upload moves further, "
         "with 95% intervals. A query whose resize is not covered counts as not certified."
     )
     title = f"Certified {view.word} in steps of the upload"
@@ -149,6 +151,8 @@ def attacked(trials: Trials, norm: str) -> Table:
         cells = (str(Cell.under(trial, steps)) for steps in (0, *trial.budgets))
         rows.append([label(view, trial.retriever), str(trial.k), *cells])
     caption = f"Of the {sum(each.query.attacked for each in view.results):,} queries drawn at random for attack."
+    if view.left_out:
+        caption += f" The shares leave out what was not tried: {view.left_out}."
     if norm == "l2" and step_size(run) != step_size(run, smoothed=False):
         caption += " The plain retriever's input is larger, so do not compare its rows with the others."
     columns = ["Retriever", "K", "No attack", *(f"{symbol} {heading}" for heading in headings)]

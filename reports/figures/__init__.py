@@ -10,7 +10,7 @@ import numpy as np
 
 from reports.measures.attacks import PLAIN, Trial
 from reports.measures.estimates import Projected
-from reports.measures.numbers import Share
+from reports.measures.numbers import Share, not_tried
 from reports.measures.views import SmoothingKey, View
 
 SeriesKind = Literal["steps", "line", "attack", "level", "points"]
@@ -94,6 +94,7 @@ class Chart:
 def of_shares(label: str, x: Sequence[float], shares: Sequence[Share], style: int, kind: SeriesKind) -> Series:
     known = [(at, share) for at, share in zip(x, shares, strict=True) if share.total]
     band = [_interval(share) for _, share in known] if kind in ("steps", "line") else []
+    label += not_tried(max((share.untried for share in shares), default=0))
     return Series(label, [at for at, _ in known], [share.count / share.total for _, share in known], style, kind, band)
 
 

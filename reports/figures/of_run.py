@@ -11,7 +11,7 @@ from reports.details.tables import RADIUS_MULTIPLES, STEPS
 from reports.figures import Axis, Chart, Panel, Series
 from reports.measures.attacks import PLAIN, Trial, Trials
 from reports.measures.estimates import Projected, Projection, projections
-from reports.measures.numbers import Share, counted
+from reports.measures.numbers import Share, counted, not_tried
 from reports.measures.views import SmoothingKey, View, landmarks, step_size
 from reports.records import noise_picture
 from reports.summary.scorecard import Scorecard
@@ -31,8 +31,14 @@ def _panels(view: View, series: Callable[[SmoothingKey, int], Iterable[Series]])
     """One for each smoothing and K. A run that stopped early has no curve to show."""
     if view.stop_radius:
         return []
+    missing = not_tried(view.defended.untried)
     panels = (
-        Panel(f"K = {k}, {view.label(smoothing)}", [each for each in series(smoothing, k) if each.x], k, smoothing)
+        Panel(
+            f"K = {k}, {view.label(smoothing)}{missing}",
+            [each for each in series(smoothing, k) if each.x],
+            k,
+            smoothing,
+        )
         for smoothing, k in product(view.smoothings, view.ks)
     )
     return [panel for panel in panels if panel.series]
@@ -212,7 +218,9 @@ def margin_abstention(trials: Trials) -> Chart:
     panels = []
     for left, right in zip(abstaining, certified, strict=True):
         panels.append(replace(left, measure="Abstaining, of all queries"))
-        panels.append(replace(right, aspect="certified", measure=f"Certified, of {len(view.results):,} queries"))
+        panels.append(
+            replace(right, aspect="certified", measure=f"Certified, of {len(view.defended.results):,} queries")
+        )
     caption = (
         "A query abstains here if its margin is positive while the margin's lower bound is not. A method whose "
         "margins are seldom positive abstains little and certifies little, so the certified queries stand beside it."

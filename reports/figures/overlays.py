@@ -10,7 +10,7 @@ from reports import figures
 from reports.details.tables import STEPS
 from reports.figures import Axis, Chart, Panel, Series, of_run
 from reports.measures.attacks import PLAIN, Trials, clean_recall, deployed
-from reports.measures.numbers import Share
+from reports.measures.numbers import Share, not_tried
 from reports.measures.views import View, step_size
 from reports.wording import measure
 
@@ -102,6 +102,7 @@ def comparison(all_views: Sequence[View]) -> Chart:
                 curve = of_run.certified_curve(view, smoothing, k, view.method)
             else:
                 curve = figures.survival(label, view.radii_in_steps(smoothing, k, view.method), STEPS, 0)
+            label += not_tried(view.defended.untried)
             style = styles.setdefault(label, len(styles))
             if curve.x:
                 lines.setdefault((k, view.measured), []).append(replace(curve, label=label, style=style))
@@ -136,7 +137,7 @@ def trend(all_views: Sequence[View]) -> Chart:
             panels.append(Panel(f"K = {k}", lines, k))
     caption = (
         "A line joins runs that asked the same queries under the same settings, whatever their retrievers. A run "
-        "that is unfinished, or not to be relied on, has no point."
+        "that is unfinished, cut short or not to be relied on, has no point."
     )
     y = Axis(measure(all_views[0]) if all_views else "", share=True)
     return Chart("trend", "From run to run", caption, Axis("", names=names), y, panels)
@@ -148,7 +149,7 @@ def _short(label: str) -> str:
 
 def _at_one_step(view: View, k: int) -> Iterator[tuple[str, Conditions, Share | None]]:
     run = view.run
-    if k not in view.ks or run.discredited or run.missing:
+    if k not in view.ks or run.discredited or run.missing or run.cut_short:
         return
     queries = {"queries": run.provenance.hashes["queries"][:_SHORT_COMMIT]}
     queries |= {key: run.applied["data"][key] for key in ("subset", "seed") if run.options.subset}

@@ -79,6 +79,17 @@ class View:
         return replace(self, results=tried, untried=self.untried + len(self.results) - len(tried))
 
     @property
+    def left_out(self) -> str:
+        """What a time limit kept out of its statistics, in words. Empty if that is nothing."""
+        pending = [set(result.query.pending) for result in self.results]
+        counts = {
+            "queries": self.untried,
+            "queries' certificates": sum("certificates" in work for work in pending),
+            "queries' attacks": sum(bool(work - {"certificates"}) for work in pending),
+        }
+        return "; ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+
+    @property
     def measured(self) -> str:
         """Tells it from the run's other views."""
         return self.word if self.scope == "gallery" else f"{self.word}, {self.scope}"
@@ -276,11 +287,6 @@ class View:
 def is_sampled(run: Run) -> bool:
     """Whether σ, n and α have any part in it."""
     return run.provenance.draws_noise and any(pipeline.sampled for pipeline in run.provenance.pipelines)
-
-
-def cut_short(run: Run) -> bool:
-    """Whether a time limit left some of the work undone."""
-    return bool(run.provenance.untried) or any(result.query.pending for result in run.results)
 
 
 def guard_keeps(run: Run) -> int | None:

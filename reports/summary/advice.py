@@ -11,7 +11,7 @@ from typing import NamedTuple
 from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, clean_recall
 from reports.measures.frequent_winners import frequent_winners
 from reports.measures.numbers import Change, Share, counted
-from reports.measures.views import View, cut_short, guard_keeps, step_size, views
+from reports.measures.views import View, guard_keeps, step_size, views
 from reports.records import LOCAL_SETTINGS, QueryResult, Run
 from reports.summary.scorecard import Scorecard, clean_results
 from reports.wording import PAGE, ignores_picture, retriever_name
@@ -168,7 +168,7 @@ def against_planting(run: Run) -> str:
 def advise(card: Scorecard) -> Advice:
     run = card.view.run
     planted = any(trial.threat == "gallery" and any(trial.wins()) for trial in card.on_deployed)
-    if run.complete and not run.contradictions and not cut_short(run) and (planted or frequent_winners(run)):
+    if run.complete and not run.contradictions and not run.cut_short and (planted or frequent_winners(run)):
         text = "Look for planted pictures in the gallery. Hardening does nothing against them."
         return Advice(text, (_from_settings(run, "scan", "-scan"),))
     return _against_changed_pictures(card)
@@ -179,7 +179,7 @@ def _against_changed_pictures(card: Scorecard) -> Advice:
     if run.contradictions:
         query = f"--query={run.contradictions[0].query}"
         return Advice(FOR_A_CONTRADICTION, (_command("verify", _folder(run), query, *_naming_its_code(run)),))
-    if not run.complete or cut_short(run):
+    if not run.complete or run.cut_short:
         return Advice("Finish the audit: it resumes where it stopped.", (_from_settings(run, "run", ""),))
     if card.deployed == PLAIN and not card.on_deployed and not run.provenance.student:
         return _attack(card)

@@ -5,7 +5,6 @@ from typing import Literal
 
 from reports.measures.frequent_winners import frequent_winners
 from reports.measures.numbers import counted
-from reports.measures.views import cut_short
 from reports.summary.advice import shortfalls
 from reports.summary.scorecard import Cell, Scorecard
 from reports.wording import ignores_picture, loss_in_words, retriever_name, top, wanted_result
@@ -86,7 +85,7 @@ def _doubts(card: Scorecard) -> bool:
     view, run = card.view, card.view.run
     trials = card.on_deployed
     doubts = (
-        not run.complete or cut_short(run),
+        not run.complete or run.cut_short,
         not trials,
         any(trial.doubted() or trial.untried() for trial in trials),
         any(any(trial.wins()) for trial in trials if not trial.in_steps or trial.goal != "evict"),

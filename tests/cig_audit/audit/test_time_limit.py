@@ -1,11 +1,19 @@
 """The forecast and --time-limit, on a clock that moves by a second for each picture that the retriever sees."""
 
+import re
 import time
 
 import pytest
 
+from cig_audit.audit.forecast import Pace
 from cig_audit.settings.run import MachineSettings
 from cig_core.connectors.plugins import EmbeddingPlugin
+from reports.export.paper import export_files
+from reports.figures import drawing
+from reports.figures.overlays import trend
+from reports.measures.views import views
+from reports.part import parts
+from tests.support.handmade import attack, result, run_of
 from tests.support.serving import served_by
 from tests.support.world import TOYS, World, final, select
 
@@ -70,6 +78,48 @@ def test_a_plain_deployments_attacks_come_first_and_the_run_can_be_read_back(aud
     assert "lack some of their attacks" in " ".join(content["provenance"]["given_up"])
     assert cli("verify", world.root / "run", "--count 1 --retriever", f"{TOYS}:linear").code == 0
     assert served_by(world.root / "run").search(world.root / "ref-0.png") == ["item-00.png"]
+
+
+def test_the_estimate_knows_that_attacked_queries_cost_more():
+    """Two attacked queries of 100 seconds come before 98 that take only the one second of their samples."""
+    both, certificates = ("plain attacks", "certificates"), ("certificates",)
+    pace, query = Pace([both] * 2 + [certificates] * 98), result("q").query
+    assert pace.after(both, query.model_copy(update={"seconds": 100, "sampling_seconds": 1})) == 198 / 100
+    assert pace.after(both, query.model_copy(update={"seconds": 100, "sampling_seconds": 1})) == 98 / 200
+    assert pace.after(certificates, query.model_copy(update={"seconds": 2, "sampling_seconds": 1})) == 97 * 2 / 202
+
+
+def test_what_was_not_tried_is_no_result_in_any_figure_or_export_and_each_says_so(monkeypatch):
+    """Every query that was tried is right, certified and unbroken, so every share is 1 and every abstention 0."""
+    monkeypatch.setattr(drawing, "figure", lambda chart: None)
+    monkeypatch.setattr(drawing, "encoded", lambda figure, form: b"")
+    attacks = [attack(name) for name in ("plain", "smoothed", "served")]
+    whole = [result(f"q{i}", 9, covered=True, attacks=attacks) for i in range(12)]
+    unattacked = [pending(each, "plain attacks", "other attacks") for each in whole[1:9]]
+    unsampled = [pending(each, "plain attacks", "certificates", "other attacks") for each in whole[9:]]
+    run = run_of([whole[0], *unattacked, *unsampled], provenance={"label": "cut"}, deployed="served")
+    (part,) = parts(run)
+    assert run.as_json()["complete"] is False
+    for chart in (each for each in part.charts.values() if each.y.share):
+        shares = {point["y"] for point in chart.points() if point["x"] <= 1 or "abstention" in chart.name}
+        assert shares <= ({0, 1} if "abstention" in chart.name else {1}), chart.name
+    for name, table in (part.tables | part.threats).items():
+        shares = re.findall(r"([\d.]+)%", " ".join(cell for row in table.rows for cell in row))
+        assert set(shares) <= {"0", "100"}, name
+    files = {name: text for name, text in export_files([run]) if re.match(r"(figure|table)-.*\.(csv|md)", name)}
+    assert len(files) > 10
+    assert all("3 queries' certificates; 11 queries' attacks" in text for text in files.values())
+    logs = [text for name, text in export_files([run]) if name.endswith("-3-not-tried.tsv")]
+    assert [[line.split("\t")[2] for line in log.splitlines()[1:]] for log in logs] == [["1"] * 9] * 3
+    earlier = run_of(whole, "earlier", {"label": "whole"}, deployed="served")
+    assert {point["x"] for point in trend([*views(earlier), *views(run)]).points()} == {"whole"}
+
+
+def pending(each, *work):
+    left = {"query": each.query.model_copy(update={"pending": work}), "attacks": ()}
+    if "certificates" in work:
+        left |= {"certificates": (), "rankings": each.rankings[:1]}
+    return each.model_copy(update=left)
 
 
 @pytest.mark.parametrize(("text", "seconds"), [("90s", 90), ("10m", 600), ("1h30m", 5400), ("1.5 Hours", 5400)])
