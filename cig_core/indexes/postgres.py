@@ -1,34 +1,205 @@
-"""A gallery in PostgreSQL, searched by pgvector."""
+"""A gallery in PostgreSQL: reads its rows, and searches it through pgvector as its owner does."""
 
+import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
+import numpy as np
 import psycopg
+from numpy.typing import NDArray
+from pgvector import Vector
+from psycopg import sql
 
-from cig_core.errors import InputError
-from cig_core.indexes import Index, all_unit
-from cig_core.indexes.postgres_catalog import DISTANCES, describe_table, search_settings
+from cig_core.digests import digest
+from cig_core.errors import InputError, RunError
+from cig_core.indexes import Index, TableChoice, UnknownRow, all_unit, directions
+from cig_core.indexes.ids import check_distinct
+from cig_core.indexes.postgres_catalog import DISTANCES, VectorTable, describe_table, search_settings
 from cig_core.indexes.postgres_connection import Connection, Database, cause_of
-from cig_core.indexes.postgres_search import PostgresSearch, Snapshot, count_without_vector, read_snapshot
+
+_ROWS_A_FETCH = 2000  # the time-out is for each fetch, so it does not limit the size of a table
+
+# The transaction that wrote the row, and where it lies. The column's number tells when another has taken its name.
+# A database that is made again, or restored, can repeat all of those, so they count only until the server restarts.
+_STORED_VERSION = """concat_ws(' ', extract(epoch FROM pg_postmaster_start_time()), tableoid, xmin, ctid,
+    (SELECT attnum FROM pg_attribute WHERE attrelid = {table_name}::regclass AND attname = {vector_name}))"""
+_HASHED_VERSION = "encode(sha256(vector_send({vector}::vector)), 'base64')"
+_TRIAL_SEARCHES = 16  # from the table's own vectors, and as many from random ones
 
 
 @dataclass(frozen=True)
-class TableChoice:
-    """What the user said of the table. What is None is found in the database's catalog."""
+class Snapshot:
+    ids: list[str]  # in an order that depends neither on where the rows lie nor on the database's locale
+    versions: list[str]
+    vectors: NDArray[np.float32]
+    stamp: tuple[Any, ...]
 
-    table: str | None = None
-    id_column: str | None = None
-    vector_column: str | None = None
-    distance: str | None = None
+    @cached_property
+    def digest(self) -> str:
+        rows = hashlib.sha256()
+        for name, vector in zip(self.ids, self.vectors, strict=True):
+            rows.update(repr(name).encode() + vector.astype("<f4").tobytes())
+        return rows.hexdigest()
+
+
+def _stamp_of(connection: Connection, table: VectorTable) -> tuple[Any, ...]:
+    """A few numbers that change with any row, and whenever the index is built again."""
+    statement = "SELECT count(*), sum(hashtextextended(concat({id}, ' ', {version}), 0)) FROM {rows}"
+    return *connection.execute(_filled(statement, table)).fetchall()[0], table.index_builds(connection)
+
+
+def _read_snapshot(connection: Connection, table: VectorTable, before: Snapshot | None = None) -> Snapshot:
+    """`before` itself, if nothing has changed. Otherwise the vectors that it has are taken from it."""
+    stamp = _stamp_of(connection, table)
+    if before is not None and before.stamp == stamp:
+        return before
+    listed = connection.execute(_filled('SELECT {id} COLLATE "C", {version} FROM {rows} ORDER BY 1', table)).fetchall()
+    ids, versions = [name for name, _ in listed], [version for _, version in listed]
+    if None in ids:
+        raise InputError(f'{table.name} has a row whose "{table.id_column}" is null')
+    check_distinct(ids, table.name)
+    known = dict(zip(zip(before.ids, before.versions, strict=True), before.vectors, strict=True)) if before else {}
+    fresh = _vectors(connection, table, [row[0] for row in listed if row not in known] if before else None)
+    vectors = [known[row] if row in known else fresh[row[0]] for row in listed]
+    if len(widths := {len(vector) for vector in vectors}) > 1:
+        raise InputError(f"{table.name} holds vectors of several dimensions: {sorted(widths)}")
+    return Snapshot(ids, versions, np.array(vectors, np.float32), stamp)
+
+
+def _vectors(connection: Connection, table: VectorTable, ids: list[str] | None) -> dict[str, NDArray[np.float32]]:
+    """Of the rows with these ids, or of all."""
+    statement = "SELECT {id}, {vector}::vector FROM {rows} AND ($1::text[] IS NULL OR {id} = ANY($1))"
+    with connection.cursor("vectors", binary=True) as cursor:
+        cursor.itersize = _ROWS_A_FETCH
+        return {name: vector.to_numpy() for name, vector in cursor.execute(_filled(statement, table), [ids])}
+
+
+def _filled(statement: str, table: VectorTable) -> sql.Composed:
+    statement = statement.replace("{rows}", "{table} WHERE {vector} IS NOT NULL").replace("{id}", "{id}::text")
+    return sql.SQL(statement.replace("{version}", _STORED_VERSION if table.has_versions else _HASHED_VERSION)).format(
+        id=sql.Identifier(table.id_column),
+        vector=sql.Identifier(table.vector_column),
+        table=table.identifier,
+        vector_name=sql.Literal(table.vector_column),
+        table_name=sql.Literal(table.identifier.as_string()),
+    )
+
+
+@dataclass(frozen=True)
+class PostgresSearch:
+    database: Database
+    table: VectorTable
+    settings: Mapping[str, str]
+    ids: list[str]
+    stamp: tuple[Any, ...]  # of the table when it had these ids
+    content: str  # its digest at that time
+    indexed: bool = False
+    # HNSW finds ef_search rows, and then drops those that were deleted and not yet vacuumed. A list that is shorter
+    # than this has lost rows in that way, and an exact scan completes it.
+    usual_length: int = 0
+
+    @classmethod
+    def tried(
+        cls, connection: Connection, database: Database, table: VectorTable, settings: Mapping[str, str], rows: Snapshot
+    ) -> "PostgresSearch":
+        """Finds out whether the search goes through an index, and how many rows that gives."""
+        search = cls(database, table, settings, rows.ids, rows.stamp, rows.digest)
+        connection.set_for_transaction(settings)
+        plan = connection.execute(sql.SQL("EXPLAIN ") + _nearest(table, 10), [[Vector(rows.vectors[0])]])
+        # Only a scan of an index is ordered by an operator.
+        search = replace(search, indexed=any("Order By:" in line for (line,) in plan))
+        length = search.unfiltered_length
+        if length and (table.is_view or table.row_security or table.methods != ("hnsw",)):
+            random = np.random.default_rng(0)
+            own = rows.vectors[random.integers(len(rows.ids), size=_TRIAL_SEARCHES)]
+            _, queries = directions(np.concatenate([own, random.standard_normal(own.shape, np.float32)]))
+            length = min(map(len, _found(connection, table, queries, length)))
+        return replace(search, usual_length=length)
+
+    @property
+    def unfiltered_length(self) -> int:
+        """How many rows HNSW gives where nothing is filtered out; 0 for any other search."""
+        through_hnsw = self.indexed and "hnsw" in self.table.methods
+        return min(int(self.settings["hnsw.ef_search"]), len(self.ids)) if through_hnsw else 0
+
+    @property
+    def description(self) -> str:
+        table = self.table
+        how = f"its {' or '.join(table.methods) or 'own'} index" if self.indexed else "no index"
+        settings = ", ".join(f"{name}={value}" for name, value in self.settings.items())
+        return (
+            f"pgvector, on {table.name}.{table.vector_column} by {DISTANCES[table.distance].in_words}, through {how}"
+            + (f", with {settings}" if settings else "")
+        )
+
+    def search(self, queries: NDArray[np.float32], depth: int) -> list[list[int]]:
+        results: list[list[int]] = [[] for _ in queries]
+        positions, unit_queries = directions(queries)
+        if not positions or depth < 1:
+            return results
+        least = min(depth, self.usual_length)
+
+        def lists(connection: Connection) -> list[list[str]]:
+            connection.set_for_transaction(self.settings)
+            found = _found(connection, self.table, unit_queries, depth)
+            if short := [place for place, names in enumerate(found) if len(names) < least]:
+                exact = _found(connection, self.table, unit_queries[short], least, exact=True)
+                for place, names in zip(short, exact, strict=True):
+                    found[place] = list(dict.fromkeys([*found[place], *names]))[:least]
+            return found
+
+        for position, names in zip(positions, self.database.ask(lists), strict=True):
+            results[position] = [self._rows[name] if name in self._rows else UnknownRow(name) for name in names]
+        return results
+
+    def digest(self) -> str:
+        def content(connection: Connection) -> tuple[str, tuple[int, ...]]:
+            unchanged = _stamp_of(connection, self.table) == self.stamp
+            rows = self.content if unchanged else _read_snapshot(connection, self.table).digest
+            return rows, self.table.index_builds(connection)
+
+        try:
+            return digest(self.database.ask(content), self.table.distance, self.settings)
+        except InputError as error:
+            raise RunError(f"the index has changed: {error}") from error
+
+    @cached_property
+    def _rows(self) -> dict[str, int]:
+        return {name: row for row, name in enumerate(self.ids)}
+
+
+def _found(
+    connection: Connection, table: VectorTable, queries: NDArray[np.float32], depth: int, exact: bool = False
+) -> list[list[str]]:
+    return [names for (names,) in connection.execute(_nearest(table, depth, exact), [list(map(Vector, queries))])]
+
+
+def _nearest(table: VectorTable, depth: int, exact: bool = False) -> sql.Composed:
+    return sql.SQL(
+        "SELECT ARRAY(SELECT item.{id}::text FROM {table} AS item WHERE item.{vector} IS NOT NULL"
+        " ORDER BY (item.{vector} {operator} copy.query::{kind}) {past_the_index} LIMIT {depth})"
+        " FROM unnest($1::vector[]) WITH ORDINALITY AS copy(query, place) ORDER BY copy.place"
+    ).format(
+        id=sql.Identifier(table.id_column),
+        table=table.identifier,
+        vector=sql.Identifier(table.vector_column),
+        operator=sql.SQL(DISTANCES[table.distance].operator),
+        kind=sql.Identifier(table.vector_type),
+        past_the_index=sql.SQL("+ 0" if exact else ""),
+        depth=sql.Literal(int(depth)),
+    )
 
 
 def read_postgres(address: str, choice: TableChoice, parameters: Mapping[str, str]) -> Index:
     def read(connection: Connection) -> Index:
-        table = describe_table(connection, choice.table, choice.id_column, choice.vector_column, choice.distance)
-        settings, rows = search_settings(connection, table, parameters), read_snapshot(connection, table)
+        table = describe_table(connection, choice)
+        settings = search_settings(connection, table, parameters)
+        rows = _read_snapshot(connection, table)
         search = PostgresSearch.tried(connection, database, table, settings, rows)
-        return replace(_index(rows, search), notices=tuple(_notices(search, count_without_vector(connection, table))))
+        ((without_vector,),) = connection.execute(_filled("SELECT count(*) FROM {table} WHERE {vector} IS NULL", table))
+        return replace(_index(rows, search), notices=tuple(_notices(search, without_vector)))
 
     try:
         database = Database(address, {name.lower(): value for name, value in parameters.items()})
@@ -49,7 +220,7 @@ def _index(rows: Snapshot, search: PostgresSearch) -> Index:
 
 def _read_if_changed(before: Snapshot, search: PostgresSearch) -> Index | None:
     def read(connection: Connection) -> Index | None:
-        rows = read_snapshot(connection, search.table, before)
+        rows = _read_snapshot(connection, search.table, before)
         if rows is before:
             return None
         now = PostgresSearch.tried(connection, search.database, search.table, search.settings, rows)

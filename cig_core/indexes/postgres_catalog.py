@@ -1,11 +1,12 @@
 """Asks PostgreSQL's catalog which table holds the gallery, and how it is indexed."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from psycopg import sql
 
 from cig_core.errors import InputError, did_you_mean
+from cig_core.indexes import TableChoice
 from cig_core.indexes.postgres_connection import Connection
 
 
@@ -123,10 +124,9 @@ class VectorTable:
         )
 
 
-def describe_table(
-    connection: Connection, table: str | None, id_column: str | None, vector_column: str | None, distance: str | None
-) -> VectorTable:
+def describe_table(connection: Connection, choice: TableChoice) -> VectorTable:
     """Names are only compared with the catalog's, and it is the catalog's that go into SQL, quoted."""
+    table, id_column, vector_column, distance = astuple(choice)
     columns = _columns_of(table, [Column(*row) for row in connection.execute(_COLUMNS)])
     schema, table = columns[0].schema, columns[0].table
     vectors = {column.name: column.type for column in columns if column.type in _VECTOR_TYPES}

@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 
 from cig_audit.store import read_run
 from cig_core.data.preprocessing import to_tensor
-from cig_core.indexes.postgres_search import PostgresSearch
+from cig_core.indexes.postgres import PostgresSearch
 from tests.support import toys
 from tests.support.world import TOYS, radii, select
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from certify.noise import Stream
 from cig_core.data.preprocessing import to_tensor
-from cig_core.indexes.postgres_search import PostgresSearch
+from cig_core.indexes.postgres import PostgresSearch
 from tests.support.reference import unit
 from tests.support.served_toys import wait_until
 from tests.support.serving import SERVED_TOYS, audited, bounded_student, post, served_by, serving
