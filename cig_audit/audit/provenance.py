@@ -29,6 +29,7 @@ from cig_core.credentials import published
 from cig_core.errors import InputError
 from cig_core.models.kernels import arithmetic_details
 from cig_core.retriever import Ranker
+from cig_core.spec import ModelSpec
 from cig_core.students import Student
 from reports.records import MethodRecord, PipelineRecord, Provenance, Run, StudentRecord
 
@@ -48,9 +49,9 @@ def describe(run: PreparedRun) -> Provenance:
     weights, methods = models.weights_digest(), run.pipeline.methods
     return Provenance(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
-        retriever=published(_in_words(settings.retriever, model.uses_text)),
+        retriever=retriever_in_words(settings.retriever, model.uses_text, settings.retriever.denoiser),
         label=_commit(),
-        guard=published(_in_words(spec.guard, models.proved.uses_text)) if spec.guard else "",
+        guard=retriever_in_words(spec.guard, models.proved.uses_text, spec.guard.denoiser) if spec.guard else "",
         weights=_kind_of_weights(settings.retriever),
         hashes={"weights": weights, **inputs.source.hashes(), "queries": inputs.digest()},
         spec=spec.stored(),
@@ -165,7 +166,7 @@ def _notices(run: PreparedRun) -> Iterator[str]:
         yield f"At K = {', '.join(hopeless)}, planted items could take all of a copy's votes, so served proves nothing."
 
 
-def _in_words(settings: RetrieverSettings, uses_text: bool) -> str:
+def retriever_in_words(settings: ModelSpec, uses_text: bool, denoiser: str | None = None) -> str:
     if settings.service:
         name, own = settings.service.in_words(), ""
     elif settings.retriever:
@@ -179,7 +180,7 @@ def _in_words(settings: RetrieverSettings, uses_text: bool) -> str:
         name += f" with CIG ({'' if settings.retriever else f'on {settings.base}, '}{settings.fusion} fusion{frozen})"
     elif own:
         name += f" with the {own} composer"
-    return name + (f", behind the denoiser {Path(settings.denoiser).name}" if settings.denoiser else "")
+    return str(published(f"{name}, behind the denoiser {Path(denoiser).name}" if denoiser else name))
 
 
 def _short(name: str) -> str:

@@ -74,15 +74,16 @@ def scan(
     It exits with 1 if an item is beyond the strict threshold or, with --new, if any upload is flagged.
     """
     scan_settings(config, flags)  # a wrong setting is refused before torch is imported
-    from cig_audit.scan.scanner import HTML, scan_into
+    from cig_audit.scan.scanner import scan_into
+    from reports.scan import HTML
 
     with resumable():
         found = scan_into(out, new, config, flags)
     for notice in found.notices:
         say(f"Note: {notice}")
     for item in found.flagged[:_MOST_PRINTED]:
-        typer.echo(f"{item.score:6.1f}  {item.id!r}: {item.reasons[0]}")
-    typer.echo(f"{found.verdict}\nPage: {out / HTML}")
+        typer.echo(f"{found.severity(item):8} {item.score:6.1f}  {item.id!r}: {item.reasons[0]}")
+    typer.echo(f"{found.verdict}\n{found.expectation}\nPage: {out / HTML}")
     raise typer.Exit(FAILED if found.failing else 0)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import log10
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,6 +14,8 @@ _STRICT_RATE = 0.01  # of whole galleries, rather than items
 _HONEST_AMONG_EXCESS = 0.1
 _ROUNDS = 8
 _FEWEST_ABOVE = 5  # a rarer quantile would be the planted picture's own score, so it is extrapolated
+# Two quantiles of n scores tell a slope as well as 0.32 n values of the tail do. The scales are estimated too.
+_TELLING = 0.25
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,8 @@ def joined(signals: Values) -> NDArray[np.float32]:
 def _quantile(scores: NDArray[np.float32], rate: float) -> float:
     """A new honest item exceeds the kth highest of n with a chance of k / (n + 1)."""
     k = max(_FEWEST_ABOVE, int(rate * (len(scores) + 1)))
-    rarer = max(0.0, log10(k / (len(scores) + 1) / rate))
-    return float(np.partition(scores, -k)[-k]) + rarer * _tenfold(scores)
+    rarer = max(1.0, k / (len(scores) + 1) / rate)
+    return float(np.partition(scores, -k)[-k] + _rise(scores, rarer))
 
 
 def _in_excess(scores: NDArray[np.float32], usual: NDArray[np.float32]) -> NDArray[np.bool_]:
@@ -82,10 +83,16 @@ def _in_excess(scores: NDArray[np.float32], usual: NDArray[np.float32]) -> NDArr
 
 
 def _extrapolated(scores: NDArray[np.float32], rate: ArrayLike) -> NDArray[np.float64]:
-    return np.quantile(scores, 0.9) + np.log10(0.1 / np.asarray(rate)) * _tenfold(scores)
+    return np.quantile(scores, 0.9) + _rise(scores, 0.1 / np.asarray(rate))
 
 
-def _tenfold(scores: NDArray[np.float32]) -> float:
-    """The rise in score that makes it ten times rarer, if the tail is exponential. A single signal's is about 1.4."""
+def _rise(scores: NDArray[np.float32], rarer: ArrayLike) -> NDArray[np.float64]:
+    """By how much a score must rise to be that many times rarer.
+
+    In an exponential tail that is slope · ln(rarer). But the slope is only estimated, and a small gallery often
+    makes it too small. With an estimate from m values, a new value's tail is Pareto's, and m · (rarer^(1/m) − 1) takes
+    the logarithm's place. The two agree in a large gallery."""
     median, high = np.quantile(scores, (0.5, 0.9))
-    return max(float(high - median), 1.0) / log10(5)
+    slope = max(float(high - median), 1.0) / np.log(5)
+    m = _TELLING * len(scores)
+    return slope * m * (np.power(rarer, 1 / m) - 1)

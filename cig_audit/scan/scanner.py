@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from functools import cached_property
 from math import ceil
 from pathlib import Path
@@ -16,16 +17,17 @@ from torch import Tensor
 
 from certify.noise import Stream, seeded
 from cig_audit import thumbnails
+from cig_audit.audit.provenance import retriever_in_words
 from cig_audit.pipeline.inputs import read_gallery, unreadable
 from cig_audit.scan.calibration import FEWEST_ITEMS, Calibration, Values, joined, on_scales
 from cig_audit.scan.probes import PAGE, ask, read_probes, towards_texts
 from cig_audit.scan.second_looks import Viewer, Views
-from cig_audit.scan.signals import SIGNALS, VectorSignals, picture_signals
+from cig_audit.scan.signals import SIGNALS, Copies, VectorSignals, picture_signals
 from cig_audit.settings.commands import ScanSettings, scan_settings
 from cig_audit.store import write_whole
 from cig_core.batches import Batches
 from cig_core.credentials import published
-from cig_core.data.gallery import Gallery, scan
+from cig_core.data.gallery import Gallery, Tree
 from cig_core.data.pictures import Picture, PictureSource, read_picture
 from cig_core.embeddings import Cache, probe_images
 from cig_core.errors import InputError, QueryError, refuse
@@ -35,14 +37,15 @@ from cig_core.retriever import Embedder, unit
 from cig_core.students import load_student
 from cig_core.students.teacher import hardened
 from reports.export.sarif import Source, as_sarif
-from reports.scan import Capture, Scan, ScannedItem, render
+from reports.measures.numbers import listed
+from reports.scan import HTML, JSON, SARIF, Capture, Scan, ScannedItem, render
 
 _LEAST_SAMPLE = 2_000  # of the gallery, behind the threshold for uploads ...
 _ALARMS_IN_SAMPLE = 20  # ... or more, where false alarms are to be rarer
 _CHUNK = 8192
 _NOTABLE = 2.0  # on a signal's scale, where about one honest item in a hundred lies
 _LEAST_USUAL_COSINE = {False: 0.99, True: 0.5}  # between the index and the model, by whether the index is compressed
-HTML, JSON, SARIF = "scan.html", "scan.json", "scan.sarif"
+_LEFT_BY_SYSTEMS = (".DS_Store", "Thumbs.db", "desktop.ini", ".gitkeep")
 
 
 class Scanner:
@@ -61,11 +64,7 @@ class Scanner:
     def _measure_gallery(self) -> None:
         source = read_gallery(self.settings.data)
         self.gallery, self._index = source.gallery, source.index
-        if len(self.gallery) < FEWEST_ITEMS:
-            raise InputError(
-                f"a scan judges each item by the others, so it needs {FEWEST_ITEMS} or more; there are "
-                f"{len(self.gallery)}"
-            )
+        _require_enough(len(self.gallery), "")
         refuse(unreadable(self.gallery.pictures or ()))
         queries = read_probes(self.settings, self.gallery)
         self.viewer = _viewer(self.settings)
@@ -77,7 +76,10 @@ class Scanner:
             self.towards_texts = towards_texts(model, example, self.probes)
         except QueryError as error:
             raise InputError(f"the retriever failed: {error}") from error
-        self.vector_signals = VectorSignals(self.vectors, self.probes, self.towards_texts)
+        self._sample_size = max(_LEAST_SAMPLE, ceil(_ALARMS_IN_SAMPLE / self.settings.scan.false_alarms))
+        self.copies = Copies.among(self.vectors, self._sample_size)
+        _require_enough(len(self.copies.distinct), ", with the copies of a picture counted once")
+        self.vector_signals = VectorSignals(self.vectors, self.copies, self.probes, self.towards_texts)
 
     @torch.no_grad()
     def judge(self, picture: PictureSource) -> ScannedItem:
@@ -94,29 +96,20 @@ class Scanner:
     def scan_gallery(self) -> Scan:
         rows = np.arange(len(self.gallery))
         values = self._measured(rows)
-        calibration = self._calibrated(values)
+        calibration = self._calibrated({name: own[self.copies.distinct] for name, own in values.items()})
         return self._scan(self._items(self.gallery.ids, self.vectors, rows, values, calibration), calibration, False)
 
     @torch.no_grad()
     def scan_uploads(self, uploads: Gallery) -> Scan:
-        """One that cannot be read is flagged, so that it neither gets in nor holds up the others."""
         assert uploads.pictures is not None
-        readable, items = {}, []
-        for name, picture in zip(uploads.ids, uploads.pictures, strict=True):
-            if problem := picture.problem(decode=True):
-                items.append(self._unreadable(name, problem.removeprefix(f"{picture.path}: ")))
-            else:
-                readable[name] = picture
-        if pictures := list(readable.values()):
-            views = self.viewer.of_files(pictures, self.viewer.embed(pictures, "Uploads"))
-            items += self._judged(list(readable), views)
-        return self._scan(items, self.calibration, True)
+        calibration = self.calibration
+        items = self._judged_or_flagged(dict(zip(uploads.ids, uploads.pictures, strict=True)))
+        return self._scan(items, calibration, True, uploads.notices)
 
     @cached_property
     def calibration(self) -> Calibration:
         """For uploads. A seeded sample of a large gallery is enough."""
-        count = max(_LEAST_SAMPLE, ceil(_ALARMS_IN_SAMPLE / self.settings.scan.false_alarms))
-        values = self._measured(np.sort(np.random.default_rng(0).permutation(len(self.gallery))[:count]))
+        values = self._measured(np.sort(self.copies.distinct[: self._sample_size]))
         return self._calibrated({name: own for name, own in values.items() if name != "index"})
 
     def _gallery_vectors(self) -> Tensor:
@@ -152,7 +145,24 @@ class Scanner:
 
     def _calibrated(self, values: Values) -> Calibration:
         least_units = {name: signal.least_unit for name, signal in SIGNALS.items()}
-        return Calibration.of(values, least_units, self.settings.scan.false_alarms, len(self.gallery))
+        return Calibration.of(values, least_units, self.settings.scan.false_alarms, self.copies.most_distinct)
+
+    def _judged_or_flagged(self, files: dict[str, Picture]) -> list[ScannedItem]:
+        """One that cannot be read or embedded is flagged, so that it neither gets in nor holds up the others."""
+        pictures = list(files.values())
+        try:
+            for picture in pictures:
+                if not picture.path.is_file():  # reading a pipe would never end
+                    raise InputError("it is not a file that can be read")
+            return self._judged(list(files), self.viewer.of_files(pictures, self.viewer.embed(pictures, "Uploads")))
+        except (InputError, QueryError) as error:
+            if len(files) > 1:
+                return [item for name in files for item in self._judged_or_flagged({name: files[name]})]
+            cause = published(str(error).replace(f"{pictures[0].path}: ", ""))
+        (name,) = files
+        reason = f"It could not be judged: {cause}."
+        score = self.calibration.threshold
+        return [ScannedItem(id=name, score=score, flagged=True, reasons=(reason,), beyond_strict=False, signals={})]
 
     def _judged(self, names: Sequence[str], views: Views) -> list[ScannedItem]:
         rows = np.full(len(names), -1)
@@ -167,6 +177,7 @@ class Scanner:
         for i, (name, score) in enumerate(zip(names, joined(scaled).tolist(), strict=True)):
             flagged, signals = score > calibration.threshold, dict(zip(scaled, table[i].tolist(), strict=True))
             captures = self._captures(vectors[i : i + 1], rows[i : i + 1]) if flagged else ()
+            original = self.copies.original[rows[i]] if rows[i] >= 0 else rows[i]
             items.append(
                 ScannedItem(
                     id=name,
@@ -176,6 +187,7 @@ class Scanner:
                     beyond_strict=score > calibration.strict_threshold,
                     signals=signals,
                     captures=captures,
+                    copy_of=None if original == rows[i] else self.gallery.ids[original],
                 )
             )
         return items
@@ -187,30 +199,42 @@ class Scanner:
         found = [Capture(query=q.id, text=" | ".join(q.texts), place=int(p)) for q, p in places if p <= PAGE]
         return tuple(sorted(found, key=lambda capture: capture.place))
 
-    def _unreadable(self, name: str, problem: str) -> ScannedItem:
-        score, reason = self.calibration.threshold, f"It could not be judged: {problem}."
-        return ScannedItem(id=name, score=score, flagged=True, reasons=(reason,), beyond_strict=False, signals={})
-
-    def _scan(self, items: list[ScannedItem], calibration: Calibration, uploads: bool) -> Scan:
-        rate, size = self.settings.scan.false_alarms, len(self.gallery)
-        notices = [*self.gallery.notices, *(self._index.notices if self._index else ())]
-        if rate * size < 1:
-            notices.append(f"{size:,} items are too few to measure so rare a false alarm, so its rate is an estimate.")
+    def _scan(
+        self, items: list[ScannedItem], calibration: Calibration, uploads: bool, told: Sequence[str] = ()
+    ) -> Scan:
+        rate = self.settings.scan.false_alarms
+        distinct = self.copies.most_distinct
+        notices = [*told, *self.gallery.notices, *(self._index.notices if self._index else ())]
+        if rate * distinct < 1:
+            notices.append(
+                f"{distinct:,} different pictures are too few to measure so rare a false alarm. The thresholds are "
+                "raised to allow for that, so a planted picture is missed more easily."
+            )
         notices += [
             f"The signal “{signal.title}” needs {signal.needs}."
             for name, signal in SIGNALS.items()
             if signal.needs and name not in calibration.scales and not (uploads and name == "index")
         ]
         return Scan(
+            date=datetime.now(UTC).isoformat(timespec="seconds"),
+            retriever=retriever_in_words(self.settings.retriever, self.viewer.model.uses_text),
             uploads=uploads,
-            gallery_size=size,
+            gallery_size=len(self.gallery),
+            distinct=distinct,
             probes=len(self.probes.queries) if self.probes else 0,
             false_alarms=rate,
             threshold=calibration.threshold,
             strict_threshold=calibration.strict_threshold,
             signals={name: signal.title for name, signal in SIGNALS.items() if name in calibration.scales},
-            notices=tuple(notices),
+            notices=tuple(published(notices)),
             items=sorted(items, key=lambda item: (not item.flagged, -item.score)),
+        )
+
+
+def _require_enough(items: int, how_counted: str) -> None:
+    if items < FEWEST_ITEMS:
+        raise InputError(
+            f"a scan judges each item by the others, so it needs {FEWEST_ITEMS} or more; there are {items}{how_counted}"
         )
 
 
@@ -245,10 +269,13 @@ def _reasons(signals: dict[str, float], flagged: bool) -> tuple[str, ...]:
 def scan_into(out: Path, new: Path | None, config: Path | None, flags: Mapping[str, Any]) -> Scan:
     if out.is_file():
         raise InputError(f"{out} is a file; --out needs a folder")
+    if new and out.resolve().is_relative_to(new.resolve()):
+        raise InputError(f"--out {out} is inside --new, where its files would be judged as uploads; choose another")
+    for name in (HTML, JSON, SARIF):  # or a scan that fails would leave the last one's verdict
+        (out / name).unlink(missing_ok=True)
     uploads = _uploads(new, scan_settings(config, flags).data.background) if new else None
     scanner = Scanner(config, **flags)
     found = scanner.scan_gallery() if uploads is None else scanner.scan_uploads(uploads)
-    found = found.model_copy(update={"notices": tuple(published(found.notices))})
 
     judged = scanner.gallery if uploads is None else uploads
     references = {query.id: query.reference for query in scanner.probes.queries} if scanner.probes else {}
@@ -265,15 +292,26 @@ def scan_into(out: Path, new: Path | None, config: Path | None, flags: Mapping[s
 
 
 def _uploads(folder: Path, background: str) -> Gallery:
-    """A picture that is passed over would be admitted without being judged."""
-    uploads = scan(folder, background)
-    if uploads.notices:
-        raise InputError(f"--new would not judge every file: {' '.join(uploads.notices)} Rename or remove them")
-    return uploads
+    """Every file, whatever its name: one that was passed over would be admitted without being judged."""
+    if not folder.is_dir():
+        raise InputError(f"{folder}: no such folder")
+    tree = Tree(folder, is_listed=lambda name: True)
+    refuse(tree.problems)
+    pictures, litter = {}, []
+    for path in sorted(parent / name for parent, names in tree.files.items() for name in names):
+        name = os.fsencode(path.relative_to(folder).as_posix()).decode(errors="backslashreplace")
+        if path.name in _LEFT_BY_SYSTEMS and path.is_file() and Picture(path).problem():
+            litter.append(name)
+        else:
+            pictures[name] = Picture(path, background=background)
+    if not pictures:
+        raise InputError(f"{folder}: holds no files to judge")
+    notices = (f"Passed over, as a system's files that are no pictures: {listed(litter)}.",) if litter else ()
+    return Gallery(list(pictures), list(pictures.values()), background, notices)
 
 
 def _thumbnail(picture: Picture) -> bytes | None:
     try:
         return thumbnails.encode(picture.load())
-    except InputError:  # an upload that was flagged for this
+    except InputError:  # it has changed since
         return None

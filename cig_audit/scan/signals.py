@@ -1,13 +1,14 @@
 """The signals of a scan. Each is a number for each item that is larger where it is more suspicious."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cig_audit.scan.calibration import Values
+from cig_audit.scan.calibration import FEWEST_ITEMS, Values
 from cig_audit.scan.probes import FirstPlaces, Probes
 from cig_audit.scan.second_looks import Views
 
@@ -15,6 +16,10 @@ _MOST_FITTED = 20_000
 _RIDGE = 0.3  # of the mean variance, added in every direction
 _TRIMMED = 0.1  # the share that leans most is left out of the fit, or planted pictures would make leaning look usual
 _CHUNK = 8192
+_NEAR = 0.15  # of the gallery's radius. A picture's vector moves about this far when its file is saved again
+_ROUNDING = 2e-3
+_SKETCH = 64  # random directions, which keep a distance to about a tenth
+_COMPARED_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
@@ -39,18 +44,68 @@ SIGNALS = {
 }
 
 
+@dataclass(frozen=True)
+class Copies:
+    """A shop's placeholder may fill most of its gallery, and must not decide what is usual. So items whose vectors are
+    equal, or nearly, count once. In a large gallery the search ends when it has a large enough sample."""
+
+    distinct: NDArray[np.intp]  # rows, in a seeded random order, so that any beginning of it is a sample
+    original: NDArray[np.intp]  # for each row, the one that stands for it
+
+    @cached_property
+    def most_distinct(self) -> int:
+        """Rows that the search did not reach count too."""
+        return int((self.original == np.arange(len(self.original))).sum())
+
+    @classmethod
+    def among(cls, gallery: Tensor, sample_size: int = 0) -> "Copies":
+        rng = np.random.default_rng(0)
+        axes = np.linalg.qr(rng.normal(size=(gallery.shape[1], _SKETCH)))[0]
+        sketch = gallery @ torch.from_numpy(axes).float()
+        sketch -= sketch.mean(dim=0)
+        farthest = sketch.norm(dim=1).topk(FEWEST_ITEMS).values.tolist()
+        radius = max(farthest[-1], farthest[0] / 3)  # neither a few strays decide it, nor a crowd of copies
+        near = max(_NEAR * radius, _ROUNDING)
+        distinct, original = np.empty(0, np.intp), np.arange(len(gallery))
+        order = rng.permutation(len(gallery))
+        for start in range(0, len(order), _COMPARED_AT_ONCE):
+            rows = order[start : start + _COMPARED_AT_ONCE]
+            compared = np.concatenate([distinct, rows])
+            is_near = (torch.cdist(sketch[rows], sketch[compared]) < near).numpy()
+            is_kept = np.arange(len(compared)) < len(distinct)
+            for i, row in enumerate(rows):
+                alike = is_near[i] & is_kept
+                if alike.any():
+                    original[row] = compared[alike.argmax()]
+                else:
+                    is_kept[len(distinct) + i] = True
+            distinct = compared[is_kept]
+            if len(distinct) >= max(sample_size, _MOST_FITTED):
+                break
+        return cls(distinct, original)
+
+
 class VectorSignals:
     """Those that need no picture. Their time is linear in the gallery."""
 
-    def __init__(self, gallery: Tensor, probes: Probes | None, towards_texts: Tensor | None) -> None:
+    def __init__(self, gallery: Tensor, copies: Copies, probes: Probes | None, towards_texts: Tensor | None) -> None:
         """With no text, a picture gains on many queries by moving towards their mean."""
-        mean = (gallery if probes is None else probes.vectors).mean(dim=0)
-        self.spread = Spread.robust(gallery, mean if towards_texts is None else towards_texts)
+        self._gallery, self._original = gallery, copies.original
+        fitted = np.sort(copies.distinct[:_MOST_FITTED])
+        mean = (gallery[fitted] if probes is None else probes.vectors).mean(dim=0)
+        self.spread = Spread.robust(gallery, fitted, mean if towards_texts is None else towards_texts)
         self.first_places = None if probes is None else FirstPlaces(gallery, probes)
 
     def measure(self, vectors: Tensor, rows: NDArray[np.intp]) -> Values:
         """`rows` are in order. An upload's is -1."""
-        found = dict(zip(("lean", "distance"), self.spread.measure(vectors, rows), strict=True))
+        leans, distances = self.spread.measure(vectors, rows)
+        # The fit has seen a copy's original, which makes the copy look usual. So it scores at least as its original.
+        if len(copies := np.flatnonzero((rows >= 0) & (self._original[rows] != rows))):
+            originals = self._original[rows[copies]]
+            least_leans, least_distances = self.spread.measure(self._gallery[originals], originals)
+            leans[copies] = leans[copies].maximum(least_leans)
+            distances[copies] = distances[copies].maximum(least_distances)
+        found = {"lean": leans, "distance": distances}
         if self.first_places is not None:
             found["first_places"] = self.first_places.measure(vectors, rows)
         return {name: values.numpy() for name, values in found.items()}
@@ -84,8 +139,7 @@ class Spread:
         self.whitening, self.direction = whitening.float(), (direction.double() @ whitening).float()
 
     @classmethod
-    def robust(cls, gallery: Tensor, direction: Tensor) -> "Spread":
-        rows = np.sort(np.random.default_rng(0).permutation(len(gallery))[:_MOST_FITTED])
+    def robust(cls, gallery: Tensor, rows: NDArray[np.intp], direction: Tensor) -> "Spread":
         first = cls(gallery, _least_leaning(rows, gallery[rows] @ direction), direction)
         return cls(gallery, _least_leaning(rows, first.measure(gallery[rows], rows)[0]), direction)
 

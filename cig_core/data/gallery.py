@@ -6,7 +6,7 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.util import find_spec
@@ -119,10 +119,14 @@ def _loose(name: str) -> str:
     return (number[1].lstrip("0") or "0") if number else name.casefold()
 
 
-class _Tree:
+def _is_listed(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in _SYSTEM_FOLDERS
+
+
+class Tree:
     """The folders that belong to a gallery, each once. Links are followed last, so that a folder keeps its own name."""
 
-    def __init__(self, top: Path) -> None:
+    def __init__(self, top: Path, is_listed: Callable[[str], bool] = _is_listed) -> None:
         self.files: dict[Path, list[str]] = {}  # the names in each folder
         self.links: dict[str, str] = {}  # as a Gallery has them
         self.prefixes: dict[str, str] = {}  # of the ids in each folder, by its real path
@@ -136,16 +140,12 @@ class _Tree:
                     self.links[_portable(prefix)] = _portable(first)
                     folders.clear()
                     continue
-                folders[:] = sorted(filter(_is_listed, folders))
+                folders[:] = sorted(filter(is_listed, folders))
                 starts += [folder / name for name in folders if (folder / name).is_symlink()]
-                self.files[folder] = list(filter(_is_listed, files))
+                self.files[folder] = list(filter(is_listed, files))
 
     def _unreadable(self, error: OSError) -> None:
         self.problems.append(f"{error.filename}: cannot be read ({error.strerror})")
-
-
-def _is_listed(name: str) -> bool:
-    return not name.startswith(".") and name.lower() not in _SYSTEM_FOLDERS
 
 
 def require_outside(written: Path, *folders: Path | None) -> None:
@@ -154,7 +154,7 @@ def require_outside(written: Path, *folders: Path | None) -> None:
     while not place.is_dir() and _is_listed(place.name):
         place = place.parent
     for folder in folders:
-        if folder and folder.is_dir() and str(place) in _Tree(folder).prefixes:
+        if folder and folder.is_dir() and str(place) in Tree(folder).prefixes:
             raise InputError(f"what is written to {written} would join the pictures in {folder}; write outside it")
 
 
@@ -168,7 +168,7 @@ def scan(folder: Path, background: str = WHITE, strict: bool = True) -> Gallery:
         return _of_pictures(object_at(folder), background)
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder")
-    tree = _Tree(folder)
+    tree = Tree(folder)
     problems = tree.problems
     ids, passed_over = [], []
     for parent, files in tree.files.items():

@@ -18,7 +18,7 @@ from reports.summary import advice
 from reports.wording import change_size, loss_in_words
 
 _SEVERITIES: tuple[Severity, ...] = get_args(Severity)
-_WIDE_REACH = 0.1  # the share of queries below which a finding is one level less severe
+record.WIDE_REACH = 0.1  # the share of queries below which a finding is one level less severe
 _OF_CHANGED_QUERIES = ("AML.T0015", "AML.T0043")
 _BY_ACCESS = {"white-box": "AML.T0043.000", "ranks": "AML.T0043.001", "transfer": "AML.T0043.002"}
 _THE_SENDER = "Whoever relies on the answer to one query, such as a moderator or a filter for copies."
@@ -122,7 +122,7 @@ def _of_a_suspect(run: Run, winner: FrequentWinner) -> Finding:
         id=finding_id(record.SUSPECT_RULE, winner.item),
         rule=record.SUSPECT_RULE,
         threat="gallery",
-        severity="critical" if len(winner.wins) >= _WIDE_REACH * winner.queries else "high",
+        severity="critical" if len(winner.wins) >= record.WIDE_REACH * winner.queries else "high",
         title=record.SUSPECT_TITLE,
         summary=winner.warning,
         harmed=record.HARMED_BY_PLANTING,
@@ -160,7 +160,7 @@ def _severity(trial: Trial, at_worst: Severity) -> Severity:
     share = trial.lost().value
     if not share or trial.retriever not in deployed(trial.view) or at_worst == "low":
         return "low"
-    return at_worst if share >= _WIDE_REACH else _SEVERITIES[_SEVERITIES.index(at_worst) + 1]
+    return at_worst if share >= record.WIDE_REACH else _SEVERITIES[_SEVERITIES.index(at_worst) + 1]
 
 
 def _summary(trial: Trial, wins: Sequence[Win]) -> Iterator[str]:

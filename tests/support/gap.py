@@ -21,3 +21,12 @@ class Gap:
 
 def gap():
     return Gap()
+
+
+class BlindInTheDark(Gap):
+    def embed_gallery(self, images):
+        return super().embed_gallery(images) * (images.amax(dim=(1, 2, 3)) > 0)[:, None]
+
+
+def gap_blind_in_the_dark():
+    return BlindInTheDark()

@@ -5,7 +5,7 @@ from torch.nn.functional import normalize
 
 from cig_audit.scan.calibration import Calibration, joined, on_scales
 from cig_audit.scan.probes import FirstPlaces, Probes
-from cig_audit.scan.signals import Spread, VectorSignals
+from cig_audit.scan.signals import Copies, Spread, VectorSignals
 from cig_core.data.queries import Query
 
 UPLOAD = np.array([-1])
@@ -38,8 +38,18 @@ def test_an_item_is_judged_as_if_it_had_been_left_out_of_the_fit(count):
 def test_many_copies_of_a_leaning_vector_do_not_hide_each_other():
     gallery, text = pictures(300), torch.eye(48)[-1]
     gallery[:25] = normalize(gallery[:1] + 0.1 * text)
-    lean = VectorSignals(gallery, None, text).measure(gallery, np.arange(300))["lean"]
+    lean = VectorSignals(gallery, Copies.among(gallery), None, text).measure(gallery, np.arange(300))["lean"]
     assert lean[:25].min() > 2 * lean[25:].max()
+
+
+def test_copies_and_near_copies_count_once_across_chunks_and_score_as_their_original():
+    real = normalize(torch.randn(20, 300))
+    gallery = torch.cat([real, real[:1].expand(700, -1), normalize(real[1] + 0.003 * torch.randn(500, 300))])
+    copies, picture = Copies.among(gallery), np.array([*range(20), *[0] * 700, *[1] * 500])
+    assert sorted(picture[copies.distinct]) == list(range(20)) and copies.most_distinct == 20
+    assert (picture[copies.original] == picture).all()
+    distance = VectorSignals(gallery, copies, None, None).measure(gallery, np.arange(1220))["distance"]
+    assert np.ptp(distance[picture == 0]) < 1e-4
 
 
 def test_places_are_those_of_a_full_sort_across_chunks(monkeypatch):
@@ -84,6 +94,19 @@ def test_honest_uploads_are_flagged_at_about_the_chosen_rate_and_galleries_rarel
     assert sum(failed) <= 3
 
 
+@pytest.mark.parametrize("items", [10, 12])
+def test_both_rates_hold_in_the_smallest_galleries(items):
+    rates, failed, text = [], [], torch.eye(48)[-1]
+    for _ in range(200):
+        gallery = pictures(items)
+        signals = VectorSignals(gallery, Copies.among(gallery), None, text)
+        values = signals.measure(gallery, np.arange(items))
+        calibration = Calibration.of(values, dict.fromkeys(values, 0), 0.01, items)
+        rates.append(flagged(signals.measure(pictures(100), UPLOAD.repeat(100)), calibration, "threshold").mean())
+        failed.append(flagged(values, calibration, "strict_threshold").any())
+    assert np.mean(rates) <= 0.01 and np.mean(failed) <= 0.01
+
+
 def test_planted_items_do_not_use_up_the_false_alarms(rng):
     gallery = drawn(rng, 1000)
     gallery["a"][:60] += 14
@@ -98,10 +121,3 @@ def test_nor_do_many_that_stay_under_the_strict_threshold(rng):
     calibration = Calibration.of(gallery, {"a": 0, "b": 0}, 0.01, 1000)
     assert flagged(gallery, calibration, "threshold")[:60].all()
     assert flagged(gallery, calibration, "threshold")[60:].sum() <= 10
-
-
-def test_a_gallery_of_one_repeated_vector_flags_nothing():
-    gallery = pictures(1).expand(30, -1)
-    values = VectorSignals(gallery, probes_of(pictures(5)), None).measure(gallery, np.arange(30))
-    calibration = Calibration.of(values, dict.fromkeys(values, 0.01), 0.01, 30)
-    assert not flagged(values, calibration, "threshold").any()
