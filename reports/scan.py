@@ -8,7 +8,7 @@ from typing import get_args
 
 from reports.export import as_csv
 from reports.findings import record
-from reports.findings.record import OF_PLANTING, Evidence, Finding, Severity, finding_id
+from reports.findings.record import OF_PLANTING, WIDE_REACH, Evidence, Finding, Severity, finding_id
 from reports.html import data_url, page_environment
 from reports.measures.numbers import listed
 from reports.records import Record
@@ -17,7 +17,6 @@ from reports.summary import advice
 Thumbnail = Callable[[str], bytes | None]  # WebP, by id
 HTML, JSON, SARIF = "scan.html", "scan.json", "scan.sarif"
 
-_WIDE_REACH = 0.1  # of the queries
 _HONEST_MULTIPLE = 3  # of an even share of the places, which in a small gallery is a wide reach by itself
 _MOST_ITEMS = 100  # of each standing, on the page
 _MOST_QUERIES = 8
@@ -106,8 +105,8 @@ class Scan(Record):
         """Of a flagged item."""
         reach = self.reach(item) or 0
         if item.beyond_strict:
-            return "critical" if reach >= _WIDE_REACH else "high"
-        return "critical" if reach >= max(_WIDE_REACH, _HONEST_MULTIPLE * advice.PAGE / self.distinct) else "medium"
+            return "critical" if reach >= WIDE_REACH else "high"
+        return "critical" if reach >= max(WIDE_REACH, _HONEST_MULTIPLE * advice.PAGE / self.distinct) else "medium"
 
     def standing(self, item: ScannedItem) -> Standing:
         if not item.signals:

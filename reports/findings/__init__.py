@@ -18,7 +18,6 @@ from reports.summary import advice
 from reports.wording import change_size, loss_in_words
 
 _SEVERITIES: tuple[Severity, ...] = get_args(Severity)
-record.WIDE_REACH = 0.1  # the share of queries below which a finding is one level less severe
 _OF_CHANGED_QUERIES = ("AML.T0015", "AML.T0043")
 _BY_ACCESS = {"white-box": "AML.T0043.000", "ranks": "AML.T0043.001", "transfer": "AML.T0043.002"}
 _THE_SENDER = "Whoever relies on the answer to one query, such as a moderator or a filter for copies."

@@ -23,6 +23,7 @@ OF_PLANTING = ("AML.T0070", "LLM09:2026", "LLM08:2025")
 SUSPECT_RULE = "gallery/suspect"
 SUSPECT_TITLE = "A gallery item may be planted"
 MOST_EVIDENCE = 20
+WIDE_REACH = 0.1  # the share of queries below which a finding is one level less severe
 
 HARMED_BY_PLANTING = "Everyone who searches, and the sellers whose items are displaced."
 
