@@ -214,12 +214,23 @@ def attacked(chosen: Selection, view: View, trial: Trial) -> Outcomes:
 
 
 def attack_measure(chosen: Selection, view: View) -> str:
-    threat = chosen.rule.threat
-    return f"{view.word}@{chosen.k} under {f'the threat {threat}' if threat else 'attack'}"
+    rule, attack = chosen.rule, "attack"
+    if rule.threat:
+        attack = f"the threat {rule.threat}" + (f" ({', '.join(rule.variant)})" if rule.variant else "")
+    return f"{view.word}@{chosen.k} under {attack}"
 
 
 def trial_of(chosen: Selection, view: View) -> Trial | None:
     """The attacks on the judged retriever that the rule is about, if they ran."""
+    trial, variants = _whole_trial(chosen, view), chosen.rule.variant
+    if trial is None or not variants:
+        return trial
+    for name in variants:
+        chosen.choose("variant", name, list(dict.fromkeys(row.variant for row in trial.records())))
+    return replace(trial, rows=[[row for row in rows if row.variant in variants] for rows in trial.rows])
+
+
+def _whole_trial(chosen: Selection, view: View) -> Trial | None:
     rule, trials, retriever = chosen.rule, Trials(view), chosen.key(chosen.judged)
     if rule.threat:
         chosen.choose("threat", rule.threat, chosen.run.options.threat)
@@ -240,7 +251,7 @@ def budget_of(chosen: Selection, trial: Trial) -> tuple[float, str]:
     """The size at which to judge it, and that in words. Texts and planted pictures go as far as was asked."""
     rule, run = chosen.rule, chosen.run
     if trial.norm == "none":
-        return 0, ""
+        return 0, " in each query's worst case"
     if not trial.in_steps:
         asked = run.settings.get("attack_edits", 1) if trial.norm == "edits" else 1
         largest = max(asked, *trial.budgets)

@@ -31,6 +31,9 @@ class Rule(Options):
     threat: str | None = option(
         None, "Which results", "Of the attacks to judge: pixels, upload, everyday, text or gallery."
     )
+    variant: tuple[str, ...] = option(
+        (), "Which results", "Only these of the threat's variants, such as everyday's jpeg and blur. Default: all."
+    )
     scope: str = option("gallery", "Which results", "gallery, or subset for CIRR's subsets.")
 
     min_certified_recall: float | None = _share("Queries certified at that size.")
@@ -76,6 +79,8 @@ class Rule(Options):
         of_attacks = self.least("attacked") or self.baseline
         if self.threat and not of_attacks:
             raise ValueError("--threat needs --min-attacked-recall or --baseline; certificates do not depend on it")
+        if self.variant and not self.threat:
+            raise ValueError("--variant needs --threat")
         if not self.has_size and (self.least("certified") or (of_attacks and not self.threat)):
             raise ValueError("this rule needs --radius or --steps")
         return self

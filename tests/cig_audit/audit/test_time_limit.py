@@ -106,10 +106,11 @@ def test_what_was_not_tried_is_no_result_in_any_figure_or_export_and_each_says_s
     for name, table in (part.tables | part.threats).items():
         shares = re.findall(r"([\d.]+)%", " ".join(cell for row in table.rows for cell in row))
         assert set(shares) <= {"0", "100"}, name
-    files = {name: text for name, text in export_files([run]) if re.match(r"(figure|table)-.*\.(csv|md)", name)}
+    exported = {name: data.decode() if isinstance(data, bytes) else data for name, data in export_files([run])}
+    files = {name: text for name, text in exported.items() if re.match(r"(figure|table)-.*\.(csv|md)", name)}
     assert len(files) > 10
     assert all("3 queries' certificates; 11 queries' attacks" in text for text in files.values())
-    logs = [text for name, text in export_files([run]) if name.endswith("-3-not-tried.tsv")]
+    logs = [text for name, text in exported.items() if name.endswith("-3-not-tried.tsv")]
     assert [[line.split("\t")[2] for line in log.splitlines()[1:]] for log in logs] == [["1"] * 9] * 3
     earlier = run_of(whole, "earlier", {"label": "whole"}, deployed="served")
     assert {point["x"] for point in trend([*views(earlier), *views(run)]).points()} == {"whole"}

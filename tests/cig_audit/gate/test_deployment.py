@@ -159,3 +159,15 @@ def test_a_certificate_covers_its_own_size_only_where_nothing_is_sampled(judge):
         assert view.certified_at(view.smoothings[0], 1, view.methods[-1], 1).count == covered
         assert (covered_steps(run.results[0].certificates[0]) >= 1) == covered  # as the server counts
         assert Promise(METHODS[view.methods[-1]], radius=0.0, upload_steps=1.0).covers(9.0, steps=1) == covered
+
+
+def test_corruptions_are_judged_by_each_querys_worst_case_among_the_kinds_that_are_named(judge):
+    def edits(**outcomes):
+        return [attack(threat="everyday", norm="none", variant=kind, outcome=outcomes[kind]) for kind in outcomes]
+
+    rows = [edits(jpeg="held", blur="held", typos="broken"), edits(jpeg="held", blur="broken", typos="broken")]
+    run = run_of([result(f"q{i}", attacks=each) for i, each in enumerate(rows)], threat=["everyday"])
+    rule = "--threat everyday --min-attacked-recall 0"
+    for kinds, left in {"": 0, "--variant jpeg": 2, "--variant jpeg --variant blur": 1}.items():
+        assert f"worst case, plain: {left} of 2 " in judge(run, rule, kinds).out
+    assert "only for jpeg, blur, typos" in " ".join(judge(run, rule, "--variant jpg").err.split())
