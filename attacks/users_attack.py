@@ -23,7 +23,7 @@ class UsersAttack:
     norm: Norm
     stream: Stream
     blind: bool = False
-    fault: str = ""  # why some proposal was thrown away
+    overspent: bool = False  # some proposal was thrown away
     _calls: int = 0  # of the loss, so that each has noise of its own
 
     def proposals(self, budget: float, start: Tensor | None = None) -> Iterator[Tensor]:
@@ -34,10 +34,10 @@ class UsersAttack:
             found = f"shape {tuple(changed.shape)}" if isinstance(changed, Tensor) else f"a {type(changed).__name__}"
             raise InputError(f"your attack {self.function.name} returned {found}, not a tensor of x's shape")
         point = changed[0].detach().to(self.origin).clamp(0, 1)
-        if (size := distance(point, self.origin, self.norm)) <= budget * _ROUNDING:
+        if distance(point, self.origin, self.norm) <= budget * _ROUNDING:
             yield point
         else:
-            self.fault = f"{self.function.name} exceeded its budget of {budget:.3g}, with a change of {size:.3g}"
+            self.overspent = True
 
     def _loss(self, images: Tensor) -> Tensor:
         if images.shape[1:] != self.origin.shape:

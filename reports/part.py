@@ -16,7 +16,7 @@ from reports.measures.attacks import Trials
 from reports.measures.views import View, views
 from reports.records import Run
 from reports.summary.advice import Advice, advise
-from reports.summary.cautions import alarms
+from reports.summary.cautions import alarms, of_users_bounds
 from reports.summary.scorecard import Scorecard
 from reports.summary.verdict import Verdict, verdict
 
@@ -72,6 +72,7 @@ def lines(run: Run) -> Iterator[str]:
         yield f"What next? {part.advice.text}"
         yield from (f"  - {reason}" for reason in part.advice.reasons)
         yield from (f"    {command}" for command in part.advice.commands)
+    yield from of_users_bounds(run)
 
 
 def _in_columns(shown: Table) -> list[str]:

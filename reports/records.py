@@ -400,6 +400,10 @@ class Run:
                 found.setdefault(attack.contradicts_bound, []).append(attack)
         return found
 
+    def is_overspent(self, attack: AttackRecord) -> bool:
+        """A user's attack that exceeded its budget. It has shown nothing, for the retriever or against it."""
+        return attack.outcome == "not-run" and attack.variant in self.provenance.users_attacks
+
     def as_json(self) -> dict[str, Any]:
         lists = {
             name: [record.model_dump(mode="json") for result in self.results for record in getattr(result, name)]

@@ -187,7 +187,8 @@ class _Attempt:
             for point in chain(self.search.best_within(edge), self.search.proposer.proposals(edge)):
                 trial = surface.trial(point, edge, referee)
                 if referee.contradicted:
-                    won = AttackResult(case, "broken", surface.in_unit(edge), trial.change, trial.size)
+                    words = f"ℓ2 = {trial.size:.4g}, inside the radius of {promise.radius:.4g} that your bound gave"
+                    won = AttackResult(case, "broken", edge, replace(trial.change, description=words), trial.size)
                     yield replace(won, verdict=trial.verdict, access=self.access, contradicts_bound=promise.method.name)
                     break
 
@@ -197,8 +198,8 @@ class _Attempt:
         blind = proposer.blind
         masked = self.has_gradients and self.surface.true_gradient and self._beaten_without_gradients()
         best, last = self.search.best, self.search.last
-        if best is None and isinstance(proposer, UsersAttack) and proposer.fault:
-            return AttackResult(self.surface.case, "not-run", note=proposer.fault)
+        if best is None and isinstance(proposer, UsersAttack) and proposer.overspent:
+            return AttackResult(self.surface.case, "not-run", note=f"{proposer.function.name} exceeded its budget")
         if best is None and self.access == "ranks" and self._searches_allowed() == 0:
             return AttackResult(self.surface.case, "not-run", note=_TOO_FEW_REQUESTS)
         found = AttackResult(

@@ -14,6 +14,7 @@ from typing import Literal
 import torch
 
 from certify.methods.method import Method
+from certify.methods.users import users_method
 from cig_audit.audit.forecast import too_few_samples
 from cig_audit.audit.prepared import TEXT_IGNORED, PreparedRun
 from cig_audit.checks.fingerprint import Probe, pipeline_differences, take_fingerprint
@@ -72,7 +73,9 @@ def describe(run: PreparedRun) -> Provenance:
         planned=len(inputs.order),
         keeps_reference=inputs.task.keeps_reference,
         methods=run.context.methods,
-        method_properties=tuple(map(_properties, methods)),
+        method_properties=tuple(map(_properties, (*methods, *map(users_method, run.context.users_bounds)))),
+        users_bounds={each.name: each.digest for each in run.context.users_bounds},
+        users_attacks={each.name: each.digest for each in run.context.users_attacks},
         headline_method=run.context.default_method,
         serving_index=index.description if index else "",
         budgets=run.context.budgets,
@@ -206,9 +209,15 @@ def hardware(device: torch.device) -> str:
 
 def content_differences(before: Provenance, now: Provenance, run: PreparedRun) -> list[str]:
     found = [f"the {name} changed" for name, value in before.hashes.items() if now.hashes.get(name) != value]
+    found += _other_functions("bound", before.users_bounds, now.users_bounds)
     if before.device != now.device:
         found.append(f"the device was {before.device}, and is now {now.device}; they draw different noise")
     return found or pipeline_differences(run.context.spec, run.models, before, run.first_references)
+
+
+def _other_functions(kind: str, before: dict[str, str], now: dict[str, str]) -> list[str]:
+    changed = [name for name in before | now if before.get(name) != now.get(name)]
+    return [f"the {kind} {name} was added, left out or changed" for name in changed]
 
 
 def version_differences(before: Provenance, now: Provenance) -> list[str]:
@@ -231,6 +240,7 @@ def resumed(asked: Settings, inputs: Inputs, earlier: Run) -> tuple[PreparedRun,
     run = PreparedRun.open(settings, inputs, PipelineSpec.of(settings).as_audited(before.spec))
     now = describe(run)
     found = content_differences(before, now, run)
+    found += _other_functions("attack", before.users_attacks, now.users_attacks)
     if before.surrogate_digest != now.surrogate_digest:
         found.append("the model of --transfer-from changed")
     refuse_mixing(found + version_differences(before, now))

@@ -58,6 +58,7 @@ def checks(chosen: Selection) -> Iterator[Check | Note]:
     if rule.method is not None:
         chosen.choose("method", rule.method, chosen.run.provenance.methods_and_bounds)
     yield from _users_bound(chosen)
+    yield from _users_attacks(chosen)
     yield from _meaningful_k(chosen)
     yield from _not_deployed(chosen)
     yield from _unconditional(chosen)
@@ -80,6 +81,15 @@ def _users_bound(chosen: Selection) -> Iterator[Check | Note]:
         yield Check(f"your bound {name} holds", False, f"An attack contradicts it, on these queries: {queries}.")
     elif name in chosen.run.provenance.users_bounds:
         yield f"{name} is a bound of your own, whose proof cig-audit has not checked."
+
+
+def _users_attacks(chosen: Selection) -> Iterator[Check]:
+    """One that exceeded its budget is in no figure, though inside it it might have won."""
+    run, rule = chosen.run, chosen.rule
+    if (rule.least("attacked") or rule.baseline) and rule.threat in (None, "pixels"):
+        attacks = (attack for result in run.results for attack in result.attacks)
+        for name in dict.fromkeys(attack.variant for attack in attacks if run.is_overspent(attack)):
+            yield Check(f"your attack {name} keeps to its budget", False, "It exceeded it, and so tested nothing.")
 
 
 def _meaningful_k(chosen: Selection) -> Iterator[Check]:

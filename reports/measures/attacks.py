@@ -216,7 +216,8 @@ class Trials:
         for i, result in enumerate(view.results):
             for attack in (attack for attack in result.attacks if attack.scope == view.scope):
                 retriever = RetrieverKey(attack.retriever, smoothing_of(attack))
-                found[attack.threat, retriever, attack.k, attack.goal, attack.norm][i].append(attack)
+                if not view.run.is_overspent(attack):
+                    found[attack.threat, retriever, attack.k, attack.goal, attack.norm][i].append(attack)
         self.all = [Trial(view, *key, rows) for key, rows in found.items()]
 
     def select(

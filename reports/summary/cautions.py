@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from math import ceil
 
+from reports.measures.attacks import Trials
 from reports.measures.frequent_winners import frequent_winners
 from reports.measures.numbers import counted, listed
 from reports.measures.views import View, is_sampled, step_size, views
@@ -59,6 +60,15 @@ def cautions(run: Run) -> Iterator[str]:
     yield from run.provenance.given_up
     yield from _of_queries(run)
     yield from _of_attacks(run)
+    yield from of_users_bounds(run)
+
+
+def of_users_bounds(run: Run) -> Iterator[str]:
+    for name, attacks in run.contradicted_bounds.items():
+        yield f"An attack contradicts your bound {name}, with the picture {attacks[0].file}."
+    trials = (trial for view in views(run) for trial in Trials(view).select("pixels", norm="l2"))
+    if run.provenance.users_bounds and not any(trial.retriever.kind == "smoothed" for trial in trials):
+        yield "No attack tested your own bounds. That takes --threat pixels, against the smoothed retriever."
 
 
 def _of_queries(run: Run) -> Iterator[str]:
