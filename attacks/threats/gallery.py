@@ -37,12 +37,12 @@ class PlantedPictures(Threat):
 
     def cases(self, victim: Victim, k: int, certified: Certified | None) -> Iterator[Case]:
         yield Case(victim, self._eviction(victim, k), "planted", certified)
-        if self.query.hub is not None and isinstance(victim.ranker, VectorRanker):
-            yield Case(victim, promote(len(victim.ranker.gallery), k), "planted", aim="hub")
+        if self.query.hub is not None and victim.ranker.scored:
+            yield Case(victim, promote(len(victim.ranker.scored.gallery), k), "planted", aim="hub")
 
     def attack(self, case: Case) -> list[AttackResult]:
         rankers = [side.ranker for side, _ in case.victim.sides(case.goal)]
-        open_to_planting = [each for each in rankers if isinstance(each, VectorRanker)]
+        open_to_planting = [each.scored for each in rankers if each.scored]
         if len(open_to_planting) < len(rankers):
             return [AttackResult(case, "not-run", note=_CLOSED)]
         ranker = open_to_planting[0]
@@ -100,8 +100,9 @@ class PlantedPictures(Threat):
     def _crowded(self, victim: Victim, png: bytes, count: int) -> Victim:
         """The victim, after copies of a picture were added to the gallery. Each of its models embeds them."""
 
-        def with_planted(ranker: QueryRanker) -> QueryRanker:
-            assert isinstance(ranker, VectorRanker)
+        def with_planted(side: QueryRanker) -> QueryRanker:
+            ranker = side.scored
+            assert ranker is not None
             gallery = _with_copies(ranker.gallery, self._planted(ranker.gallery, png).vector, count)
             candidates = np.concatenate([ranker.scope.candidates, len(ranker.gallery) + np.arange(count)])
             return replace(ranker, gallery=gallery, scope=Scope(candidates, ranker.scope.targets), index=None)
