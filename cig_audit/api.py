@@ -12,8 +12,8 @@ from cig_audit.gate.rules import Rule
 from cig_audit.settings.plans import run_plan, search_settings
 from cig_audit.settings.reading import given, validated
 from cig_audit.settings.run import EVALUATION_KEYS, VERIFY_KEYS
-from cig_audit.store import read_run
-from cig_audit.store.outputs import read_runs, results_of
+from cig_audit.store import read_run, withdraw
+from cig_audit.store.outputs import METRICS, read_runs, results_of
 from cig_core.errors import InputError, RunError
 from cig_core.objects import objects_named
 from reports.measures.views import views
@@ -56,7 +56,8 @@ def evaluate(settings: Folder | Mapping[str, Any] | None = None, **keys: Any) ->
     from cig_audit import evaluation as plain
 
     with _given(settings, keys) as (file, flags, table):
-        out = flags.pop("out", table.get("out"))
+        if out := flags.pop("out", table.get("out")):
+            withdraw(Path(out, METRICS))
         return plain.evaluate(search_settings(file, flags, EVALUATION_KEYS, table), out and Path(out)).as_json()
 
 

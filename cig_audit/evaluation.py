@@ -24,6 +24,7 @@ from cig_audit.progress import Progress, say
 from cig_audit.settings.run import Settings
 from cig_audit.settings.spec import PipelineSpec
 from cig_audit.store import write_whole
+from cig_audit.store.outputs import METRICS
 from cig_core.data.benchmarks import BENCHMARKS
 from cig_core.data.benchmarks.base import Entry, Ranked, mean_average_precision
 from cig_core.data.pictures import Picture, file_named
@@ -155,7 +156,7 @@ def evaluate(settings: Settings, out: Path | None) -> Scores:
         scores = own_scores(entries, rankings["gallery"])
     scores |= {"CLIP score": fmean(clip_scores)} if clip_scores else {}
     found = Scores.of(scores, entries, standard=bool(settings.data.dataset))
-    for name, content in (files | {"metrics.json": found.as_json()}).items() if out else ():
+    for name, content in (files | {METRICS: found.as_json()}).items() if out else ():
         assert out is not None
         write_whole(out / name, json.dumps(content, separators=(",", ":")))  # CIRR's server takes 5 MB at most
     return found

@@ -9,6 +9,7 @@ from cig_audit.progress import say
 from cig_audit.settings.commands import HardenSettings
 from cig_audit.settings.plans import Plan
 from cig_audit.settings.run import Settings
+from cig_audit.store import STORE, withdraw
 from cig_audit.store.outputs import EXPORTS, REPORT, read_runs, refusals_kept, write_report
 from cig_core.data.gallery import require_outside
 from cig_core.loading import usual_torch_modes
@@ -18,12 +19,14 @@ from reports.records import Run
 @usual_torch_modes()
 def carry_out(plan: Plan) -> list[Run]:
     """A dry run prints what it expects, and gives no run."""
-    for settings in plan.runs:
-        _require_outside_its_inputs(settings)
     several = len(plan.runs) > 1
     command = runner.Command(plan.started, plan.flags, plan.service_file, plan.notices)
     folders = [each.machine.out for each in plan.runs if each.machine.out and not each.machine.dry_run]
     with refusals_kept(plan.config, folders):
+        if several and folders and plan.folder and not (plan.folder / STORE).exists():
+            withdraw(plan.folder / REPORT)
+        for settings in plan.runs:
+            _require_outside_its_inputs(settings)
         if plan.hardening:
             _harden_before(plan.runs[0], plan.hardening)
         for settings in plan.runs:

@@ -22,7 +22,7 @@ from cig_audit.settings.files import file_digests
 from cig_audit.settings.run import Settings
 from cig_audit.settings.spec import with_student
 from cig_audit.store import Store, local_settings, read_run
-from cig_audit.store.outputs import write_outputs
+from cig_audit.store.outputs import REPORT, write_outputs
 from cig_core.data.pictures import Picture
 from cig_core.data.preprocessing import to_image
 from cig_core.errors import InputError, QueryError, RunError
@@ -83,7 +83,7 @@ def audit(asked: Settings, command: Command | None = None, report: bool = True) 
             with suppress(RunError, InputError):  # or the files of an earlier attempt would stand
                 write_outputs(read_run(folder), folder)
             raise
-        write_outputs(read_run(folder), folder, report)
+        write_outputs(read_run(folder), folder, report or (folder / REPORT).exists())  # as an interruption leaves it
 
 
 def dry_run(asked: Settings) -> Iterator[str]:

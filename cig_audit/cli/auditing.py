@@ -10,8 +10,9 @@ from cig_audit.cli.flags import BROKEN, resumable, with_flags
 from cig_audit.settings.plans import Plan, demo_plan, run_plan
 from cig_audit.settings.reading import combine
 from cig_audit.settings.run import RetrieverSettings, Settings
-from cig_audit.store import write_whole
+from cig_audit.store import followed, withdraw, write_whole
 from cig_audit.store.outputs import REPORT, read_runs, write_outputs, write_report
+from cig_core.data.gallery import require_outside
 from reports import part
 from reports.export.sarif import as_sarif, source_of
 from reports.records import Run
@@ -79,13 +80,16 @@ def report(
     sarif: Annotated[Path | None, typer.Option(help="Also write the findings here, as SARIF 2.1.0.")] = None,
 ) -> None:
     """Write the report of one stored run again, or compare several."""
+    withdraw(*(followed(path) for path in (out, sarif) if path))
     loaded = read_runs(runs)
+    if export:
+        require_outside(export, *(each.local.get(key) for each in loaded for key in ("gallery", "queries")))
     if len(runs) == 1 and out is None:
         write_outputs(loaded[0], runs[0], report=False)
-    page = out or (runs[0] / REPORT if len(runs) == 1 else Path("comparison.html"))
+    page = followed(out) if out else (runs[0] / REPORT if len(runs) == 1 else Path("comparison.html"))
     write_report(loaded, page / REPORT if page.is_dir() else page, export)
     if sarif:
-        write_whole(sarif, as_sarif([source_of(each) for each in loaded]))
+        write_whole(followed(sarif), as_sarif([source_of(each) for each in loaded]))
     _finish(loaded, page)
 
 

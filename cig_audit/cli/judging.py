@@ -14,7 +14,7 @@ from cig_audit.gate.checks import judge
 from cig_audit.gate.rules import BASELINE_KEYS, Rule, read_rules
 from cig_audit.settings.reading import given
 from cig_audit.settings.run import VERIFY_KEYS, Settings
-from cig_audit.store import read_run, write_whole
+from cig_audit.store import followed, read_run, withdraw, write_whole
 from cig_core.credentials import redact
 from cig_core.errors import InputError, RunError
 from reports.export.gate import GateVerdict
@@ -43,11 +43,11 @@ class VerdictFiles:
         for path, form in forms:
             try:
                 if path:
-                    write_whole(path, form())
+                    write_whole(followed(path), form())
             except (RunError, ValueError) as error:  # ValueError: a path with no name, such as "."
                 errors.append(str(error))
-                with suppress(OSError):  # a full disk can still lose the old verdict
-                    Path(str(path)).unlink()
+                with suppress(RunError):  # a full disk can still lose the old verdict
+                    withdraw(followed(Path(str(path))))
         if errors:
             raise RunError("; ".join(errors))
 

@@ -21,6 +21,7 @@ from cig_audit.settings.commands import (
 )
 from cig_audit.settings.reading import given, validated
 from cig_audit.settings.run import SERVING_KEYS, Settings
+from cig_audit.store import withdraw
 from cig_core.errors import InputError
 
 _MOST_PRINTED = 10
@@ -73,6 +74,7 @@ def scan(
 
     It exits with 1 if an item is beyond the strict threshold or, with --new, if any upload is flagged.
     """
+    withdraw(out / "scan.html", out / "scan.json", out / "scan.sarif")
     scan_settings(config, flags)  # a wrong setting is refused before torch is imported
     from cig_audit.scan.scanner import scan_into
     from reports.scan import HTML

@@ -10,8 +10,10 @@ from cig_audit.cli.flags import resumable, with_flags
 from cig_audit.settings.plans import search_settings
 from cig_audit.settings.reading import combine, given, refuse_idle
 from cig_audit.settings.run import EVALUATION_KEYS, SEARCH_KEYS, Settings
-from cig_audit.store import write_whole
+from cig_audit.store import followed, withdraw, write_whole
+from cig_audit.store.outputs import METRICS
 from cig_audit.train import TRAIN_KEYS, TrainSettings
+from cig_core.data.gallery import require_outside
 from cig_core.errors import InputError
 
 if TYPE_CHECKING:
@@ -33,6 +35,8 @@ def search(
 ) -> None:
     """Run one query on the plain retriever."""
     settings = search_settings(config, flags, SEARCH_KEYS)
+    if sheet:
+        require_outside(sheet, settings.data.gallery)
     from cig_audit import evaluation as plain
     from reports.figures.drawing import contact_sheet
 
@@ -50,7 +54,7 @@ def search(
             (f"{rank}. cosine {cosine:.3f}\n{name}", image)
             for rank, (name, cosine, image) in enumerate(found.results, 1)
         ]
-        write_whole(sheet, contact_sheet(f"{reference} + “{text}”", [query, results]))
+        write_whole(followed(sheet), contact_sheet(f"{reference} + “{text}”", [query, results]))
 
 
 @with_flags(Settings, EVALUATION_KEYS, first="gallery queries model composer retriever index subset".split())
@@ -63,6 +67,8 @@ def evaluate(
     **flags: Any,
 ) -> None:
     """Measure the plain retriever with no attacker: Recall@K with its interval, mAP@K and the CLIP score."""
+    if out:
+        withdraw(out / METRICS)
     settings = search_settings(config, flags, EVALUATION_KEYS)
     from cig_audit import evaluation as plain
 

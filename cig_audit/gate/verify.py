@@ -20,6 +20,7 @@ from cig_audit.settings.spec import spec_of
 from cig_audit.store import read_run
 from cig_audit.store.outputs import RESULTS
 from cig_core.errors import InputError, did_you_mean, refuse
+from cig_core.loading import usual_torch_modes
 from reports.export.gate import Check, GateVerdict
 from reports.records import CertificateRecord, QueryResult, Run
 
@@ -35,6 +36,7 @@ _WITHOUT_ATTACKS: dict[str, Any] = {
 }
 
 
+@usual_torch_modes()
 def verify(folder: Path, names: Sequence[str], count: int, moved: Mapping[str, Any]) -> GateVerdict:
     """`moved` has the inputs that lie elsewhere on this machine."""
     run = read_run(folder)

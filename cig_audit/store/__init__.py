@@ -47,12 +47,27 @@ def write_whole(path: Path, data: bytes | str) -> None:
     """The file is either replaced whole or left as it was."""
     part = path.with_name(f".{path.name}.{os.getpid()}.part")
     with _writing(path):
+        if path.exists() and not path.is_file():
+            raise RunError(f"could not write {path}: it is not an ordinary file")
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             part.write_bytes(data.encode() if isinstance(data, str) else data)
             part.replace(path)
         finally:
             part.unlink(missing_ok=True)
+
+
+def followed(path: Path) -> Path:
+    """Where to write a file that the user named, so that a link stays one. A link in a run's folder may have come from
+    elsewhere, so it is replaced and never followed."""
+    return Path(os.path.realpath(path)) if path.is_symlink() else path
+
+
+def withdraw(*paths: Path) -> None:
+    """Removes a command's earlier verdicts before it starts, so that they cannot pass for new ones if it fails."""
+    for path in filter(os.path.isfile, paths):
+        with _writing(path):
+            path.unlink()
 
 
 class Store:
@@ -206,7 +221,7 @@ def without_secrets(values: dict[str, Any], service_file: Path | None = None) ->
     """A service's address may hold a key, so only the file of its table is named."""
     kept = {key: value for key, value in values.items() if value is not None and key not in _OF_ONE_COMMAND}
     if "service" in kept:
-        kept["service"] = str(service_file.resolve()) if service_file else _UNKNOWN_SERVICE_FILE
+        kept["service"] = os.path.abspath(service_file) if service_file else _UNKNOWN_SERVICE_FILE
     return kept
 
 

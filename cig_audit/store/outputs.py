@@ -19,6 +19,7 @@ from reports.findings import findings_of
 from reports.records import EVIDENCE_FILE, LOCAL_SETTINGS, Run
 
 REPORT, RESULTS, EXPORTS = "report.html", "results.json", "exports"
+METRICS = "metrics.json"  # in the folder of `evaluate`
 _FILE = "refused.json"
 
 
@@ -58,7 +59,7 @@ def write_report(runs: Sequence[Run], page: Path, exports: Path | None = None) -
 
 
 class Refusal(BaseModel):
-    config: str  # a digest of the file's settings
+    config: str  # a digest of the file's settings, if the command had a file
     reason: str
 
 
@@ -72,9 +73,9 @@ def refusals_kept(config: Path | None, folders: Sequence[Path]) -> Iterator[None
     earlier = [folder for folder in folders if (folder / STORE).is_file()]
 
     def leave(reason: str) -> None:
-        if config is not None:
-            for folder in earlier:
-                write_whole(folder / _FILE, Refusal(config=config_digest(config), reason=reason).model_dump_json())
+        refusal = Refusal(config=config_digest(config) if config else "", reason=reason)
+        for folder in earlier:
+            write_whole(folder / _FILE, refusal.model_dump_json())
 
     leave("it did not finish")
     try:

@@ -148,13 +148,13 @@ class Tree:
         self.problems.append(f"{error.filename}: cannot be read ({error.strerror})")
 
 
-def require_outside(written: Path, *folders: Path | None) -> None:
-    """Refuses a folder to be written to, if `scan` would then find its pictures in one of these."""
+def require_outside(written: Path, *folders: Path | str | None) -> None:
+    """Refuses a file or folder to be written, if `scan` would then find it in one of these folders."""
     place = Path(os.path.realpath(written))
     while not place.is_dir() and _is_listed(place.name):
         place = place.parent
     for folder in folders:
-        if folder and folder.is_dir() and str(place) in Tree(folder).prefixes:
+        if folder and os.path.isdir(folder) and str(place) in Tree(Path(folder)).prefixes:
             raise InputError(f"what is written to {written} would join the pictures in {folder}; write outside it")
 
 
