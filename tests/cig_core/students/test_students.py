@@ -8,8 +8,11 @@ import pytest
 import torch
 from PIL import Image
 
+from certify.deterministic import Prover
+from certify.rivals import Vectors
 from cig_core.errors import InputError
 from cig_core.students import CARD, WEIGHTS, load_student
+from cig_core.students.weighing import item_columns
 from tests.support.students import save_student, unfrozen
 from tests.support.world import ROOT
 
@@ -53,6 +56,17 @@ def test_a_student_of_format_1_gives_what_it_gave():
     assert student.digest() == recorded["digest"]
     assert student.saw(Image.frombytes("RGB", (8, 8), bytes.fromhex(recorded["picture"])))
     assert not student.saw(Image.frombytes("RGB", (4, 16), bytes.fromhex(recorded["picture"])))
+
+
+def test_a_student_of_format_3_scores_as_it_did():
+    folder = VERSION_1.with_name("v3")
+    student, recorded = load_student(folder, CPU), json.loads((folder / "recorded.json").read_text())
+    pictures = (torch.arange(4 * 3 * 32 * 32).double() ** 2 / 7919).sin().view(4, 3, 32, 32) * 0.2 + 0.5
+    gallery = Vectors(torch.eye(4)[:3].double()).with_looks(item_columns(student.looks(pictures[1:])))
+    scores = Prover(student, gallery).scores(pictures[:1], student.fixed_part(torch.full((4,), 0.5)))
+    assert scores[0].tolist() == pytest.approx(recorded["scores"], abs=1e-7)
+    assert student.digest() == recorded["digest"]
+    assert student.was_fitted_to(Image.new("RGB", (5, 5), (10, 20, 30)))
 
 
 def _edited(**values):
