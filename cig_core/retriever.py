@@ -143,6 +143,7 @@ class Model(ABC):
     preprocessing: Preprocessing | None = None  # what `preprocess` does; None where that is the user's own code
     pixels: str = "float"  # what the retriever accepts; see cig_core.data.pixels
     uses_text: bool = True
+    one_tower: bool = False  # h is `embed_gallery`
     thread_safe: bool = False  # h may run in several threads at once
     may_change: bool = True  # it runs the user's code or calls a service, so it may not stay one function
 

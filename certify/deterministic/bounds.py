@@ -25,7 +25,6 @@ from cig_core.students.weighing import Looks, Weighing
 
 _JITTER = 1e-9  # of a Gram matrix's trace. It is far above the rounding error of the matrix and of its factor
 _TINY = 1e-150
-_GRADIENTS_AT_ONCE = 8  # so that their hidden units stay in the processor's cache
 
 
 class Weights:
@@ -62,9 +61,12 @@ class Tangent:
 
     @cached_property
     def jacobian(self) -> Tensor:
-        """(directions, D)."""
-        parts = self.weights.network.mix.split(_GRADIENTS_AT_ONCE)
-        return torch.cat([self.weights.gradients(c, self.on) for c in parts])
+        """(directions, D). It is `gradients` of every row of the mix, as one product for each cell."""
+        weights, parts = self.weights, []
+        for units, mix, on in zip(weights.groups, weights.by_group(weights.network.mix), self.on, strict=True):
+            active = (on.transpose(1, 2) / on.shape[1])[..., None] * units.weight[:, None]  # (cell, filter, patch, ·)
+            parts.append(units.patches_transposed((mix[:, :, 0].transpose(0, 1) @ active.flatten(2)).transpose(0, 1)))
+        return reduce(torch.add, parts)
 
     def pairs(self, directions: Tensor) -> "Pairs":
         return Pairs(directions @ self.weights.network.mix, directions @ self.jacobian)

@@ -28,7 +28,7 @@ _CANCELLATION = 1e-9  # of ‖a‖² + ‖b‖². With n terms, ‖a‖² + ‖b
 _PRECISION = 1 / 128  # a search ends when its bracket is this share of the size
 _SMALLEST = 2.0**-12  # of a search's first size
 _SPARE_RIVALS = 12  # a search starts with this many rivals more than there are places
-_PAIRS_AT_ONCE = 16
+_PAIRS_AT_ONCE = 48
 _ROWS_AT_ONCE = 8192
 
 
@@ -83,14 +83,16 @@ class Prover:
             scores[:, rows] = queries @ self.vectors.raw[rows].double().T
         return scores / self.vectors.lengths
 
-    def looks_apart(self, rows: list[int]) -> Tensor:
-        """(rows, G): no less than ‖φ_t − φ_j‖."""
+    def apart(self, rows: list[int]) -> tuple[Floats, Floats]:
+        """Twice (rows, G): no less than their distances from every item, in `projected` and in φ."""
         vectors = self.vectors
-        targets = vectors.unit(rows)[:, self.looks]
-        apart = targets.new_zeros(len(rows), len(vectors))
-        for part in self._chunks() if self.student.looks.width else ():
-            apart[:, part] = _no_nearer_than(targets, vectors.raw[part, self.looks] / vectors.lengths[part, None])
-        return apart
+        targets, looks = self.projected[rows].double(), vectors.unit(rows)[:, self.looks]
+        apart = looks.new_zeros(2, len(rows), len(vectors))
+        for part in self._chunks():
+            apart[0, :, part] = _no_nearer_than(targets, self.projected[part].double())
+            if self.student.looks.width:
+                apart[1, :, part] = _no_nearer_than(looks, vectors.raw[part, self.looks] / vectors.lengths[part, None])
+        return _checked(apart[0]), _checked(apart[1])
 
     def at(self, x: Tensor, w: Tensor | None, candidates: Rows | None = None) -> "Proofs":
         """The proofs for one (3, S, S) input. Only `candidates` can be returned, and None stands for every row."""
@@ -116,7 +118,9 @@ class _Contest:
     row: int
     rivals: Rows
     spare: int  # negative where the target has no place at x itself
-    looks_apart: Tensor  # from every item
+    leads: Floats  # this and those below have an entry for each rival
+    apart: Floats  # in the student's directions
+    looks_apart: Floats
 
 
 @dataclass(frozen=True)
@@ -217,9 +221,11 @@ class Proofs:
 
     def _contests(self, rows: list[int], places: int, ignored: Collection[int]) -> list[_Contest]:
         contests = []
-        for row, looks_apart in zip(rows, self._prover.looks_apart(rows), strict=True):
+        for row, apart, looks_apart in zip(rows, *self._prover.apart(rows), strict=True):
             rivals, ahead = self._rivals(row, ignored)
-            contests.append(_Contest(row, rivals, places - 1 - ahead if self._is_candidate[row] else -1, looks_apart))
+            spare = places - 1 - ahead if self._is_candidate[row] else -1
+            leads = self._scores[row] - self._scores[rivals]
+            contests.append(_Contest(row, rivals, spare, leads, apart[rivals], looks_apart[rivals]))
         return contests
 
     def _largest(self, contest: _Contest, test_of: Callable[[float], _Test], first: float, most: float) -> float:
@@ -229,7 +235,7 @@ class Proofs:
         if len(contest.rivals) <= contest.spare:
             return most
         count = min(len(contest.rivals), contest.spare + _SPARE_RIVALS)
-        nearest = contest.rivals[np.argpartition(-self._scores[contest.rivals], count - 1)[:count]]
+        nearest = contest.rivals[np.argpartition(contest.leads, count - 1)[:count]]
         size = self._search(contest, nearest, test_of, first, most)
         if size == 0:
             return 0.0
@@ -264,22 +270,32 @@ class Proofs:
             size = min(2 * held, most) if failed == np.inf else (held + failed) / 2
 
     def _screened(self, contests: Sequence[_Contest], test: _Test) -> list[Rows]:
-        """For each contest, the rivals that the ellipsoid does not clear, with the most dangerous first."""
-        prover, ellipsoid = self._prover, test.ball.ellipsoid()
-        rows = [contest.row for contest in contests]
-        targets = prover.projected[rows].double()
-        falls = targets.new_empty(len(rows), len(self._scores))
-        for part, out in zip(prover.projected.split(_ROWS_AT_ONCE), falls.split(_ROWS_AT_ONCE, dim=1), strict=True):
-            items = part.double()
-            apart = _no_nearer_than(targets @ ellipsoid.axes, items @ ellipsoid.axes)
-            out[:] = apart - (targets @ ellipsoid.shift)[:, None] + items @ ellipsoid.shift
-        falls += test.ball.looks_reach() * torch.stack([contest.looks_apart for contest in contests])
+        """For each contest, the rivals that the ellipsoid does not clear, with the most dangerous first.
+
+        Most are cleared by the sphere around the ellipsoid, which needs only their distances.
+        """
+        prover, ellipsoid, looks_reach = self._prover, test.ball.ellipsoid(), test.ball.looks_reach()
         error = test.rounding + prover.projection_error * float(ellipsoid.axes.norm() + ellipsoid.shift.norm())
+        sphere = (1 + _CANCELLATION) * float(torch.linalg.matrix_norm(ellipsoid.axes, 2) + ellipsoid.shift.norm())
+        near = [
+            np.flatnonzero(~(each.leads - error > sphere * each.apart + looks_reach * each.looks_apart))
+            for each in contests
+        ]
+        rows = np.unique(np.concatenate([each.rivals[which] for each, which in zip(contests, near, strict=True)]))
+        targets = prover.projected[[each.row for each in contests]].double()
+        falls = np.empty((len(contests), len(rows)))
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            items = prover.projected[rows[start : start + _ROWS_AT_ONCE]].double()
+            apart = _no_nearer_than(targets @ ellipsoid.axes, items @ ellipsoid.axes)
+            moved = items @ ellipsoid.shift - (targets @ ellipsoid.shift)[:, None]
+            falls[:, start : start + _ROWS_AT_ONCE] = _checked(apart + moved)
         found = []
-        for contest, fall in zip(contests, _checked(falls), strict=True):
-            shares = (fall[contest.rivals] + error) / (self._scores[contest.row] - self._scores[contest.rivals])
-            left = np.flatnonzero(shares >= 1)
-            found.append(contest.rivals[left[np.argsort(-shares[left])]])
+        for contest, which, of_student in zip(contests, near, falls, strict=True):
+            rivals = contest.rivals[which]
+            fall = of_student[np.searchsorted(rows, rivals)] + looks_reach * contest.looks_apart[which] + error
+            shares = fall / contest.leads[which]
+            left = np.flatnonzero(~(shares < 1))
+            found.append(rivals[left[np.argsort(-shares[left])]])
         return found
 
     def _uncleared(

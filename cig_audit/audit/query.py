@@ -69,7 +69,8 @@ class QueryAudit:
     def _ranked_by_vectors(
         self, scope: str, bound: PlainBound, ranker: VectorRanker, question: Question
     ) -> RankingRecord:
-        query, g = ranker.query, bound.image_part(self.job.upload).double()
+        query = ranker.query
+        g = self._image_part(bound, ranker)
         self.recorder.notice = query.notice
         self.recorder.explanation = bound.explanation(self.job.upload)
         if query.pseudo_target is not None:
@@ -83,6 +84,21 @@ class QueryAudit:
             "index_agrees": self._index_agrees(ranker, g),
         }
         return self.recorder.ranking(scope, None, target, rank, top, **more)
+
+    def _image_part(self, bound: PlainBound, ranker: VectorRanker) -> Tensor:
+        """A reference that is a gallery item has its vector already, if we made that, and as a request would."""
+        query, pictures = self.job.query, self.parts.catalogue.gallery.pictures
+        row, model = query.reference_row, self.models.plain
+        as_a_request = model.one_tower and model.pixels == "float" and self.parts.spec.retriever.precision == "float32"
+        if (
+            as_a_request
+            and not self.settings.data.index
+            and pictures
+            and row is not None
+            and pictures[row] == query.reference
+        ):
+            return ranker.gallery.unit([row])[0]
+        return bound.image_part(self.job.upload).double()
 
     def _ranked_by_service(self, scope: str, bound: PlainBound, question: Question) -> RankingRecord:
         ranker = bound.ranker

@@ -14,6 +14,7 @@ class ImageOnly(EncoderModel):
     def __init__(self, encoder: Encoder, image_tower: ImageTower | None = None) -> None:
         super().__init__(encoder)
         self.features = encoder.encode_image if image_tower is None else image_tower
+        self.one_tower = image_tower is None
 
     def with_image_tower(self, tower: ImageTower) -> "ImageOnly":
         return ImageOnly(self.encoder, tower)
@@ -43,6 +44,10 @@ class Sum(ImageOnly):
 
 
 class TextOnly(Sum):
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__(encoder)
+        self.one_tower = False
+
     def bind(self, request: Request) -> BoundQuery:
         return replace(super().bind(request), h=None)
 
