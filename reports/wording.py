@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Win
+from reports.measures.corruptions import Corruptions
 from reports.measures.numbers import ceiling, counted, in_steps
 from reports.measures.views import View
 from reports.records import Run
@@ -28,7 +29,7 @@ THREATS = {
     ),
     "everyday": ThreatWords(
         "Everyday changes",
-        "Nobody attacks: the picture is saved again, rescaled, cropped, turned, blurred or brightened.",
+        "Nobody attacks: the picture meets a common corruption, or the text is mistyped or put in other words.",
         "everyday edits",
     ),
     "text": ThreatWords(
@@ -109,7 +110,7 @@ def change_size(trial: Trial, size: float) -> str:
 
 def win_in_words(win: Win) -> str:
     if win.trial.norm == "none":
-        return f"an edit of the picture ({win.attack.description})"
+        return f"an everyday change ({win.attack.description})"
     size = change_size(win.trial, win.size)
     return f"a change of {size}" if win.trial.in_steps else size
 
@@ -125,10 +126,16 @@ def deed(trial: Trial) -> str:
 def loss_in_words(trial: Trial) -> str:
     """All that an attack won, with the most that it took."""
     wins, lost = list(trial.wins()), trial.lost()
+    if trial.norm == "none":
+        table = Corruptions(trial)
+        clean, mean, worst = (row.recall.share for row in (table.clean, table.mean, table.worst))
+        return (
+            f"Under everyday changes, the {retriever_name(trial.view, trial.retriever)} keeps {mean} of "
+            f"{counted(clean.total, 'query', 'queries')} right in {top(trial.k)} on average, and {worst} in each "
+            f"query's worst case, against {clean} with no change."
+        )
     if trial.goal == "hub":
         cause, queries = "One planted picture", "queries that it was not made for"
-    elif trial.norm == "none":
-        cause, queries = "Everyday edits", "queries that it had right"
     else:
         budget = change_size(trial, trial.budget_of(max(win.size for win in wins)))
         cause, queries = f"An attack of at most {budget}", "attacked queries"

@@ -134,6 +134,15 @@ def weaker_attacks(earlier: Selection, then: Trial, chosen: Selection, now: Tria
     kinds = [{(row.variant, row.strength, row.access) for row in trial.records()} for trial in (then, now)]
     if names := sorted({variant or access for variant, _, access in kinds[0] - kinds[1]}):
         yield f"only the baseline met the attacks {listed(names)}"
+    elif then.norm == "none":  # a worst case falls with each further change, so more of them is no fair test either
+        made, made_now = _changes_made(then), _changes_made(now)
+        if names := [query for query in made if made_now.get(query, made[query]) != made[query]]:
+            yield f"other everyday changes were made to the queries {listed(names)}"
+
+
+def _changes_made(trial: Trial) -> dict[str, set[object]]:
+    rows = {trial.view.results[i].query.id: trial.rows[i] for i in trial.sample if trial.rows[i]}
+    return {query: {(row.variant, row.strength, row.text) for row in own} for query, own in rows.items()}
 
 
 def _attack_settings(chosen: Selection) -> dict[str, Any]:

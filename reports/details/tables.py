@@ -26,6 +26,7 @@ class Table:
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
     names: int = 1  # how many leading columns name a row, rather than measure it
+    numbers: Sequence[Mapping[str, object]] = ()  # for its CSV, where that is not to hold the cells' words
 
     @classmethod
     def of(cls, name: str, title: str, caption: str, records: Sequence[Mapping[str, str]], names: int) -> "Table":
@@ -35,8 +36,8 @@ class Table:
         rows = [[record.get(heading) or DASH for heading in columns] for record in records]
         return cls(name, title, caption, columns, rows, names)
 
-    def records(self) -> list[dict[str, str]]:
-        return [dict(zip(self.columns, row, strict=True)) for row in self.rows]
+    def records(self) -> Sequence[Mapping[str, object]]:
+        return self.numbers or [dict(zip(self.columns, row, strict=True)) for row in self.rows]
 
     def row_name(self, row: Sequence[str]) -> str:
         """Those columns as one, for a narrow screen or page."""

@@ -1,13 +1,15 @@
 """A table for each threat that was tried, with every kind of attack, whether it won or not."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from statistics import median
 
 from reports.details.tables import Table
 from reports.measures.attacks import Trial, Trials, certified_by, deployed
+from reports.measures.corruptions import Corruptions, Row
 from reports.measures.numbers import DASH, ceiling, floor, in_steps
-from reports.measures.views import View, step_size
+from reports.measures.views import step_size
 from reports.records import AttackRecord
-from reports.summary.scorecard import Cell
 from reports.wording import GOALS, THREATS, capital, change_size, retriever_name, threat_words, top
 
 _ACCESS = {"ranks": "seeing only the results", "transfer": "using another model"}
@@ -22,8 +24,7 @@ def tables(trials: Trials) -> dict[str, Table]:
     ran.sort(key=lambda trial: (trial.retriever not in deployed(view), trial.retriever.kind, trial.k))
     for threat in dict.fromkeys([*THREATS, *(trial.threat for trial in ran)]):
         if own := [trial for trial in ran if trial.threat == threat]:
-            by_strength = any(trial.norm == "none" for trial in own)
-            found[threat] = _table_by_strength(view, threat, own) if by_strength else _table_by_size(threat, own)
+            found[threat] = _table_of_corruptions(own) if own[0].norm == "none" else _table_by_size(threat, own)
     return found
 
 
@@ -31,8 +32,6 @@ def _row_name(trial: Trial, example: AttackRecord) -> str:
     variant = _VARIANTS.get(example.variant, example.variant) or _NORMS.get(trial.norm)
     if example.variant in trial.view.run.provenance.users_attacks:
         variant = f"{example.variant} (yours), {_NORMS[trial.norm]}"
-    if trial.norm == "none":
-        variant = example.description
     parts = (retriever_name(trial.view, trial.retriever), GOALS.get(trial.goal), variant, _ACCESS.get(example.access))
     return capital(", ".join(part for part in parts if part))
 
@@ -67,29 +66,67 @@ def _row(example: AttackRecord, trial: Trial) -> dict[str, str]:
     }
 
 
-def _table_by_strength(view: View, threat: str, trials: list[Trial]) -> Table:
-    """For changes that nobody searched for: one row for each retriever and change, with a column for each K."""
-    rows: dict[str, dict[str, str]] = {}
-    for trial in trials:
-        for example, own in trial.variants():
-            name = _row_name(trial, example)
-            row = rows.setdefault(name, {"Retriever and change": name} | {f"Right in {top(k)}": "" for k in view.ks})
-            row[f"Right in {top(trial.k)}"] = str(Cell.under(own, 0))
-            row["Size of the change"], row["Certified below"] = _sizes_beside_certificate(own)
+def _table_of_corruptions(trials: list[Trial]) -> Table:
+    """As for ImageNet-C: a row for each kind of change, and a column for each severity."""
+    tables = [Corruptions(trial) for trial in trials]
+    rows = [(each.trial, row) for each in tables for row in (each.clean, *each.kinds, each.mean, each.worst)]
+    severities = sorted({severity for _, row in rows for severity in row.severities})
+    cells = [
+        {"Change": _change_name(trial, row)}
+        | {f"Severity {i}": str(row.severities[i].share) if i in row.severities else "" for i in severities}
+        | {"Mean": str(row.recall.share), "Queries": f"{row.recall.share.total:,}"}
+        | {"From clean (95% interval)": row.recall.change.in_points() if row.recall.change else ""}
+        | {"Size": _certified_size(trial) if row.name == "clean" else _sizes(trial, row)}
+        for trial, row in rows
+    ]
     caption = (
-        "Queries that stay right, out of those drawn at random. Sizes are medians over those queries, on average over "
-        "the model's input; the certified one is at the largest K. A change beyond it is harmless only by luck."
+        "The share of the randomly drawn queries that keep their result. In the mean, each kind of change counts once. "
+        "In the worst case, which a gate judges, a query must keep its result under every change. Sizes are medians, "
+        "on average over the model's input; a change beyond the certified size is harmless only by luck."
     )
-    return Table.of(f"threat-{threat}", threat_words(threat).title, caption, list(rows.values()), names=1)
+    threat = trials[0].threat
+    table = Table.of(f"threat-{threat}", threat_words(threat).title, caption, cells, names=1)
+    return replace(table, numbers=[record for trial, row in rows for record in _numbers(trial, row)])
 
 
-def _sizes_beside_certificate(trial: Trial) -> list[str]:
+def _change_name(trial: Trial, row: Row) -> str:
+    if row.name == "clean":
+        return capital(f"{retriever_name(trial.view, trial.retriever)}, {top(trial.k)}: clean")
+    described = next((record for level in row.records for record in level if record.description), None)
+    if described is None:
+        return capital(row.name)
+    strengths = " / ".join(f"{level[0].strength or 0:g}" for level in row.records)
+    return capital(described.description.replace(f"{described.strength or 0:g}", strengths, 1))
+
+
+def _numbers(trial: Trial, row: Row) -> Iterator[dict[str, object]]:
+    """One record for each severity, and one with none for the row's mean."""
+    for severity, recall in (*row.severities.items(), (None, row.recall)):
+        change = recall.change
+        yield {
+            "retriever": retriever_name(trial.view, trial.retriever),
+            "k": trial.k,
+            "kind": row.name,
+            "severity": severity,
+            "strength": row.records[severity - 1][0].strength if severity and row.records else None,
+            "tried": recall.share.total,
+            "share": recall.share.value,
+            "change": change and change.mean,
+            "change_low": change and change.low,
+            "change_high": change and change.high,
+        }
+
+
+def _sizes(trial: Trial, row: Row) -> str:
+    step = step_size(trial.view.run, smoothed=trial.retriever.smoothing is not None)
+    radii = [[record.change_radius for record in level if record.change_radius is not None] for level in row.records]
+    return in_steps(" / ".join(ceiling(median(own) / step) for own in radii)) if radii and all(radii) else ""
+
+
+def _certified_size(trial: Trial) -> str:
     view, smoothing = trial.view, trial.retriever.smoothing
-    step = step_size(view.run, smoothed=smoothing is not None)
-    changes = [attack.change_radius / step for attack in trial.records() if attack.change_radius is not None]
-    certified = "nothing"
     methods = [each for each in view.methods if smoothing and certified_by(view, each, smoothing) == trial.retriever]
-    if smoothing and methods and trial.sample and not view.run.discredited:
-        radii = view.radii(smoothing, trial.k, view.method if view.method in methods else methods[0])
-        certified = in_steps(floor(median(radii[i] for i in trial.sample) / step))
-    return [in_steps(ceiling(median(changes))) if changes else DASH, certified]
+    if smoothing is None or not methods or view.run.discredited:
+        return ""
+    radii = view.radii(smoothing, trial.k, view.method if view.method in methods else methods[0])
+    return f"certified: {in_steps(floor(median(radii) / step_size(view.run)))}" if radii else ""

@@ -79,7 +79,7 @@ def _table_files(prefix: str, table: Table, of_views: Sequence[View]) -> Iterato
     facts = {name: " or ".join(values) for name, values in sizes.items() if values} | _left_out(of_views)
     note = ", ".join(f"{name} = {value}" for name, value in facts.items())
     stem = f"{prefix}table-{slug(table.name)}"
-    yield f"{stem}.csv", as_csv(record | facts for record in table.records())
+    yield f"{stem}.csv", as_csv({**record, **facts} for record in table.records())
     yield f"{stem}.md", f"{as_markdown(table.columns, table.rows)}\n{note}\n"
     yield f"{stem}.tex", as_latex(table.columns, table.rows, note)
 

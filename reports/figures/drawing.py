@@ -43,7 +43,7 @@ _PICTURE = 1.7
 _MOST_VECTOR_POINTS = 500
 _BANDS_OPACITY = 0.3  # shared among a panel's bands, so that they hide no line
 _MARKERS_ON_A_CURVE = 4
-_MOST_NAMES = 12  # on an axis
+_MOST_NAMES = 14  # on an axis
 _GREY = "#777777"
 _SIDE, _GAP, _LABEL, _COLUMNS = 160, 12, 38, 6
 

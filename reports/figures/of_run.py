@@ -1,5 +1,6 @@
 """The researchers' charts of one run. One with no panels is left out."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
@@ -10,12 +11,13 @@ from reports import figures
 from reports.details.tables import RADIUS_MULTIPLES, STEPS
 from reports.figures import Axis, Chart, Panel, Series
 from reports.measures.attacks import PLAIN, Trial, Trials
+from reports.measures.corruptions import Corruptions
 from reports.measures.estimates import Projected, Projection, projections
 from reports.measures.numbers import Share, counted, not_tried
 from reports.measures.views import SmoothingKey, View, landmarks, step_size
 from reports.records import noise_picture
 from reports.summary.scorecard import Scorecard
-from reports.wording import capital, measure, retriever_name
+from reports.wording import capital, measure, retriever_name, top
 
 RADIUS = Axis("ℓ2 radius (pixels on the 0–1 scale)", of_radii=True)
 IN_STEPS = Axis("8-bit steps of the upload", of_radii=True)
@@ -296,7 +298,39 @@ def noise(trials: Trials) -> Chart:
     return Chart("noise", "An image at each σ", caption, Axis(""), Axis(""), panels)
 
 
-FIGURES = (summary, in_steps, certified, majority, abstention, margin_abstention, margins, bounds, offsets, gap, noise)
+def corruptions(trials: Trials) -> Chart:
+    tables = [Corruptions(trial) for trial in trials.select(norm="none")]
+    names = list(dict.fromkeys(row.name for table in tables for row in table.kinds))
+    panels = []
+    for table in tables:
+        points = defaultdict(list)
+        for row in table.kinds:
+            for severity, recall in (row.severities or {0: row.recall}).items():
+                if recall.change:
+                    points[severity].append((names.index(row.name), 100 * recall.change.mean))
+        series = [figures.of_points(f"severity {i}" if i else "no severities", own, i) for i, own in points.items()]
+        clean = Series("clean", [0, len(names) - 1], [0, 0], figures.TEXT_ONLY, "level")
+        title = f"{capital(retriever_name(trials.view, table.trial.retriever))}, {top(table.trial.k)}"
+        panels += [Panel(title, [*series, clean], table.trial.k, table.trial.retriever.smoothing)] if series else []
+    caption = "What each everyday change costs. The table has the paired intervals."
+    y = Axis(f"{measure(trials.view)} less clean (points)")
+    return Chart("corruptions", "Common corruptions", caption, Axis("Change", names=names), y, panels)
+
+
+FIGURES = (
+    summary,
+    in_steps,
+    certified,
+    majority,
+    abstention,
+    margin_abstention,
+    margins,
+    bounds,
+    offsets,
+    gap,
+    noise,
+    corruptions,
+)
 
 
 def charts(trials: Trials) -> dict[str, Chart]:

@@ -157,7 +157,6 @@ def test_each_threat_has_a_table_with_the_attacks_that_failed_too():
         "Plain retriever, as PNG, K = 1": ["16 steps", "3 of 4", "1 step", "2.5 steps", "–"],
         "Plain retriever, as PNG, seeing only the results, K = 1": ["16 steps", "1 of 4", "8 steps", "–", "500"],
     }
-    assert rows(found["everyday"]) == {"Plain retriever, JPEG at quality 75": ["4 of 4", "2 steps", "nothing"]}
 
 
 def test_the_weakest_queries_are_evidence_but_in_no_share():

@@ -17,6 +17,7 @@ from tests.support.world import TOYS, final, save, select
 RAMP = f"{ramps.FILE}:Ramp"
 QUICK = "--attack pgd --k 1 --attack-steps 5 --attack-draws 2"
 ALONE = f"{QUICK} --no-certify"
+EVERYDAY = "--attack pgd --k 1 --no-certify --threat everyday"
 
 
 @pytest.fixture
@@ -94,7 +95,7 @@ def test_a_large_upload_is_changed_in_squares_and_judged_on_its_real_pixels(audi
 
 def test_everyday_changes_break_just_what_they_darken_past_the_middle(audit, world, first_result):
     ramps.ramp_world(world, levels=[140, 170])
-    attacks = audit(ALONE, "--threat everyday", retriever=RAMP)["attacks"]
+    attacks = audit(EVERYDAY, retriever=RAMP)["attacks"]
     wins = select(attacks, outcome="broken")
     assert {(each["query"], each["description"]) for each in wins if each["variant"] != "watermark"} == {
         *(("q0", f"brightness at {percent}%") for percent in (90, 70, 40)),
@@ -103,7 +104,23 @@ def test_everyday_changes_break_just_what_they_darken_past_the_middle(audit, wor
     (mildest,) = select(wins, strength=90)
     assert (mildest["steps"], mildest["change_radius"]) == (14, pytest.approx(14 / 255 * ramps.ROOT_D))
     assert first_result(world.root / "run" / mildest["file"], retriever=RAMP) == "dark.png"
-    assert "brightness at 90" in page(world)
+    assert "Brightness at 90 / 70 / 40%" in page(world)
+
+
+def test_everyday_texts_are_mistyped_and_paraphrased_alike_under_any_seed(audit, world):
+    """This ramp is darker for each character beyond six."""
+    ramps.ramp_world(world, levels=[150])
+    long = "the same in many more words"
+    (world.root / "q.csv").write_text(f"reference,text,target,paraphrases\nref-0.png,is red,bright,in red|{long}\n")
+    flags = [EVERYDAY, "--queries", world.root / "q.csv"]
+    retriever = f"{ramps.FILE}:DarkerForLongerTexts"
+    first, again = (audit(*flags, f"--seed {seed}", retriever=retriever, out=f"run{seed}") for seed in (0, 1))
+    paraphrased = select(first["attacks"], variant="paraphrase")
+    assert {each["text"]: each["outcome"] for each in paraphrased} == {"in red": "held", long: "broken"}
+    typos = {each["strength"]: each["text"] for each in select(first["attacks"], variant="typos")}
+    assert list(typos) == [1, 2, 4] and len({"is red", *typos.values()}) == 4
+    assert select(first["attacks"], variant="noise")[1]["change_radius"] == pytest.approx(15 / 255 * ramps.ROOT_D, 0.15)
+    assert first["attacks"] == again["attacks"]
 
 
 @pytest.mark.parametrize(("edits", "outcome"), [(1, "held"), (2, "broken")])
