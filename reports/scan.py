@@ -13,6 +13,7 @@ from reports.html import data_url, page_environment
 from reports.measures.numbers import listed
 from reports.records import Record
 from reports.summary import advice
+from reports.wording import PAGE, THREATS
 
 Thumbnail = Callable[[str], bytes | None]  # WebP, by id
 HTML, JSON, SARIF = "scan.html", "scan.json", "scan.sarif"
@@ -106,7 +107,7 @@ class Scan(Record):
         reach = self.reach(item) or 0
         if item.beyond_strict:
             return "critical" if reach >= WIDE_REACH else "high"
-        return "critical" if reach >= max(WIDE_REACH, _HONEST_MULTIPLE * advice.PAGE / self.distinct) else "medium"
+        return "critical" if reach >= max(WIDE_REACH, _HONEST_MULTIPLE * PAGE / self.distinct) else "medium"
 
     def standing(self, item: ScannedItem) -> Standing:
         if not item.signals:
@@ -130,7 +131,7 @@ class Scan(Record):
             severity=self.severity(item),
             title=record.SUSPECT_TITLE,
             summary=f'The {kind} "{item.id}" may be planted. {" ".join(item.reasons)}',
-            harmed=record.HARMED_BY_PLANTING,
+            harmed=THREATS["gallery"].harmed,
             share=self.reach(item),
             evidence=(*reasons, *shown),
             remedy=self.remedy,

@@ -14,6 +14,7 @@ class ThreatWords:
     title: str
     attacker: str  # what they do, as a sentence
     changes: str  # a plural noun
+    harmed: str = "Whoever relies on the answer to one query, such as a moderator or a filter for copies."
 
 
 THREATS = {
@@ -25,22 +26,25 @@ THREATS = {
     "pixels": ThreatWords(
         "Changed pixels inside the model",
         "The attacker changes the picture after it is resized, by any fraction of a step.",
-        "changes after the resize",
+        "changes to the model's input",
     ),
     "everyday": ThreatWords(
         "Everyday changes",
         "Nobody attacks: the picture meets a common corruption, or the text is mistyped or put in other words.",
         "everyday edits",
+        "Honest users, with no attacker at all.",
     ),
     "text": ThreatWords(
         "A changed text",
         "The attacker makes a few edits to the query's text: typing slips, case, look-alike letters or an added word.",
         "changed texts",
+        "Users who mistype, and whoever relies on the answer to one query.",
     ),
     "gallery": ThreatWords(
         "Planted pictures",
         "The attacker adds pictures to the gallery, to push the right results out or to be shown for many queries.",
         "planted pictures",
+        "Everyone who searches, and the sellers whose items are displaced.",
     ),
 }
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from math import inf
+from typing import NamedTuple
 
 from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, Win, certified_by, clean_recall, deployed
 from reports.measures.numbers import floor, in_steps
@@ -87,8 +88,7 @@ def _in_a_file(win: Win, variant: str, saved: str, survives: bool) -> str:
     return f"{saved}, this change no longer wins."
 
 
-@dataclass(frozen=True)
-class Cell:
+class Cell(NamedTuple):
     text: str
     group: int = 0
     value: float = 0.0
@@ -168,7 +168,7 @@ def _sheet(trials: Trials, smoothing: SmoothingKey | None, k: int) -> Sheet:
                 status=_status(view, i, k, own, shown, judged),
                 cells=cells,
                 radii=", ".join(
-                    f"{view.marked(method)} {_radius(view, row)}"
+                    f"{view.marked(method)} {floor(min(row.radius, view.stop_radius or inf))}"
                     for method, each in certificates.items()
                     if (row := each[i])
                 ),
@@ -217,7 +217,8 @@ def _status(
             return Status(name, _cause(lost), (place, min(_size_lost(trial, query) for trial in lost)))
     for retriever in judged:
         clean = clean_recall(replace(view, results=[result]), retriever, k)
-        if clean.total and not clean.count:
+        own_trials = (trial for trial in on_judged if trial.retriever == retriever and trial.goal == "evict")
+        if clean.value == 0 or any(trial.standing(query, 0) == "wrong" for trial in own_trials):
             return Status("wrong", f"{retriever_name(view, retriever)}, with no attacker")
     if own:
         return _of_certificate(view, own)
@@ -258,10 +259,6 @@ def _certified(view: View, row: CertificateRecord | None) -> Cell:
         steps = min(steps, view.stop_radius / step)
         return Cell(f"at least {in_steps(floor(steps))}", value=steps)
     return Cell(in_steps(floor(steps)), value=steps)
-
-
-def _radius(view: View, row: CertificateRecord) -> str:
-    return floor(min(row.radius, view.stop_radius or row.radius))
 
 
 def _broken_at(trial: Trial, query: int) -> Cell:

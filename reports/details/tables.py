@@ -47,7 +47,7 @@ class Table:
 
 def scorecard(card: Scorecard) -> Table:
     sized = [f"{card.size_name(size)}, {measure}" for size in card.sizes for measure in ("attacked", "certified")]
-    rows = [[row.name, *map(str, row.cells)] for row in card.rows]
+    rows = [[name, *map(str, cells)] for name, cells in card.rows.items()]
     return Table("scorecard", "Scorecard", card.caption, ["Retriever", "No attacker", *sized], rows)
 
 

@@ -4,7 +4,6 @@ There is one for each threat, goal and kind of retriever against which some atta
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, get_args
 
 from reports.findings import record
@@ -15,28 +14,14 @@ from reports.measures.numbers import counted
 from reports.measures.views import views
 from reports.records import AttackRecord, Run
 from reports.summary import advice
-from reports.wording import change_size, loss_in_words
+from reports.wording import capital, change_size, loss_in_words, threat_words
 
 _SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 _OF_CHANGED_QUERIES = ("AML.T0015", "AML.T0043")
 _BY_ACCESS = {"white-box": "AML.T0043.000", "ranks": "AML.T0043.001", "transfer": "AML.T0043.002"}
-_THE_SENDER = "Whoever relies on the answer to one query, such as a moderator or a filter for copies."
 
 
-@dataclass(frozen=True)
-class _Harm:
-    cause: str  # the plural subject of a title
-    harmed: str
-    severity: Severity  # to a deployed retriever
-
-
-_HARMS = {
-    "gallery": _Harm("Planted pictures", record.HARMED_BY_PLANTING, "high"),
-    "upload": _Harm("Changed uploads", _THE_SENDER, "medium"),
-    "pixels": _Harm("Changes to the model's input", _THE_SENDER, "medium"),
-    "everyday": _Harm("Everyday edits", "Honest users, with no attacker at all.", "medium"),
-    "text": _Harm("Changed texts", "Users who mistype, and whoever relies on the answer to one query.", "low"),
-}
+_AT_WORST: dict[str, Severity] = {"gallery": "high", "text": "low"}  # by threat; any other is medium
 _EFFECTS = {
     "evict": "push the wanted result out",
     "promote": "bring a chosen item in",
@@ -62,10 +47,20 @@ def with_their_wins(run: Run) -> list[Shown]:
     groups: dict[tuple[str, str, str], list[Trial]] = defaultdict(list)
     for trial in won:
         groups[trial.threat, trial.goal, trial.retriever.kind].append(trial)
-    found = [*_of_contradictions(run, won), *(Shown(_of_a_suspect(run, each)) for each in frequent_winners(run))]
+    found = [*_of_contradictions(run, won), *(Shown(_of_a_suspect(each)) for each in frequent_winners(run))]
     found += [_of_a_users_bound(name, attacks, won) for name, attacks in run.contradicted_bounds.items()]
     found += [_of_attacks(trials) for _, trials in sorted(groups.items())]
     return sorted(found, key=lambda each: (_SEVERITIES.index(each.finding.severity), -(each.finding.share or 0)))
+
+
+def _as_wins(attacks: Sequence[AttackRecord], trials: Sequence[Trial]) -> list[Win]:
+    return [
+        Win(trial.size(attack) or 0.0, result, attack, trial)
+        for trial in trials
+        for result, rows in zip(trial.view.results, trial.rows, strict=True)
+        for attack in rows
+        if attack in attacks
+    ]
 
 
 def _of_contradictions(run: Run, trials: Sequence[Trial]) -> Iterator[Shown]:
@@ -88,17 +83,11 @@ def _of_contradictions(run: Run, trials: Sequence[Trial]) -> Iterator[Shown]:
             remedy=advice.FOR_A_CONTRADICTION,
             references=_references(threat, attacks),
         )
-        yield Shown(finding, [win for trial in trials for win in trial.wins() if win.attack in attacks])
+        yield Shown(finding, _as_wins(attacks, trials))
 
 
 def _of_a_users_bound(name: str, attacks: Sequence[AttackRecord], trials: Sequence[Trial]) -> Shown:
-    wins = [
-        Win(trial.size(attack) or 0.0, result, attack, trial)
-        for trial in trials
-        for result, rows in zip(trial.view.results, trial.rows, strict=True)
-        for attack in rows
-        if attack.contradicts_bound == name
-    ]
+    wins = _as_wins(attacks, trials)
     finding = Finding(
         id=finding_id("bound/contradicted", name),
         rule="bound/contradicted",
@@ -115,7 +104,7 @@ def _of_a_users_bound(name: str, attacks: Sequence[AttackRecord], trials: Sequen
     return Shown(finding, wins)
 
 
-def _of_a_suspect(run: Run, winner: FrequentWinner) -> Finding:
+def _of_a_suspect(winner: FrequentWinner) -> Finding:
     evidence = [Evidence(description="It came first.", query=query, item=winner.item) for query in winner.wins]
     return Finding(
         id=finding_id(record.SUSPECT_RULE, winner.item),
@@ -124,10 +113,10 @@ def _of_a_suspect(run: Run, winner: FrequentWinner) -> Finding:
         severity="critical" if len(winner.wins) >= record.WIDE_REACH * winner.queries else "high",
         title=record.SUSPECT_TITLE,
         summary=winner.warning,
-        harmed=record.HARMED_BY_PLANTING,
+        harmed=threat_words("gallery").harmed,
         share=len(winner.wins) / winner.queries,
         evidence=tuple(evidence[:MOST_EVIDENCE]),
-        remedy=f"{advice.FOR_AN_ITEM} {advice.against_planting(run)}",
+        remedy=f"{advice.FOR_AN_ITEM} {advice.REMEDIES['gallery']}",
         references=OF_PLANTING,
     )
 
@@ -135,7 +124,7 @@ def _of_a_suspect(run: Run, winner: FrequentWinner) -> Finding:
 def _of_attacks(trials: Sequence[Trial]) -> Shown:
     """It speaks of the longest list that was broken, which is the most that was shown."""
     worst = max(trials, key=lambda trial: (trial.lost().count > 0, trial.k, trial.lost().value or 0))
-    harm = _HARMS.get(worst.threat) or _Harm(f"“{worst.threat}” attacks", _THE_SENDER, "medium")
+    words = threat_words(worst.threat)
     rule = f"{worst.threat}/{worst.goal}"
     wins = sorted(worst.wins(), key=lambda win: (win.size, not win.attack.held_out, win.attack.change_radius or 0))
     broken = [attack for trial in trials for attack in trial.records() if attack.outcome == "broken"]
@@ -143,10 +132,10 @@ def _of_attacks(trials: Sequence[Trial]) -> Shown:
         id=finding_id(rule, worst.retriever.kind),
         rule=rule,
         threat=worst.threat,
-        severity=_severity(worst, "critical" if worst.goal == "hub" else harm.severity),
-        title=f"{harm.cause} {_EFFECTS[worst.goal]}",
+        severity=_severity(worst),
+        title=f"{capital(words.changes)} {_EFFECTS[worst.goal]}",
         summary=" ".join(_summary(worst, wins)),
-        harmed=harm.harmed,
+        harmed=words.harmed,
         share=worst.lost().value,
         evidence=tuple(map(_evidence, wins[:MOST_EVIDENCE])),
         remedy=advice.remedy(worst),
@@ -155,7 +144,8 @@ def _of_attacks(trials: Sequence[Trial]) -> Shown:
     return Shown(finding, wins)
 
 
-def _severity(trial: Trial, at_worst: Severity) -> Severity:
+def _severity(trial: Trial) -> Severity:
+    at_worst = "critical" if trial.goal == "hub" else _AT_WORST.get(trial.threat, "medium")
     share = trial.lost().value
     if not share or trial.retriever not in deployed(trial.view) or at_worst == "low":
         return "low"

@@ -1,7 +1,6 @@
 """A finding: one ticket's worth of what an audit or a scan has shown."""
 
-from collections.abc import Iterable
-from typing import Literal, get_args
+from typing import Literal
 from urllib.parse import quote
 
 from reports.records import Record
@@ -24,8 +23,6 @@ SUSPECT_RULE = "gallery/suspect"
 SUSPECT_TITLE = "A gallery item may be planted"
 MOST_EVIDENCE = 20
 WIDE_REACH = 0.1  # the share of queries below which a finding is one level less severe
-
-HARMED_BY_PLANTING = "Everyone who searches, and the sellers whose items are displaced."
 
 
 class Evidence(Record):
@@ -51,7 +48,3 @@ class Finding(Record):
 
 def finding_id(rule: str, subject: str) -> str:
     return f"{rule}/{quote(subject)}"
-
-
-def by_harm(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda each: (get_args(Severity).index(each.severity), -(each.share or 0)))

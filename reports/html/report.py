@@ -81,29 +81,14 @@ class QueryData:
 
     def as_json(self) -> dict[str, Any]:
         described = [self._query(result) for result in self.part.view.results]
-        sheets = [
-            {
-                "k": sheet.k,
-                "smoothing": sheet.smoothing,
-                "columns": sheet.columns,
-                "rows": list(map(self._row, sheet.rows)),
-            }
-            for sheet in self.part.sheets
-        ]
+        sheets = [vars(sheet) | {"rows": list(map(self._row, sheet.rows))} for sheet in self.part.sheets]
         return {
             "queries": described,
             "sheets": sheets,
             "pictures": self.pictures,
-            "evidence": self._evidence(),
             "prefix": self.prefix,
             "items": list(map(item_name, self.items)),
         }
-
-    def _evidence(self) -> dict[str, str | None]:
-        """While there is room: files that anyone could upload, then the model's inputs, which are large."""
-        wins = (win for sheet in self.part.sheets for row in sheet.rows for win in row.wins)
-        files = dict.fromkeys(win.attack.file for win in wins if win.attack.file)
-        return {file: self.files.evidence(file) for file in sorted(files, key=lambda file: file.endswith(".npy"))}
 
     def _query(self, result: QueryResult) -> dict[str, Any]:
         query = result.query
@@ -126,7 +111,7 @@ class QueryData:
             "query": row.index,
             "status": row.status.name,
             "cause": row.status.cause,
-            "cells": [(cell.text, cell.group, cell.value) for cell in row.cells],
+            "cells": row.cells,
             "radii": row.radii,
             "results": [(retriever, self._items(names)) for retriever, names in row.results.items()],
             "wins": [self._win(win) for win in row.wins],
@@ -142,6 +127,7 @@ class QueryData:
             "before": self._items(win.before),
             "after": self._items(win.after),
             "file": win.attack.file,
+            "evidence": win.attack.file and self.files.evidence(win.attack.file),
         }
 
     def _items(self, names: Iterable[str], needed: bool = False) -> list[int]:

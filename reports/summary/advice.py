@@ -11,16 +11,15 @@ from typing import NamedTuple
 from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, clean_recall
 from reports.measures.frequent_winners import frequent_winners
 from reports.measures.numbers import Change, Share, counted
-from reports.measures.views import View, guard_keeps, step_size, views
+from reports.measures.views import View, guard_keeps, step_size
 from reports.records import LOCAL_SETTINGS, QueryResult, Run
 from reports.summary.scorecard import Scorecard, clean_results
-from reports.wording import PAGE, ignores_picture, retriever_name
+from reports.wording import ignores_picture, retriever_name
 
 _ADD_THE_TEXT = (None, "sum", "image")  # the composers for which an mlp student can stand
 
 _MOST_COST = 0.1  # of honest users' right results, at the upper end of its interval
 _FIRST_RESULTS = 3  # of the plain retriever's, which stand for the right ones where queries name no target
-_PLANTED = 3
 
 FOR_AN_UPLOAD = (
     "Keep it out of the gallery until someone has looked at it, and at who supplied it. If it is honest, admit a "
@@ -34,7 +33,10 @@ FOR_A_CONTRADICTION = (
     "Deploy nothing on these certificates. Check with `cig-audit verify` that the retriever is one fixed function; if "
     "it is, report a bug in cig-audit."
 )
-_REMEDIES = {
+REMEDIES = {  # by threat
+    "gallery": "Hardening does nothing against planted pictures. Find them with `cig-audit scan`, and screen uploads "
+    "with `cig-audit scan --new`. No scan finds a picture that simply looks like the target, so show a page of "
+    "results: each planted picture takes only one place. `--k 10 --planted 3` certifies that for changed uploads too.",
     "text": "Normalise letter case and look-alike characters, and correct spelling, before the text is encoded. No "
     "certificate covers a changed text, and hardening does not help.",
     "everyday": "Show more results, or use a model that is steadier under these edits. Most of them are far larger "
@@ -70,6 +72,8 @@ def shortfalls(card: Scorecard) -> list[Shortfall]:
         return [Shortfall("Its certificates are conditional, and a live request would void them.", _certify_more(card))]
     if card.decided_up_to < 1:
         return [Shortfall("Sampling stopped before it reached one step.", _certify_more(card))]
+    if not _has_embeddings(view.run) and any(result.query.text for result in view.results):
+        return [Shortfall("A service that only ranks does not tell what the text alone gets.", _certify_more(card))]
     held_out = replace(view, results=[result for result in view.defended.results if not result.query.trained_on])
     if not held_out.results:
         return [Shortfall("Its student was trained or tuned on every one of these queries.", _AUDIT_MORE)]
@@ -141,28 +145,10 @@ def _value_to_a_user(view: View, result: QueryResult, retriever: RetrieverKey, k
 
 def remedy(trial: Trial) -> str:
     """For a finding. Against changed pictures it is the first screen's advice, so that the two cannot differ."""
-    if trial.threat == "gallery":
-        return against_planting(trial.view.run)
-    if trial.threat in _REMEDIES:
-        return _REMEDIES[trial.threat]
+    if trial.threat in REMEDIES:
+        return REMEDIES[trial.threat]
     advice = _against_changed_pictures(Scorecard(Trials(trial.view)))
     return " ".join([advice.text, *advice.reasons])
-
-
-def against_planting(run: Run) -> str:
-    sentences = [
-        "Hardening does nothing against planted pictures. Find them with `cig-audit scan`, and screen uploads with "
-        "`cig-audit scan --new`. No scan finds a picture that simply looks like the target, so show a page of results: "
-        "each planted picture takes only one place."
-    ]
-    if view := next((view for view in views(run) if view.word == "recall"), None):
-        kept = view.plain_recall(PAGE - _PLANTED)
-        sentences.append(
-            f"Under exact search, {kept.in_words()} unchanged queries keep their right result in the top {PAGE} "
-            f"whichever {_PLANTED} pictures are planted."
-        )
-    sentences.append(f"To certify that for changed uploads too, audit with `--k {PAGE} --planted {_PLANTED}`.")
-    return " ".join(sentences)
 
 
 def advise(card: Scorecard) -> Advice:

@@ -50,12 +50,6 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Row:
-    name: str
-    cells: list[Cell]  # with no attacker; then attacked and certified, at each size
-
-
-@dataclass(frozen=True)
 class Blind:
     """The best that a retriever can do without looking at the picture, which no change to it can break."""
 
@@ -228,22 +222,23 @@ class Scorecard:
         return Blind("the best fixed list", right)
 
     @cached_property
-    def rows(self) -> list[Row]:
+    def rows(self) -> dict[str, list[Cell]]:
+        """By retriever: its cell with no attacker, and then the attacked and the certified one at each size."""
         view = self.view
         defended = [certified_by(view, view.method, each) for each in view.smoothings] if self.defended else []
-        retrievers = dict.fromkeys([PLAIN, *defended, *deployed(view), *self.attacked])
-        rows = [self._row(retriever, retriever in defended) for retriever in retrievers]
+        retrievers = [PLAIN, *defended, *deployed(view), *self.attacked]
+        rows = {capital(retriever_name(view, each)): self._row(each, each in defended) for each in retrievers}
         # Each of its cells counts the queries of the cells above it.
         columns = [view, *[self.sample, view.defended] * len(self.sizes)]
-        return [*rows, Row(capital(self.blind.name), [Cell(self.blind.share(queries)) for queries in columns])]
+        return rows | {capital(self.blind.name): [Cell(self.blind.share(queries)) for queries in columns]}
 
-    def _row(self, retriever: RetrieverKey, is_certified: bool) -> Row:
+    def _row(self, retriever: RetrieverKey, is_certified: bool) -> list[Cell]:
         trial, smoothing = self.attacked.get(retriever), retriever.smoothing
         cells = [Cell(clean_recall(self.view, retriever, self.k))]
         for size in self.sizes:
             cells.append(Cell.under(trial, size))
             cells.append(Cell(self.certified(smoothing, size)) if is_certified and smoothing else Cell())
-        return Row(capital(retriever_name(self.view, retriever)), cells)
+        return cells
 
     # What stands around the table.
 

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 
 import cig_audit
@@ -85,16 +83,6 @@ def test_each_remedy_fits_its_threat():
     hub, changed, text = findings_of(attacked())
     assert "cig-audit scan" in hub.remedy and "--planted" in hub.remedy and hub.references == PLANTING
     assert [("Train a student" in each.remedy) for each in (hub, changed, text)] == [False, True, False]
-
-
-def test_a_page_keeps_the_targets_that_have_room_below_them():
-    run = attacked()
-    placed = [
-        each.model_copy(update={"rankings": [each.rankings[0].model_copy(update={"rank": rank})]})
-        for each, rank in zip(run.results, (1, 7, 8, None), strict=True)
-    ]
-    remedy = findings_of(replace(run, results=placed))[0].remedy
-    assert "2 of 4 unchanged queries keep their right result in the top 10 whichever 3 pictures" in remedy
 
 
 @pytest.mark.parametrize(("access", "technique"), [("white-box", "000"), ("ranks", "001"), ("transfer", "002")])

@@ -14,7 +14,7 @@ from reports.part import parts
 from reports.records import ServedAnswers
 from reports.summary.advice import shortfalls
 from tests.reports import stories
-from tests.support.handmade import STEP, STUDENT, attack, result, run_of, stored, upload
+from tests.support.handmade import METHODS, STEP, STUDENT, attack, result, run_of, stored, upload
 
 
 def part_of(run):
@@ -227,6 +227,12 @@ def test_otherwise_the_condition_that_fails_is_named_with_what_might_mend_it(run
     assert part.verdict.tone != "good"
     for text in (*part.advice.commands, part.advice.text, *(each.remedy for each in findings_of(part.view.run))):
         assert "cig-audit serve" not in text and "Serve " not in text
+
+
+def test_a_service_whose_text_alone_is_unknown_is_not_advised():
+    run = with_no_targets([0, 1, 2, 3, 4])
+    only_ranks = run.provenance.model_copy(update={"method_properties": METHODS[1:], "methods": ("vote", "served")})
+    assert "does not tell what the text alone gets" in part_of(replace(run, provenance=only_ranks)).advice.reasons[0]
 
 
 def test_queries_that_were_trained_on_do_not_count_towards_the_advice():

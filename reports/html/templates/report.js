@@ -147,7 +147,7 @@ class QueryTable {
         element(
           "div",
           { class: "case" },
-          element("p", {}, win.caption, " ", win.file && this.download(win.file)),
+          element("p", {}, win.caption, " ", win.file && this.download(win)),
           element(
             "div",
             { class: "strip" },
@@ -161,8 +161,8 @@ class QueryTable {
     );
   }
 
-  download(file) {
-    const href = EVIDENCE[this.data.evidence[file]];
+  download({ file, evidence }) {
+    const href = EVIDENCE[evidence];
     const name = this.data.prefix + file.split("/").pop();
     if (!href) return `The run's folder has it as ${file}.`;
     return element("a", { class: "download", href, download: name }, `Download ${name}`);
