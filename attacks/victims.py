@@ -159,7 +159,7 @@ class PlainVictim(Victim):
 
     def measure(self, image: Tensor, goal: Goal) -> Verdict:
         ranker = self.ranker
-        if scored := ranker.scored:
+        if (scored := ranker.scored) and scored.index is None:
             g = self._part_of(image)
             return Verdict(objectives.reached(scored, g, goal), scored.top(g))
         ranked = self._once(image, "list", lambda: ranker(*self._searched(image[None], 0))[0])

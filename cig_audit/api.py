@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, cast, get_args
 
 from cig_audit.gate.checks import judge
 from cig_audit.gate.rules import Rule
-from cig_audit.settings.plans import run_plan, search_settings
+from cig_audit.settings.plans import run_plan
 from cig_audit.settings.reading import given, validated
-from cig_audit.settings.run import EVALUATION_KEYS, VERIFY_KEYS
+from cig_audit.settings.run import VERIFY_KEYS
 from cig_audit.store import read_run, withdraw
 from cig_audit.store.outputs import METRICS, read_runs, results_of
 from cig_core.errors import InputError, RunError
@@ -53,12 +53,12 @@ def run(settings: Folder | Mapping[str, Any] | None = None, **keys: Any) -> Path
 
 def evaluate(settings: Folder | Mapping[str, Any] | None = None, **keys: Any) -> dict[str, Any]:
     """As `cig-audit evaluate`, with settings as for `run`. Returns what --json prints."""
-    from cig_audit import evaluation as plain
+    from cig_audit import evaluation
 
     with _given(settings, keys) as (file, flags, table):
         if out := flags.pop("out", table.get("out")):
             withdraw(Path(out, METRICS))
-        return plain.evaluate(search_settings(file, flags, EVALUATION_KEYS, table), out and Path(out)).as_json()
+        return evaluation.evaluate(evaluation.evaluation_settings(file, flags, table), out and Path(out)).as_json()
 
 
 def verify(run: Folder, *, query: str | Sequence[str] = (), count: int = 3, **inputs: Any) -> list[str]:

@@ -1,42 +1,51 @@
-"""The plain retriever's results with no attacker: metrics and submissions for a task, or one search."""
+"""Results with no attacker: metrics and submissions for a task, or one search."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from certify.rankers import Texts, VectorRanker
+from certify.noise import Stream
+from certify.rankers import Texts
 from certify.rivals import TIE
+from certify.samples import WHOLE_GALLERY
 from cig_audit.audit.prepared import TEXT_IGNORED, require_text
 from cig_audit.checks.preflight import check_before_loading
+from cig_audit.pipeline import served_pipeline
+from cig_audit.pipeline.base import Smoothing
 from cig_audit.pipeline.gallery import Catalogue
-from cig_audit.pipeline.inputs import GallerySource, read_gallery, read_inputs, transparent_references
+from cig_audit.pipeline.inputs import GallerySource, Inputs, read_gallery, read_inputs, transparent_references
 from cig_audit.pipeline.models import Models
 from cig_audit.pipeline.parts import Parts, Question, TextReader
 from cig_audit.pipeline.plain import Plain, PlainBound
 from cig_audit.progress import Progress, say
-from cig_audit.settings.run import Settings
-from cig_audit.settings.spec import PipelineSpec
+from cig_audit.settings.plans import search_settings
+from cig_audit.settings.reading import given, refuse_idle
+from cig_audit.settings.run import EVALUATION_KEYS, STUDENT_KEYS, Settings
+from cig_audit.settings.spec import PipelineSpec, depth_for, with_student
 from cig_audit.store import write_whole
 from cig_audit.store.outputs import METRICS
 from cig_core.data.benchmarks import BENCHMARKS
-from cig_core.data.benchmarks.base import Entry, Ranked, mean_average_precision
+from cig_core.data.benchmarks.base import Entry, mean_average_precision
 from cig_core.data.pictures import Picture, file_named
 from cig_core.data.preprocessing import resized, to_image
 from cig_core.data.queries import Query, Rows, Task
-from cig_core.errors import InputError, QueryError, did_you_mean
+from cig_core.errors import InputError, QueryError, RunError, did_you_mean
 from cig_core.loading import usual_torch_modes
 from cig_core.models.composers.cig import Cig
 from cig_core.retriever import BoundQuery, Embedder, Request, unit
 from reports.measures.numbers import Share
 
-_DEPTH = 50
+_RECALL_AT, _PRECISION_AT = (1, 5, 10, 50), (5, 10, 25, 50)
+_DEPTH = 50  # of a submission
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ class Scores:
         shares = {}
         for name, value in values.items():
             category, _, metric = name.rpartition("/")
-            if metric.startswith("Recall") and (category or len(categories) < 2):  # a mean of categories is no share
+            if "Recall" in metric and (category or len(categories) < 2):  # a mean of categories is no share
                 queries = sum(category in ("", entry.group) for entry in entries)
                 shares[name] = Share(round(value * queries), queries)
         return cls(values, shares, standard)
@@ -80,16 +89,24 @@ class _Searcher:
         if not isinstance(self.models.plain, Embedder):
             raise InputError("this command needs embeddings, and the retriever returns only ranked ids")
         self.model = self.models.plain
-        self.pipeline = Plain(Parts(spec, self.models, Catalogue.of(spec, self.models, source, settings.machine.cache)))
-        assert self.pipeline.parts.vectors is not None
-        self.gallery = self.pipeline.parts.vectors
+        catalogue = Catalogue.of(spec, self.models, source, settings.machine.cache)
+        self.parts = Parts(spec, self.models, catalogue, settings.seed)
+        assert self.parts.vectors is not None
+        self.gallery = self.parts.vectors
+        self.reads_text = self.model.uses_text or settings.retriever.may_read_text
 
-    def ask(
-        self, upload: Image.Image, texts: Texts, pseudo_target: Image.Image | None = None
-    ) -> tuple[PlainBound, BoundQuery]:
-        bound = self.pipeline.bind(Question(texts, TextReader(self.models, upload, pseudo_target)))
-        assert isinstance(bound.ranker, VectorRanker)
-        return bound, bound.ranker.query
+    def ask(self, question: Question) -> tuple[PlainBound, BoundQuery]:
+        bound = Plain(self.parts).bind(question)
+        assert bound.ranker.scored is not None
+        return bound, bound.ranker.scored.query
+
+    def first(self, bound: PlainBound, g: Tensor, ks: Collection[int]) -> dict[int, Rows]:
+        """The first K results, for each K. An approximate index answers by how many are asked for, so it is asked for
+        as many as an audit at that K would ask."""
+        if self.parts.catalogue.index is None:
+            ranked = self._ties_against(bound.listed(g, 2 * max(ks)), bound.ranker.scope.targets)
+            return {k: ranked[:k] for k in ks}
+        return {k: self._ties_against(bound.listed(g, depth_for(k)), bound.ranker.scope.targets)[:k] for k in ks}
 
     def clip_score(self, upload: Image.Image, texts: Texts, picture: Tensor) -> float:
         """The paper's Table 6a: the cosine between a picture and the composed embedding without CIG."""
@@ -98,13 +115,81 @@ class _Searcher:
         composed = unit(self.model.base.bind(request).vectors(request.reference[None]))
         return float(composed[0] @ unit(self.model.embed_gallery(resized(picture[None], self.model.image_size)))[0])
 
-    def ties_against(self, ranked: Rows, query: Query) -> Rows:
+    def _ties_against(self, rows: Sequence[int], targets: Sequence[int]) -> Rows:
         """The ranking with each target moved behind the items that it ties with."""
-        v, images, order = self.gallery.unit(ranked), self.gallery.images[ranked], np.arange(len(ranked), dtype=float)
-        for place in np.flatnonzero(np.isin(ranked, query.targets)):
+        if any(row < 0 for row in rows):
+            raise RunError("the index gained items while it was being searched; give the command again")
+        ranked = np.array(rows, dtype=np.intp)
+        v, images = self.gallery.unit(ranked), self.gallery.images[ranked]
+        order = np.arange(len(ranked), dtype=float)
+        for place in np.flatnonzero(np.isin(ranked, targets)):
             tied = ((v - v[place]).norm(dim=1) <= TIE).cpu().numpy() | (images == images[place])
             order[place] = np.flatnonzero(tied).max() + 0.5
         return ranked[np.argsort(order, kind="stable")]
+
+
+class _Evaluation:
+    """What each query returned."""
+
+    def __init__(self, settings: Settings, inputs: Inputs) -> None:
+        self.settings, self.inputs = settings, inputs
+        self.searcher = _Searcher(settings, inputs.source, inputs.task)
+        require_text(self.searcher.model, inputs)
+        self.defended = served_pipeline(self.searcher.parts) if settings.retriever.hardened else None
+        self.ks = {*_RECALL_AT, *_PRECISION_AT, *settings.certificates.k}
+        self.rankings: dict[int, dict[str, dict[str, list[str]]]] = {k: {} for k in self.ks}  # by K, scope and query
+        self.defended_hits: dict[int, list[bool]] = defaultdict(list)  # by K
+        self.clip_scores: list[float] = []
+
+    def add(self, query: Query) -> None:
+        searcher, ids = self.searcher, self.inputs.source.gallery.ids
+        upload, supplied = query.reference.load(), self.inputs.pseudo_targets.get(query.id)
+        reader = TextReader(searcher.models, upload, supplied.load() if supplied else None)
+        question = Question(query.texts, reader, query.excluded, query.scopes[WHOLE_GALLERY], query.targets)
+        plain, made = searcher.ask(question)
+        g = plain.image_part(upload)
+        for scope, among in query.scopes.items():
+            bound, _ = searcher.ask(replace(question, among=among))
+            for k, rows in searcher.first(bound, g, self.ks).items():
+                self.rankings[k].setdefault(scope, {})[query.id] = [ids[row] for row in rows]
+        if made.pseudo_target is not None:
+            self.clip_scores.append(searcher.clip_score(upload, query.texts, made.pseudo_target))
+        if self.defended and query.targets:
+            defended = self.defended.bind(question, Smoothing(self.settings.certificates.sigma[0]))
+            for k in self.settings.certificates.k:
+                answer = defended.answer(upload, k, Stream.of(self.settings.seed, query.id, "evaluate"))
+                if answer.deployed_error is not None:
+                    raise answer.deployed_error
+                self.defended_hits[k].append(not set(answer.rows).isdisjoint(query.targets))
+
+    def own_scores(self, entries: Sequence[Entry], most_rivals: int) -> dict[str, float]:
+        """A user's targets are all alike, so any of them is a hit. A K at which no query could miss is left out."""
+        ranked = {k: by_scope[WHOLE_GALLERY] for k, by_scope in self.rankings.items()}
+        scores = {
+            f"Recall@{k}": fmean(not {*entry.targets}.isdisjoint(ranked[k][entry.id]) for entry in entries)
+            for k in sorted({*_RECALL_AT, *self.settings.certificates.k})
+            if k <= most_rivals
+        }
+        return scores | {f"mAP@{k}": mean_average_precision(entries, ranked[k], k) for k in _PRECISION_AT}
+
+
+def evaluation_settings(config: Path | None, flags: Mapping[str, Any], table: Mapping[str, Any] = {}) -> Settings:
+    """With the student, if there is one. A file that names one also serves before it has been trained."""
+    settings = search_settings(config, flags, EVALUATION_KEYS, table)
+    asked = [f"--{key.replace('_', '-')}" for key in STUDENT_KEYS if flags.get(key) is not None]
+    try:
+        settings = with_student(settings)
+    except InputError as error:
+        if asked:
+            raise
+        say(f"Note: only the plain retriever is scored, since {error}.")
+    else:
+        refuse_idle(given(flags), settings)
+        if settings.retriever.hardened:
+            return settings
+    if asked:
+        raise InputError(f"evaluate takes {', '.join(asked)} only with a student; give --hardened, or use `run`")
+    return settings.changed(hardened=None, guard=None, keep=0, serve_votes=None)
 
 
 @torch.no_grad()
@@ -118,31 +203,18 @@ def evaluate(settings: Settings, out: Path | None) -> Scores:
     if not any(query.targets for query in queries) and not (out and settings.data.dataset):
         hint = "; --out writes the submission" if settings.data.dataset else ""
         raise InputError(f"no query has a target, so there is nothing to score{hint}")
-    searcher = _Searcher(settings, inputs.source, inputs.task)
-    require_text(searcher.model, inputs)
-    if not (searcher.model.uses_text or settings.retriever.may_read_text) and any(
-        "".join(q.texts).strip() for q in queries
-    ):
+    done = _Evaluation(settings, inputs)
+    if not done.searcher.reads_text and any("".join(query.texts).strip() for query in queries):
         say(f"Note: {TEXT_IGNORED}")
-    rankings: dict[str, dict[str, list[str]]] = {}
-    clip_scores = []
     with Progress("Evaluating", len(queries), "queries") as progress:
         for query in queries:
             try:
-                upload, supplied = query.reference.load(), inputs.pseudo_targets.get(query.id)
-                plain, bound = searcher.ask(upload, query.texts, supplied.load() if supplied else None)
-                vector = plain.direction(upload)
+                done.add(query)
             except QueryError as error:
                 raise InputError(f'query "{query.id}": {error}') from error
-            for scope in query.scopes:
-                ranked = searcher.gallery.best(vector, query.candidates(scope, len(ids)), 2 * _DEPTH)
-                rankings.setdefault(scope, {})[query.id] = [
-                    ids[row] for row in searcher.ties_against(ranked, query)[:_DEPTH]
-                ]
-            if bound.pseudo_target is not None:
-                clip_scores.append(searcher.clip_score(upload, query.texts, bound.pseudo_target))
             progress.advance()
 
+    rankings = done.rankings[_DEPTH]
     entries = [entry for entry in inputs.entries if entry.id in rankings["gallery"]]
     files, scores = {"rankings.json": rankings["gallery"]}, {}
     if settings.data.dataset:
@@ -153,8 +225,10 @@ def evaluate(settings: Settings, out: Path | None) -> Scores:
             say("Note: the submission lacks some queries, so a server will refuse it.")
     else:
         entries = [Entry(q.id, "", q.texts, tuple(ids[r] for r in q.targets)) for q in queries if q.targets]
-        scores = own_scores(entries, rankings["gallery"])
-    scores |= {"CLIP score": fmean(clip_scores)} if clip_scores else {}
+        rivals = (len(q.candidates(WHOLE_GALLERY, len(ids))) - len(q.targets) for q in queries if q.targets)
+        scores = done.own_scores(entries, max(rivals))
+    scores |= {"CLIP score": fmean(done.clip_scores)} if done.clip_scores else {}
+    scores |= {f"defended Recall@{k}": fmean(hits) for k, hits in done.defended_hits.items()}
     found = Scores.of(scores, entries, standard=bool(settings.data.dataset))
     for name, content in (files | {METRICS: found.as_json()}).items() if out else ():
         assert out is not None
@@ -188,32 +262,22 @@ def search(settings: Settings, reference: str, text: str, top: int) -> SearchRes
     for notice in transparent_references(source, {picture: reference}):
         say(f"Note: {notice}")
     searcher = _Searcher(settings, source)
+    excluded = () if settings.data.keep_reference or row is None else (row,)
     try:
-        plain, bound = searcher.ask(image, (text,))
-        vector, explanation = plain.direction(image), plain.explanation(image)
+        plain, bound = searcher.ask(Question((text,), TextReader(searcher.models, image), excluded))
+        g = plain.image_part(image)
+        explanation = plain.explanation(image)
     except QueryError as error:
         raise InputError(str(error)) from error
-    if text.strip() and not (searcher.model.uses_text or settings.retriever.may_read_text):
+    if text.strip() and not searcher.reads_text:
         say(f"Note: {TEXT_IGNORED}")
     if bound.notice:
         say(f"Note: {bound.notice}")
     for name, made in explanation.items():
         say(f"{name}: {made}")
-    candidates = np.flatnonzero(np.arange(len(ids)) != (-1 if settings.data.keep_reference or row is None else row))
-    best = searcher.gallery.best(vector, candidates, top)
-    cosines = (searcher.gallery.unit(best) @ vector).tolist()
+    best = searcher.first(plain, g, [top])[top]
+    cosines = (searcher.gallery.unit(best) @ plain.direction(g)).tolist()
     results = [
         (ids[i], cosine, pictures[i].load() if pictures else None) for i, cosine in zip(best, cosines, strict=True)
     ]
     return SearchResults(image, None if bound.pseudo_target is None else to_image(bound.pseudo_target), results)
-
-
-def own_scores(entries: Sequence[Entry], ranked: Ranked) -> dict[str, float]:
-    """A user's targets are all alike, so any of them is a hit. A K at which no query could miss is left out."""
-    rivals = max(len({*ranked[entry.id]} - {*entry.targets}) for entry in entries)
-    scores = {
-        f"Recall@{k}": fmean(not {*entry.targets}.isdisjoint(ranked[entry.id][:k]) for entry in entries)
-        for k in (1, 5, 10, 50)
-        if k <= rivals
-    }
-    return scores | {f"mAP@{k}": mean_average_precision(entries, ranked, k) for k in (5, 10, 25, 50)}

@@ -189,7 +189,7 @@ def make_hub(parts: Parts, context: RunContext, jobs: Sequence[Job]) -> Hub | No
             for job in jobs:
                 reader, query = TextReader(parts.models, job.upload, job.pseudo_target), job.query
                 bound = Plain(parts).bind(Question(query.texts, reader, query.excluded, query.scopes[WHOLE_GALLERY]))
-                direction = bound.direction(job.upload)
+                direction = bound.direction(bound.image_part(job.upload))
                 directions.append(direction)
                 bars.append(gallery.unit(gallery.best(direction, bound.ranker.scope.candidates, 1))[0] @ direction)
             steps = _LONGER * context.settings.attacks.attack_steps

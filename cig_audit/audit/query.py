@@ -3,6 +3,7 @@
 import time
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from certify.estimates import agreement
 from certify.front import SharedStage
 from certify.methods.users import users_method
 from certify.noise import Stream, seeded
-from certify.rankers import QueryRanker, VectorRanker, places
+from certify.rankers import QueryRanker, VectorRanker
 from certify.rivals import Rivals, Vectors
 from certify.samples import EmbeddingSamples, Samples
 from cig_audit import thumbnails
@@ -54,35 +55,36 @@ class QueryAudit:
 
     def _plain(self, scope: str) -> Question:
         """Gives the question that the other retrievers get. Where it has no target, the first result here is that."""
-        query, plain, guarded = self.job.query, Plain(self.parts), self.parts.spec.guarded
+        query, plain = self.job.query, Plain(self.parts)
         question = Question(query.texts, self.reader, query.excluded, query.scopes[scope], query.targets)
-        bound = plain.bind(question, through_index=guarded)
-        if isinstance(bound.ranker, VectorRanker):
-            clean = self._ranked_by_vectors(scope, bound, bound.ranker, question)
-        else:
-            clean = self._ranked_by_service(scope, bound, question)
+        clean = self._plain_ranking(scope, plain.bind(question), question)
         if not query.targets:
             question = replace(question, targets=(self.parts.catalogue.gallery.rows[clean.target],))
         self.attacker.plain(clean, plain.bind(question))
         return question
 
-    def _ranked_by_vectors(
-        self, scope: str, bound: PlainBound, ranker: VectorRanker, question: Question
-    ) -> RankingRecord:
-        query = ranker.query
-        g = self._image_part(bound, ranker)
-        self.recorder.notice = query.notice
-        self.recorder.explanation = bound.explanation(self.job.upload)
-        if query.pseudo_target is not None:
-            self.recorder.blobs[pseudo_picture(self.job.position)] = thumbnails.encode(to_image(query.pseudo_target))
-        top = bound.listed(g)
-        rank, target = min((ranker.rivals(row).rank(g), row) for row in question.targets or _first_of(top))
-        baseline = self._text_only_rank(question, ranker)
-        more = {
-            "conditional": query.conditional,
-            "text_only_rank": baseline,
-            "index_agrees": self._index_agrees(ranker, g),
-        }
+    def _plain_ranking(self, scope: str, bound: PlainBound, question: Question) -> RankingRecord:
+        ranker, upload = bound.ranker, self.job.upload
+        more: dict[str, Any] = {"text_only_rank": self._text_only_rank(question, ranker)}
+        if scored := ranker.scored:
+            g = self._image_part(bound, scored)
+            top = bound.listed(g)
+            self.recorder.notice = scored.query.notice
+            self.recorder.explanation = bound.explanation(upload)
+            if (picture := scored.query.pseudo_target) is not None:
+                self.recorder.blobs[pseudo_picture(self.job.position)] = thumbnails.encode(to_image(picture))
+            more["conditional"] = scored.query.conditional
+            if scored.index is not None:  # the mean's certificates assume exact search, so it is compared with that
+                exact = scored.top(g)
+                more["index_agrees"] = {k: set(exact[:k]) == set(top[:k]) for k in self.parts.spec.smoothing.k}
+        else:
+            top = bound.answer(upload, ranker.depth).rows
+
+        def rank_of(row: int) -> int:
+            """Only exact search knows a place beyond the end of its list."""
+            return scored.rivals(row).rank(g) if scored and scored.index is None else int(ranker.places([top], row)[0])
+
+        rank, target = min((rank_of(row), row) for row in question.targets or _first_of(top))
         return self.recorder.ranking(scope, None, target, rank, top, **more)
 
     def _image_part(self, bound: PlainBound, ranker: VectorRanker) -> Tensor:
@@ -100,15 +102,6 @@ class QueryAudit:
             return ranker.gallery.unit([row])[0]
         return bound.image_part(self.job.upload).double()
 
-    def _ranked_by_service(self, scope: str, bound: PlainBound, question: Question) -> RankingRecord:
-        ranker = bound.ranker
-        top = bound.answer(self.job.upload, ranker.depth).rows
-        rank, target = min(
-            (int(places([top], row, ranker.twins(row))[0]), row) for row in question.targets or _first_of(top)
-        )
-        baseline = self._text_only_rank(question, ranker)
-        return self.recorder.ranking(scope, None, target, rank, top, text_only_rank=baseline)
-
     def _text_only_rank(self, question: Question, ranker: QueryRanker) -> int | None:
         """Ignoring the picture is infinitely robust, so a certificate is worth only what it proves beyond this."""
         model = self.models.plain
@@ -120,13 +113,6 @@ class QueryAudit:
             return None
         each = (Rivals(ranker.gallery, row, ranker.scope.rivals_of(row), guide) for row in question.targets)
         return min(rivals.rank(torch.zeros_like(guide)) for rivals in each)
-
-    def _index_agrees(self, ranker: VectorRanker, g: Tensor) -> dict[int, bool]:
-        """The mean's certificates assume exact search, so an approximate index is compared with that."""
-        if (index := self.parts.catalogue.index) is None:
-            return {}
-        exact, found = ranker.top(g), replace(ranker, index=index).of_embeddings(g[None])[0]
-        return {k: set(exact[:k]) == set(found[:k]) for k in self.parts.spec.smoothing.k}
 
     def _proved(self, questions: dict[str, Question], sigma: float, offset: str) -> None:
         recorder, x = self.recorder, self.models.smoothed_input(self.job.upload)

@@ -57,7 +57,7 @@ def search(
         write_whole(followed(sheet), contact_sheet(f"{reference} + “{text}”", [query, results]))
 
 
-@with_flags(Settings, EVALUATION_KEYS, first="gallery queries model composer retriever index subset".split())
+@with_flags(Settings, EVALUATION_KEYS, first="gallery queries model composer retriever index subset hardened k".split())
 def evaluate(
     config: Config = None,
     out: Annotated[
@@ -66,13 +66,15 @@ def evaluate(
     as_json: AsJson = False,
     **flags: Any,
 ) -> None:
-    """Measure the plain retriever with no attacker: Recall@K with its interval, mAP@K and the CLIP score."""
+    """Measure a retriever with no attacker: Recall@K with its interval, mAP@K and the CLIP score.
+
+    With a student, it also gives the defended retriever's recall at each --k.
+    """
     if out:
         withdraw(out / METRICS)
-    settings = search_settings(config, flags, EVALUATION_KEYS)
-    from cig_audit import evaluation as plain
+    from cig_audit import evaluation
 
-    _print(plain.evaluate(settings, out), as_json)
+    _print(evaluation.evaluate(evaluation.evaluation_settings(config, flags), out), as_json)
 
 
 def score(

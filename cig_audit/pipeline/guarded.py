@@ -91,4 +91,4 @@ class Guarded(ProvedPipeline):
 
     def bind(self, question: Question, smoothing: Smoothing) -> GuardedBound:
         guard = self.guard.bind(question, smoothing)
-        return GuardedBound(self.parts, guard.ranker, guard, self.deployed.bind(question, through_index=True))
+        return GuardedBound(self.parts, guard.ranker, guard, self.deployed.bind(question))

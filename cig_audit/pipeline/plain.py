@@ -1,6 +1,6 @@
 """The retriever as its owner has it: one search, with no noise and no proof."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from PIL import Image
@@ -29,9 +29,10 @@ class PlainBound(Bound):
                 rows = ranker(images)[0]
         return Answer(tuple(map(Result, rows[:k])))
 
-    def listed(self, g: Tensor) -> list[int]:
-        ranker = self.ranker
-        assert isinstance(ranker, VectorRanker)
+    def listed(self, g: Tensor, depth: int | None = None) -> list[int]:
+        ranker = self.ranker.scored
+        assert ranker is not None
+        ranker = replace(ranker, depth=depth) if depth else ranker
         return list(ranker.top(g.double())) if ranker.index is None else ranker.of_embeddings(g[None])[0]
 
     @torch.no_grad()
@@ -51,10 +52,10 @@ class PlainBound(Bound):
         with models.turn_of(models.plain):
             return self.ranker.query.explain(models.as_plain_input(models.plain_input(upload)[None])[0])
 
-    def direction(self, upload: Image.Image) -> Tensor:
+    def direction(self, g: Tensor) -> Tensor:
         """The query's unit vector, in float64."""
-        assert isinstance(self.ranker, VectorRanker)
-        return unit(self.ranker.vector(self.image_part(upload).double()))
+        assert self.ranker.scored is not None
+        return unit(self.ranker.scored.vector(g.double()))
 
     def _input(self, upload: Image.Image) -> Tensor:
         """A batch of one. A guard passes a service the whole picture, so that its results stay what they were."""
@@ -74,7 +75,6 @@ class PlainBound(Bound):
 class Plain(Pipeline):
     record = PipelineRecord(name="plain", kind="plain", words="the plain retriever")
 
-    def bind(self, question: Question, through_index: bool = False) -> PlainBound:
-        """By exact search, unless `through_index`."""
-        index = self.parts.catalogue.index if through_index else None
-        return PlainBound(self.parts, self.parts.plain_ranker(question, index))
+    def bind(self, question: Question) -> PlainBound:
+        """Through the user's own index if that has a search of its own, however approximate."""
+        return PlainBound(self.parts, self.parts.plain_ranker(question, self.parts.catalogue.index))

@@ -549,7 +549,8 @@ def published_settings(values: dict[str, Any]) -> dict[str, Any]:
 
 
 SEARCH_KEYS = tuple(options_of(ModelSpec, GallerySettings, BatchSettings))  # what one plain search takes
-EVALUATION_KEYS = tuple(options_of(ModelSpec, DataSettings, BatchSettings))
+STUDENT_KEYS = ("hardened", "guard", "keep", "serve_samples", "serve_votes", "beta")  # what `evaluate` takes of one
+EVALUATION_KEYS = (*options_of(ModelSpec, DataSettings, BatchSettings), "k", *STUDENT_KEYS)
 USERS_FUNCTIONS = ("bound", "attack_with")
 # What may be said again about a stored run.
 MOVABLE_KEYS = (*(key for key in locations(Settings) if key not in USERS_FUNCTIONS), "batch_size")

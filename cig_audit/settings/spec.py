@@ -81,8 +81,7 @@ class PipelineSpec(Options):
 
     @property
     def depth(self) -> int:
-        """How many results each search asks for. An approximate index answers by it, so audit and server share it."""
-        return max(_LEAST_DEPTH, *self.smoothing.k) + 1
+        return depth_for(max(self.smoothing.k))
 
     def _require_a_possible_proof(self) -> None:
         smoothing, keep = self.smoothing, self.retriever.keep
@@ -99,6 +98,11 @@ class PipelineSpec(Options):
             raise InputError(
                 f"--planted {smoothing.planted} could take all {votes} of a copy's votes; raise --serve-votes and --k"
             )
+
+
+def depth_for(k: int) -> int:
+    """How many results each search asks for. An approximate index answers by it, so audit and server share it."""
+    return max(_LEAST_DEPTH, k) + 1
 
 
 def with_student(settings: Settings) -> Settings:

@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from safetensors.numpy import save_file
 
+import cig_audit
 from cig_audit.store import read_run
 from cig_core.data.preprocessing import to_tensor
 from cig_core.indexes.postgres import PostgresSearch
@@ -60,6 +61,30 @@ def test_an_approximate_index_is_compared_with_exact_search(audit, world, vector
     assert "Agrees with exact search" in (world.root / "run" / "report.html").read_text()
     content = audit(stored(world, vectors, "IVF1,Flat"), "--k 12", out="whole")
     assert all(row["index_agrees"]["12"] for row in select(content["rankings"], retriever="plain"))
+
+
+@pytest.mark.parametrize("kind", ["Flat", "IVF6,Flat", "HNSW2,Flat"])
+def test_every_plain_figure_comes_from_the_search_that_users_get(audit, cli, world, vectors, kind):
+    """Each query wants the item that exact search puts second. FAISS itself says which of them are found."""
+    flags = stored(world, vectors, kind)
+    index = faiss.read_index(str(flags[1]))
+    references = torch.stack([to_tensor(Image.open(world.root / f"ref-{i}.png")) for i in range(12)])
+    asked = torch.nn.functional.normalize(toys.Linear().embed_gallery(references)).numpy()
+    second = np.argsort(-asked @ vectors.T)[:, 1]
+    world.ask(*(f"q{i},ref-{i}.png,,{NAMES[row]}" for i, row in enumerate(second)))
+    lists = index.search(asked, 6)[1][:, :5]
+    found = {f"q{i}" for i, row in enumerate(second) if row in lists[i]}
+    assert len(found) == 12 if kind == "Flat" else kind != "IVF6,Flat" or len(found) < 9
+
+    tiny = "--attack pgd --attack-steps 1 --attack-radius 1e-5 --attack-linf 1e-3"
+    content = audit(flags, "--k 5 --no-certify", tiny)
+    assert {row["query"] for row in content["rankings"] if (row["rank"] or 9) <= 5} == found
+    assert {row["query"] for row in content["attacks"] if row["outcome"] == "held"} == found
+    assert f": {len(found)} of 12 " in cli("gate", world.root / "run", "--min-clean-recall 1").out
+    data = {"gallery": world.gallery, "index": flags[1], "ids": flags[3], "retriever": LINEAR[1]}
+    assert cig_audit.evaluate(queries=world.queries, **data)["Recall@5 hits"] == len(found)
+    shown = cli("search", flags, LINEAR, "--reference", world.root / "ref-0.png", "--top 5 --json").json()
+    assert [row["id"] for row in shown] == [NAMES[row] for row in lists[0] if row >= 0]
 
 
 @pytest.mark.parametrize(

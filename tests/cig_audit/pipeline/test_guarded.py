@@ -3,13 +3,15 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
+import cig_audit
 from cig_audit import certify_ranks
 from cig_audit.pipeline.base import Result
 from cig_audit.pipeline.guarded import joined
 from cig_audit.settings.reading import read_guard
 from cig_audit.settings.run import RetrieverSettings
-from tests.support.serving import audited, served_by
+from tests.support.serving import audited, bounded_student, served_by
 from tests.support.world import TOYS, final, select
 
 ROWS = st.lists(st.integers(0, 11), unique=True, max_size=6)
@@ -90,3 +92,28 @@ def test_a_changed_guard_is_not_served(world, guard):
 )
 def test_a_guard_needs_places(cli, world, flags, message):
     assert message in cli("run", world.flags(), flags).err
+
+
+def test_evaluate_scores_the_student_as_an_audit_does_and_keeps_the_plain_figures(audit, cli, world):
+    world.ask(*(f"q{i},ref-{i}.png,,item-{(i + i % 2):02}" for i in range(10)))  # half of them want another item
+    data = ["--gallery", world.gallery, "--queries", world.queries, "--retriever", f"{TOYS}:linear", "--json"]
+    plain = cli("evaluate", data, "--k 3").json()
+    student = ["--hardened", bounded_student(world), "--k", "3"]
+    for keep in ([], ["--keep", "1"]):
+        rankings = audit(student, keep, out=f"run{len(keep)}")["rankings"]
+        scores = cli("evaluate", data, student, keep).json()
+        assert scores["defended Recall@3 hits"] == sum(each["hits"] for row in rankings for each in row["served"])
+        assert plain.items() <= scores.items()
+    assert "only with a student" in cli("evaluate", data, "--k 3 --keep 1").err
+    (file := world.root / "audit.toml").write_text('hardened = "not-trained-yet"\nk = 3\nkeep = 1\n')
+    ran = cli("evaluate", file, data)
+    assert (ran.json(), "only the plain retriever" in ran.err) == (plain, True)
+
+
+def test_evaluate_gives_a_recall_of_one_unless_no_query_could_miss(world, rng):
+    gallery = {f"item-{i}": Image.fromarray(rng.integers(0, 256, (8, 8, 3), dtype="uint8")) for i in range(51)}
+    queries = [{"reference": gallery["item-0"].copy(), "target": "item-0"}]
+    asked = {"retriever": f"{TOYS}:linear", "queries": queries}
+    assert cig_audit.evaluate(gallery=gallery, **asked)["Recall@50"] == 1
+    del gallery["item-50"]
+    assert "Recall@50" not in cig_audit.evaluate(gallery=gallery, **asked)
