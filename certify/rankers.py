@@ -19,7 +19,7 @@ from cig_core.data.gallery import Gallery
 from cig_core.data.queries import Rows
 from cig_core.data.text import prepared
 from cig_core.errors import InputError, PictureError
-from cig_core.indexes import SearchIndex
+from cig_core.indexes import SearchIndex, UnknownRow
 from cig_core.retriever import BoundQuery, Generators, Ranker
 
 Texts = tuple[str, ...]
@@ -155,7 +155,6 @@ class ServiceRanker(QueryRanker):
     service: Ranker
     gallery: Gallery
     images: Sequence[str] | None = None  # equal where two items have the same picture
-    unknown: dict[str, int] = field(default_factory=dict)  # ids that the gallery lacks. They are rivals all the same
 
     def __call__(self, images: Tensor, generators: Generators = ()) -> Lists:
         lists = self.service.search(images, self.prepared_texts, self.depth + len(self.scope.excluded))
@@ -166,7 +165,7 @@ class ServiceRanker(QueryRanker):
             found = zip(ids, self.gallery.rows_of_results(ids), strict=True)
         except InputError as error:  # the picture decides which ids come back
             raise PictureError(f"the retriever returned an id that is not clear: {error}") from error
-        return [self.unknown.setdefault(name, -1 - len(self.unknown)) if row is None else row for name, row in found]
+        return [UnknownRow(name) if row is None else row for name, row in found]
 
     def twins(self, item: int) -> Collection[int]:
         """The candidates that have an item's picture."""

@@ -1,7 +1,7 @@
 """What every pipeline is made of: a spec, its models, and one state of the gallery."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -79,7 +79,6 @@ class Question:
     excluded: Collection[int] = ()
     among: Rows | None = None  # a benchmark's part of the gallery
     targets: tuple[int, ...] = ()  # the right results, where an audit knows them
-    unknown: dict[str, int] = field(default_factory=dict)  # ids that a service returned, and the gallery lacks
 
 
 @dataclass(frozen=True)
@@ -129,9 +128,7 @@ class Parts:
         rows = np.arange(len(catalogue.gallery)) if question.among is None else question.among
         scope = Scope(rows[~np.isin(rows, list(question.excluded))], question.targets, question.excluded)
         if isinstance(model, Ranker):
-            return ServiceRanker(
-                question.texts, scope, depth, model, catalogue.gallery, catalogue.images, question.unknown
-            )
+            return ServiceRanker(question.texts, scope, depth, model, catalogue.gallery, catalogue.images)
         assert vectors is not None
         return VectorRanker(question.texts, scope, depth, bind, vectors, index if question.among is None else None)
 

@@ -4,7 +4,8 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -12,13 +13,17 @@ from torch import Tensor
 
 from certify.noise import Stream, seeded
 from certify.samples import WHOLE_GALLERY
+from certify.voting import Voting
 from cig_audit.checks.fingerprint import OTHER_ANSWERS, TOLERANCE, answers_as_before, digest_differences
 from cig_audit.pipeline.models import Models
+from cig_audit.pipeline.parts import voting_of
 from cig_audit.settings.run import SERVING_KEYS, RetrieverSettings, Settings
 from cig_audit.settings.spec import PipelineSpec, spec_of
+from cig_core.digests import digest
 from cig_core.embeddings import probe_images
 from cig_core.errors import InputError, QueryError, RunError, did_you_mean
 from cig_core.retriever import Embedder, Model, Ranker, unit
+from reports.measures.views import SmoothingKey, View, views
 from reports.records import CertificateRecord, Run
 
 T = TypeVar("T")
@@ -31,6 +36,7 @@ GLOBAL_GENERATORS = threading.RLock()  # they belong to the process, so all its 
 class Choice:
     """A run certifies one served retriever for each K, σ and offset."""
 
+    run: Run = field(repr=False)
     k: int
     sigma: float
     offset: str
@@ -39,28 +45,37 @@ class Choice:
     def of(cls, run: Run, k: int | None, sigma: float | None, offset: str | None) -> "Choice":
         """K defaults to the run's largest. Raises InputError where the run's certificates would not hold."""
         require_sound(run)
-        if _served_method(run) is None:
+        if not any(view.served_method for view in views(run)):
             raise InputError(f"{run.name} certifies no retriever that takes requests; audit again, with another --out")
-        options = run.options
-        choice = cls(_one("k", options.k, max(options.k) if k is None else k), *smoothing_of(run, sigma, offset))
-        certificates = choice.certificates(run)
-        if any(certificate.conditional for certificate in certificates):
+        k = _one("k", run.options.k, max(run.options.k) if k is None else k)
+        choice = cls(run, k, *smoothing_of(run, sigma, offset))
+        if any(certificate.conditional for certificate in choice.certificates):
             raise InputError(CONDITIONAL)
-        if not certificates:
+        if not choice.certificates:
             raise InputError("no query of this run searches the whole gallery, as a request would")
         return choice
 
-    def certificates(self, run: Run) -> list[CertificateRecord]:
-        """For each query, the one from all its samples."""
-        wanted = (_served_method(run), WHOLE_GALLERY, self.k, self.sigma, self.offset)
-        final = []
-        for result in run.results:
-            rows = [
-                row for row in result.certificates if (row.method, row.scope, row.k, row.sigma, row.offset) == wanted
-            ]
-            if rows:
-                final.append(max(rows, key=lambda row: row.n))
-        return final
+    @property
+    def views(self) -> list[View]:
+        """The queries that search the whole gallery, as a request does."""
+        return [view for view in views(self.run) if view.scope == WHOLE_GALLERY]
+
+    @cached_property
+    def certificates(self) -> list[CertificateRecord]:
+        smoothing = SmoothingKey(self.sigma, self.offset)
+        of_views = (view.certificates(smoothing, self.k, view.served_method or "") for view in self.views)
+        return [row for rows in of_views for row in rows if row]
+
+    @property
+    def voting(self) -> Voting:
+        return voting_of(PipelineSpec.model_validate(self.run.provenance.spec))
+
+    @property
+    def identity(self) -> str:
+        """Where the inputs lie, the queries and the sample size play no part."""
+        provenance = self.run.provenance
+        answers = provenance.fingerprint and provenance.fingerprint.model_dump_json()
+        return digest(provenance.spec, provenance.hashes["weights"], answers, provenance.serving_index, repr(self))
 
 
 def require_sound(run: Run) -> None:
@@ -82,13 +97,6 @@ def smoothing_of(run: Run, sigma: float | None, offset: str | None) -> tuple[flo
     if offset == "query" or not unconditional or run.options.frozen_pseudo_target:
         raise InputError(CONDITIONAL)
     return _one("sigma", run.options.sigma, sigma), _one("offset", unconditional, offset)
-
-
-def _served_method(run: Run) -> str | None:
-    provenance = run.provenance
-    return next(
-        (name for name in provenance.methods if run.pipeline(provenance.method(name).retriever).takes_requests), None
-    )
 
 
 def _one(name: str, values: Sequence[T], asked: T | None) -> T:

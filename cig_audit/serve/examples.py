@@ -1,20 +1,20 @@
 """Audited queries that the page offers to try, each as the very request that was audited."""
 
 import base64
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 
 from pydantic import BaseModel, Field
 
 from cig_audit import thumbnails
 from cig_audit.pipeline.inputs import read_inputs
+from cig_audit.serve.audited import Choice
 from cig_audit.settings.run import DataSettings
 from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import Picture
 from cig_core.data.queries import read_queries
 from cig_core.errors import InputError
 from reports.measures.views import covered_steps
-from reports.records import CertificateRecord, Run
 
 
 class Example(BaseModel):
@@ -29,14 +29,13 @@ class Example(BaseModel):
     )
 
 
-def examples(
-    run: Run, certificates: Mapping[str, CertificateRecord], data: DataSettings, gallery: Gallery, is_stale: bool
-) -> Iterator[tuple[Example, Picture]]:
+def examples(choice: Choice, data: DataSettings, gallery: Gallery, is_stale: bool) -> Iterator[tuple[Example, Picture]]:
     """Certified or not. A run stores no whole picture, so a query whose picture is gone is passed over.
 
     A stored run may name any file, so a picture is offered only if it is the one that was audited.
     """
-    records = {result.query.id: result.query for result in run.results}
+    records = {result.query.id: result.query for result in choice.run.results}
+    certificates = {each.query: each for each in choice.certificates}
     try:
         if data.queries is None:
             queries = read_inputs(data).task.queries

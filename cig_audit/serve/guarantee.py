@@ -1,19 +1,15 @@
 """What a served retriever answers, what it promises, and the audit behind that."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 from math import floor
 from statistics import fmean, median
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from certify.samples import WHOLE_GALLERY
-from certify.voting import Voting
 from cig_audit.serve.audited import Choice
 from cig_audit.serve.live_gallery import LiveGallery
-from cig_core.digests import digest
-from reports.measures.views import covered_steps
-from reports.records import PipelineRecord, Run
+from reports.measures.views import SmoothingKey, covered_steps
 from reports.summary.cautions import not_covered
 
 AuditState = Literal["current", "stale"]
@@ -106,144 +102,116 @@ class Guarantee(_Record):
     audit: AuditSummary
 
 
-def identity_of(run: Run, choice: Choice) -> str:
-    """Where the inputs lie, the queries and the sample size play no part."""
-    provenance = run.provenance
-    answers = provenance.fingerprint and provenance.fingerprint.model_dump_json()
-    return digest(provenance.spec, provenance.hashes["weights"], answers, provenance.serving_index, repr(choice))
+def guarantee_of(choice: Choice, gallery: LiveGallery) -> Guarantee:
+    run, voting = choice.run, choice.voting
+    pipeline = run.pipeline("served")
+    audit = _summary(choice, gallery.is_audited)
+    left_out = len(gallery.catalogue.problems)
+    return Guarantee(
+        statement=" ".join(_statement(choice, audit)) if gallery.is_audited else _STALE,
+        request_proof=" ".join(_request_proof(choice)),
+        conditions=list(_conditions(choice)) if gallery.is_audited else [],
+        not_covered=list(not_covered(run, pipeline, gallery.is_audited)),
+        kind=pipeline.kind,
+        k=choice.k,
+        keep=pipeline.keeps,
+        sigma=choice.sigma if pipeline.sampled else None,
+        offset=choice.offset,
+        samples=voting.samples if pipeline.votes else None,
+        votes=voting.votes_at(choice.k) if pipeline.votes else None,
+        beta=voting.beta if pipeline.votes else None,
+        alpha=run.options.alpha if pipeline.sampled else None,
+        planted=voting.planted,
+        identity=choice.identity,
+        gallery=GallerySummary(
+            digest=gallery.digest, size=len(gallery.catalogue.gallery) - left_out, left_out=left_out
+        ),
+        audit=audit,
+    )
 
 
-@dataclass(frozen=True)
-class Promises:
-    """It words them for one of a run's served retrievers."""
+def _summary(choice: Choice, is_current: bool) -> AuditSummary:
+    run, provenance = choice.run, choice.run.provenance
+    return AuditSummary(
+        state="current" if is_current else "stale",
+        run=run.name,
+        started=provenance.started,
+        retriever=provenance.retriever,
+        deployed=run.deployed.name,
+        weights=provenance.weights,
+        search=provenance.serving_index or "exact, or the retriever's own",
+        hashes=provenance.hashes,
+        **_figures(choice) if is_current else {},
+    )
 
-    run: Run
-    choice: Choice
-    voting: Voting
 
-    @property
-    def _pipeline(self) -> PipelineRecord:
-        return self.run.pipeline("served")
+def _figures(choice: Choice) -> dict[str, Any]:
+    views, smoothing = choice.views, SmoothingKey(choice.sigma, choice.offset)
+    certified = [each for each in choice.certificates if each.radius > 0]
+    steps = [covered_steps(each) for each in choice.certificates if each.upload_steps is not None]
+    excluding = {result.query.id for result in choice.run.results if result.query.excluded}
+    by_text = [share.count for view in views if (share := view.text_only_recall(choice.k)) is not None]
+    requests = [each for view in views for each in view.served_answers(smoothing, choice.k) if each]
+    return {
+        "gallery_size": choice.run.provenance.gallery_size,
+        "queries": len(choice.certificates),
+        "certified": len(certified),
+        "certified_at_one_step": sum(each >= 1 for each in steps) if steps else None,
+        "certified_only_with_exclude": sum(each.query in excluding for each in certified),
+        "text_alone": sum(by_text) if by_text else None,
+        "median_radius": floor(1e4 * median(each.radius for each in certified)) / 1e4 if certified else None,
+        "copies": _mean([each.copies for each in requests]),
+        "put_back": _mean([each.put_back for each in requests]),
+    }
 
-    def guarantee(self, gallery: LiveGallery) -> Guarantee:
-        state: AuditState = "current" if gallery.is_audited else "stale"
-        left_out = len(gallery.catalogue.problems)
-        choice, voting, pipeline = self.choice, self.voting, self._pipeline
-        audit = self._summary(state)
-        return Guarantee(
-            statement=self._statement(audit) if state == "current" else _STALE,
-            request_proof=self._request_proof(),
-            conditions=self._conditions() if state == "current" else [],
-            not_covered=list(not_covered(self.run, pipeline, audited=state == "current")),
-            kind=pipeline.kind,
-            k=choice.k,
-            keep=pipeline.keeps,
-            sigma=choice.sigma if pipeline.sampled else None,
-            offset=choice.offset,
-            samples=voting.samples if pipeline.votes else None,
-            votes=voting.votes_at(choice.k) if pipeline.votes else None,
-            beta=voting.beta if pipeline.votes else None,
-            alpha=self.run.options.alpha if pipeline.sampled else None,
-            planted=voting.planted,
-            identity=identity_of(self.run, choice),
-            gallery=GallerySummary(
-                digest=gallery.digest, size=len(gallery.catalogue.gallery) - left_out, left_out=left_out
-            ),
-            audit=audit,
+
+def _statement(choice: Choice, audit: AuditSummary) -> Iterator[str]:
+    run, pipeline = choice.run, choice.run.pipeline("served")
+    place = "first" if choice.k == 1 else f"in the top {choice.k}"
+    but = f", but for a chance of at most {choice.voting.beta:g}" if pipeline.votes else ""
+    yield (
+        f"Of {audit.queries:,} audited queries, {audit.certified:,} are certified. For each of those, a request with "
+        f"the audited text and exclusions, whose picture is changed by less than its radius, returns its target "
+        f"{place}{but}."
+    )
+    if pipeline.sampled:
+        yield f"Each radius is itself wrong with a chance of at most {run.options.alpha:g}."
+    if audit.certified_at_one_step is not None:
+        yield f"For {audit.certified_at_one_step:,}, that covers one 8-bit step in every value of the upload."
+    if audit.text_alone is not None:
+        yield f"The text alone finds {audit.text_alone:,}."
+    if audit.certified_only_with_exclude:
+        yield (
+            f"{audit.certified_only_with_exclude:,} of the certified queries were audited with gallery items, such "
+            "as the reference, left out. A request that does not name those in exclude is not covered."
         )
+    if not run.deployed.takes_requests:
+        yield f"The run's report and gate judge {run.deployed.words}, and not this one."
 
-    def _summary(self, state: AuditState) -> AuditSummary:
-        run, provenance, choice = self.run, self.run.provenance, self.choice
-        summary = AuditSummary(
-            state=state,
-            run=run.name,
-            started=provenance.started,
-            retriever=provenance.retriever,
-            deployed=run.deployed.name,
-            weights=provenance.weights,
-            search=provenance.serving_index or "exact, or the retriever's own",
-            hashes=provenance.hashes,
-        )
-        if state == "stale":
-            return summary
-        certificates = choice.certificates(run)
-        certified = [each for each in certificates if each.radius > 0]
-        steps = [covered_steps(each) for each in certificates if each.upload_steps is not None]
-        excluding = {result.query.id for result in run.results if result.query.excluded}
-        rankings = [each for result in run.results for each in result.rankings if each.scope == WHOLE_GALLERY]
-        by_text = [each.text_only_rank for each in rankings if each.text_only_rank is not None]
-        requests = [
-            answers
-            for each in rankings
-            for answers in each.served
-            if (answers.k, each.sigma or 0, each.offset or "none") == (choice.k, choice.sigma, choice.offset)
-        ]
-        figures = {
-            "gallery_size": provenance.gallery_size,
-            "queries": len(certificates),
-            "certified": len(certified),
-            "certified_at_one_step": sum(each >= 1 for each in steps) if steps else None,
-            "certified_only_with_exclude": sum(each.query in excluding for each in certified),
-            "text_alone": sum(rank <= choice.k for rank in by_text) if by_text else None,
-            "median_radius": floor(1e4 * median(each.radius for each in certified)) / 1e4 if certified else None,
-            "copies": _mean([each.copies for each in requests]),
-            "put_back": _mean([each.put_back for each in requests]),
-        }
-        return summary.model_copy(update=figures)
 
-    def _statement(self, audit: AuditSummary) -> str:
-        place = "first" if self.choice.k == 1 else f"in the top {self.choice.k}"
-        but = f", but for a chance of at most {self.voting.beta:g}" if self._pipeline.votes else ""
-        sentences = [
-            f"Of {audit.queries:,} audited queries, {audit.certified:,} are certified. For each of those, a request "
-            f"with the audited text and exclusions, whose picture is changed by less than its radius, returns its "
-            f"target {place}{but}."
-        ]
-        if self._pipeline.sampled:
-            sentences.append(f"Each radius is itself wrong with a chance of at most {self.run.options.alpha:g}.")
-        if audit.certified_at_one_step is not None:
-            sentences.append(
-                f"For {audit.certified_at_one_step:,}, the proof covers one 8-bit step in every value of the upload."
-            )
-        if not self.run.deployed.takes_requests:
-            sentences.append(f"The run's report and gate judge {self.run.deployed.words}, and not this one.")
-        if audit.text_alone is not None:
-            sentences.append(f"The text alone finds {audit.text_alone:,}.")
-        if audit.certified_only_with_exclude:
-            sentences.append(
-                f"{audit.certified_only_with_exclude:,} of the certified queries were audited with gallery items, such "
-                "as the reference, left out. A request that does not name those in exclude is not covered."
-            )
-        return " ".join(sentences)
+def _request_proof(choice: Choice) -> Iterator[str]:
+    yield (
+        "A result's own certificate says that every upload of the same size within so many steps, with the same text, "
+        "exclusions and gallery, returns it somewhere in the list. It says nothing of its place, or of whether it is "
+        "a good result."
+    )
+    if choice.run.pipeline("served").votes:
+        yield f"A request's certificates all hold, but for a chance of at most {choice.run.options.alpha:g}."
+        yield f"Each leaves a chance of at most {choice.voting.beta:g} that one request loses the result."
 
-    def _request_proof(self) -> str:
-        text = (
-            "A result's own proof says that every upload of the same size within so many steps, with the same text, "
-            "exclusions and gallery, returns it somewhere in the list. It says nothing of its place, or of whether it "
-            "is a good result."
-        )
-        if self._pipeline.sampled:
-            text += f" A request's proofs all hold, but for a chance of at most {self.run.options.alpha:g}."
-        if self._pipeline.votes:
-            text += f" Each leaves a chance of at most {self.voting.beta:g} that one request loses the result."
-        return text
 
-    def _conditions(self) -> list[str]:
-        conditions = ["The model, the gallery and the search stay as they were audited."]
-        queries = [result.query for result in self.run.results]
-        if excluding := sum(bool(query.excluded) for query in queries):
-            conditions.append(
-                f"The audit left gallery items, such as the reference, out of {excluding:,} of its queries. Their "
-                "certificates hold only for requests that exclude the same items."
-            )
-        if self.choice.offset == "text":
-            conditions.append("Where the picture is a gallery item's, the request names that item as gallery_id.")
-        if unlabelled := sum(not query.targets for query in queries):
-            whose = "plain" if self.run.provenance.unlabelled_target == "plain" else "smoothed"
-            conditions.append(f"{unlabelled:,} queries name no target. Theirs is the {whose} retriever's first result.")
-        if seen := sum(query.trained_on for query in queries):
-            conditions.append(f"The student was trained on the pictures of {seen:,} queries, which flatters counts.")
-        return conditions
+def _conditions(choice: Choice) -> Iterator[str]:
+    yield "The model, the gallery and the search stay as they were audited."
+    queries = [result.query for result in choice.run.results]
+    if excluding := sum(bool(query.excluded) for query in queries):
+        yield f"Requests exclude the gallery items that the audit left out of {excluding:,} of its queries."
+    if choice.offset == "text":
+        yield "Where the picture is a gallery item's, the request names that item as gallery_id."
+    if unlabelled := sum(not query.targets for query in queries):
+        whose = "plain" if choice.run.provenance.unlabelled_target == "plain" else "smoothed"
+        yield f"{unlabelled:,} queries name no target. Theirs is the {whose} retriever's first result."
+    if seen := sum(query.trained_on for query in queries):
+        yield f"The student was trained on the pictures of {seen:,} queries, which flatters counts."
 
 
 def _mean(values: list[float | None]) -> float | None:

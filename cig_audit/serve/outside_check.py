@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import log, log2
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urljoin
 
 import httpx
@@ -23,14 +23,13 @@ from certify.noise import Stream
 from certify.retrievers import FALSE_ALARM
 from certify.voting import Voting
 from cig_audit.pipeline.inputs import read_inputs
-from cig_audit.pipeline.parts import voting_of
 from cig_audit.progress import Progress
 from cig_audit.serve.audited import Choice
-from cig_audit.serve.guarantee import Guarantee, Reply, identity_of
+from cig_audit.serve.guarantee import Guarantee, Reply
 from cig_audit.settings.commands import TOKEN_VARIABLE, Limits
 from cig_audit.settings.reading import combine
 from cig_audit.settings.run import DataSettings, RetrieverSettings, locations
-from cig_audit.settings.spec import PipelineSpec, settings_of
+from cig_audit.settings.spec import settings_of
 from cig_audit.store import read_run, write_whole
 from cig_core.connectors.service import as_png, votes
 from cig_core.connectors.service_client import ServiceClient, ServiceRequest
@@ -44,6 +43,8 @@ from reports.measures.views import covered_steps
 from reports.records import CertificateRecord, Run
 
 DEPLOYMENT = "deployment.json"
+
+Record = TypeVar("Record", Guarantee, Reply)
 
 _REQUESTS = 4  # for each picture, unless --serve-requests says otherwise
 
@@ -73,11 +74,7 @@ class RemoteServer:
                 f"{spec.in_words()} does not vote or guard, so no certificate is about it. To audit it as it is, "
                 "describe it in a [service] table for `cig-audit run`; `cig-audit serve` can then guard it"
             )
-        response = self.client.request("GET", urljoin(spec.url, "guarantee"))
-        try:
-            return Guarantee.model_validate_json(response.content)
-        except ValidationError:
-            raise self.client.error("states no guarantee beside its search", response.text) from None
+        return self._read(Guarantee, self.client.request("GET", urljoin(spec.url, "guarantee")))
 
     def search(self, upload: bytes, query: Query, ids: Sequence[str], claimed: Guarantee) -> Reply:
         """For the query as the audit had it."""
@@ -85,14 +82,14 @@ class RemoteServer:
         if query.reference_row is not None:
             fields["gallery_id"] = ids[query.reference_row]
         response = self.client.request("POST", self.spec.url, files={"image": ("picture.png", upload)}, data=fields)
-        answer, identity = self._answer(response), response.headers.get(VOTING_HEADER, claimed.identity)
+        answer, identity = self._read(Reply, response), response.headers.get(VOTING_HEADER, claimed.identity)
         if (identity, answer.gallery, answer.audit) != (claimed.identity, claimed.gallery.digest, claimed.audit.state):
             raise self.client.error("answers with more than one retriever or gallery; do its replicas differ?")
         return answer
 
-    def _answer(self, response: httpx.Response) -> Reply:
+    def _read(self, kind: type[Record], response: httpx.Response) -> Record:
         try:
-            return Reply.model_validate_json(response.content)
+            return kind.model_validate_json(response.content)
         except ValidationError:
             raise self.client.error("gave an answer that is not one of `cig-audit serve`", response.text) from None
 
@@ -114,7 +111,7 @@ class SentPicture:
 def check_server(folder: Path, address: str, repeats: int | None, moved: Mapping[str, Any]) -> GateVerdict:
     """`moved` says where the run's queries and gallery lie now. The verdict is saved in the run."""
     run = read_run(folder)
-    _save(GateVerdict.unjudged(run.name, "The check ended before it reached a verdict."), folder)
+    write_whole(folder / DEPLOYMENT, GateVerdict.unjudged(run.name, "The check ended before its verdict.").as_json())
     for key in moved.keys() - set(locations(DataSettings)):
         raise InputError(
             f"--server sends every certified query and loads no model; leave out --{key.replace('_', '-')}"
@@ -123,12 +120,8 @@ def check_server(folder: Path, address: str, repeats: int | None, moved: Mapping
         verdict = _judge(run, settings_of(run, moved).data, RemoteServer(address), repeats or _REQUESTS)
     except QueryError as error:
         raise RunError(f"the server could not be checked: {error}") from error
-    _save(verdict, folder)
-    return verdict
-
-
-def _save(verdict: GateVerdict, folder: Path) -> None:
     write_whole(folder / DEPLOYMENT, verdict.as_json())
+    return verdict
 
 
 def _judge(run: Run, data: DataSettings, server: RemoteServer, repeats: int) -> GateVerdict:
@@ -138,17 +131,16 @@ def _judge(run: Run, data: DataSettings, server: RemoteServer, repeats: int) -> 
     claimed = server.guarantee(as_png(inputs.task.queries[inputs.order[0]].reference.load()))
     try:
         choice = Choice.of(run, claimed.k, claimed.sigma or 0.0, claimed.offset)
+        audit = claimed.audit
+        same_gallery = all(audit.hashes.get(key) == run.provenance.hashes.get(key) for key in ("gallery", "index"))
+        if claimed.identity != choice.identity or not same_gallery:
+            raise InputError(f"its model, gallery or settings are those of {audit.run}, of {audit.started}")
+        if audit.state == "stale":
+            raise InputError("its audit is stale, and none of the run's certificates applies; audit again")
     except InputError as error:
-        return GateVerdict(run.name, [Check("it serves this run", False, f"It cannot, since {error}.")], [])
-    same_gallery = all(claimed.audit.hashes.get(key) == run.provenance.hashes.get(key) for key in ("gallery", "index"))
-    if claimed.identity != identity_of(run, choice) or not same_gallery:
-        detail = f"Its model, gallery or settings are others: those of {claimed.audit.run}, of {claimed.audit.started}."
-        return GateVerdict(run.name, [Check("it serves this run", False, detail)], [])
-    if claimed.audit.state == "stale":
-        detail = "Its gallery has changed since the audit, so the run's certificates do not apply; audit again."
-        return GateVerdict(run.name, [Check("it serves this run", False, detail)], [])
+        return GateVerdict(run.name, [Check("it serves this run", False, f"It does not, since {error}.")], [])
 
-    certified = [each for each in choice.certificates(run) if each.radius > 0]
+    certified = [each for each in choice.certificates if each.radius > 0]
     queries, ids = {query.id: query for query in inputs.task.queries}, inputs.source.gallery.ids
     trials = []
     with Progress("Checking the server", len(certified), "queries") as progress:
@@ -165,7 +157,7 @@ def _judge(run: Run, data: DataSettings, server: RemoteServer, repeats: int) -> 
 
 
 def _verdict(run: Run, choice: Choice, trials: list[SentPicture]) -> GateVerdict:
-    voting, pipeline = voting_of(PipelineSpec.model_validate(run.provenance.spec)), run.pipeline("served")
+    voting, pipeline = choice.voting, run.pipeline("served")
     settings = f"K = {choice.k}, σ = {choice.sigma:g} and m = {voting.samples}" if pipeline.votes else f"K = {choice.k}"
     checks = [
         Check("it serves this run", True, f"{settings}, for {pipeline.words}."),

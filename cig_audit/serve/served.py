@@ -15,11 +15,10 @@ from weakref import finalize
 
 import torch
 
-from certify.rankers import VectorRanker
 from cig_audit.audit.prepared import TEXT_IGNORED
 from cig_audit.pipeline import Parts, served_pipeline
 from cig_audit.pipeline.base import ProvedBound, ProvedPipeline, Smoothing
-from cig_audit.pipeline.parts import Question, TextReader, voting_of
+from cig_audit.pipeline.parts import Question, TextReader
 from cig_audit.serve.audited import (
     CONDITIONAL,
     GLOBAL_GENERATORS,
@@ -29,7 +28,7 @@ from cig_audit.serve.audited import (
     spec_for_serving,
 )
 from cig_audit.serve.examples import Example, examples
-from cig_audit.serve.guarantee import Found, Guarantee, Promises, Reply
+from cig_audit.serve.guarantee import Found, Guarantee, Reply, guarantee_of
 from cig_audit.serve.live_gallery import LiveGallery
 from cig_audit.serve.smoothed import TextOffsets
 from cig_audit.settings.commands import DEPLOYED_SECONDS
@@ -90,7 +89,7 @@ class ServedRetriever:
         self._settings, self._spec = settings, spec = spec_for_serving(stored, moved)
         self._audited = AuditedModels(stored, spec, settings.machine.batch_size)
         models = self._audited.models
-        self._reader, self._promises = TextReader(models), Promises(stored, self._choice, voting_of(spec))
+        self._reader = TextReader(models)
         self._deployed = None
         if spec.guarded:
             self._deployed = DeployedSide(deployed_seconds, models.plain.thread_safe, self._audited.sides_take_turns)
@@ -149,11 +148,9 @@ class ServedRetriever:
         if not answer.results:
             raise QueryError("the search returned nothing")
 
-        unknown = {row: name for name, row in question.unknown.items()}
-        unknown |= {row: row.name for row in answer.rows if isinstance(row, UnknownRow)}
         results = [
             Found(
-                id=unknown[each.row] if each.row < 0 else state.gallery.ids[each.row],
+                id=each.row.name if isinstance(each.row, UnknownRow) else state.gallery.ids[each.row],
                 votes=each.votes,
                 kept=each.kept,
                 guarded=each.guarded,
@@ -166,11 +163,11 @@ class ServedRetriever:
             for place, found in enumerate(results):
                 found.steps = None if steps is None else steps[place]
 
-        if isinstance(bound.ranker, VectorRanker) and bound.ranker.query.notice:
-            notes.append(bound.ranker.query.notice)
+        if (scored := bound.ranker.scored) and scored.query.notice:
+            notes.append(scored.query.notice)
         if answer.deployed_error:
             notes.append("The deployed search failed or was late, so these are the guard's own results.")
-        has_new_row = any(isinstance(row, UnknownRow) for row in answer.rows)  # a database is searched as it is now
+        has_new_row = state.pipeline.parts.catalogue.in_database and min(answer.rows) < 0  # it is searched as it is now
         return Reply(
             results=results,
             copies=answer.copies,
@@ -210,9 +207,7 @@ class ServedRetriever:
     def audited_queries(self) -> dict[str, tuple[Example, Picture]]:
         """The first few, to try."""
         state = self._state
-        certificates = {each.query: each for each in self._choice.certificates(self._run)}
-        is_stale = state.guarantee.audit.state == "stale"
-        found = examples(self._run, certificates, self._settings.data, state.gallery, is_stale)
+        found = examples(self._choice, self._settings.data, state.gallery, state.guarantee.audit.state == "stale")
         return {example.id: (example, picture) for example, picture in islice(found, _EXAMPLES)}
 
     def _present_state(self) -> _State:
@@ -228,41 +223,40 @@ class ServedRetriever:
         offsets = None
         if self._choice.offset == "text":
             offsets = TextOffsets(self._run, self._spec, models, catalogue.gallery, self._choice.sigma)
-        return _State(served_pipeline(parts), offsets, self._promises.guarantee(self._gallery))
+        return _State(served_pipeline(parts), offsets, guarantee_of(self._choice, self._gallery))
 
     def _question(
         self, state: _State, text: str | Sequence[str], exclude: str | Collection[str], gallery_id: str | None
     ) -> tuple[Question, list[str]]:
-        """An id that the gallery lacks is a mistake, unless it may be an item that was just removed or added."""
-        catalogue = state.pipeline.parts.catalogue
-        rows, unknown, notes = set(), {}, []
-        is_fixed = state.guarantee.audit.state == "current" and not isinstance(self._audited.models.plain, Ranker)
-        for name in [exclude] if isinstance(exclude, str) else exclude:
-            if (row := catalogue.gallery.find(name)) is None:
-                if is_fixed:
-                    raise InputError(f'"{name}" is not in the gallery, so it cannot be excluded')
-                row = unknown[name] = UnknownRow(name)
-                notes.append(f'The excluded id "{name}" is not in the gallery.')
-            rows.add(row)
-        if gallery_id is not None and catalogue.gallery.find(gallery_id) is None:
-            if is_fixed:
-                raise InputError(f'the gallery_id "{gallery_id}" is not in the gallery')
-            notes.append(f'The gallery_id "{gallery_id}" is not in the gallery.')
-        if sum(row >= 0 for row in rows) == len(catalogue.gallery):
+        models, gallery = self._audited.models, state.gallery
+        notes = []
+
+        def row_of(name: str, what: str) -> int:
+            """An id that the gallery lacks is a mistake, unless it may be an item that was just removed or added."""
+            if (row := gallery.find(name)) is not None:
+                return row
+            if state.guarantee.audit.state == "current" and not isinstance(models.plain, Ranker):
+                raise InputError(f'the {what} "{name}" is not in the gallery')
+            notes.append(f'The {what} "{name}" is not in the gallery.')
+            return UnknownRow(name)
+
+        rows = {row_of(name, "excluded id") for name in ([exclude] if isinstance(exclude, str) else exclude)}
+        if gallery_id is not None:
+            row_of(gallery_id, "gallery_id")
+        if sum(row >= 0 for row in rows) == len(gallery):
             raise InputError("every item of the gallery is excluded")
         texts = (text,) if isinstance(text, str) else tuple(text) or ("",)
-        models, spec = self._audited.models, self._spec
-        sides = ((models.plain, spec.retriever), (models.proved, spec.proved_model))
+        sides = ((models.plain, self._spec.retriever), (models.proved, self._spec.proved_model))
         if "".join(texts).strip() and not any(model.uses_text or own.may_read_text for model, own in sides):
             notes.append(TEXT_IGNORED)
-        return Question(texts, self._reader, frozenset(rows), unknown=dict(unknown)), notes
+        return Question(texts, self._reader, rows), notes
 
     def _bind(self, state: _State, question: Question, gallery_id: str | None) -> ProvedBound:
         """It is not given the upload: a certificate needs that nothing but the pipeline's input depends on that.
 
         The text is read here, before a guard's two sides run side by side and would each read it."""
         bound = state.pipeline.bind(question, Smoothing(self._choice.sigma))
-        if not isinstance(ranker := bound.ranker, VectorRanker):
+        if (ranker := bound.ranker.scored) is None:
             return bound
         try:
             if ranker.query.conditional:
