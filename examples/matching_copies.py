@@ -29,6 +29,7 @@ out = "audit"
 k = 1
 threat = "upload"
 attack-upload-steps = 8
+attack-retriever = "served"
 attack-queries = 10
 """
 

@@ -68,8 +68,12 @@ class Tangent:
             parts.append(units.patches_transposed((mix[:, :, 0].transpose(0, 1) @ active.flatten(2)).transpose(0, 1)))
         return reduce(torch.add, parts)
 
-    def pairs(self, directions: Tensor) -> "Pairs":
-        return Pairs(directions @ self.weights.network.mix, directions @ self.jacobian)
+    def pairs(self, differences: Tensor) -> "Pairs":
+        """From the target's columns less each rival's."""
+        network = self.weights.network
+        directions = differences[:, : len(network.basis)] @ network.basis
+        looks = differences[:, len(network.basis) :][:, : len(self.looks)]
+        return Pairs(directions @ network.mix, directions @ self.jacobian, looks)
 
     @cached_property
     def gram_of_box(self) -> Tensor:
@@ -86,9 +90,10 @@ class Pairs:
 
     c: Tensor  # (n, features)
     gradients: Tensor  # (n, D): of each lead, at x
+    looks: Tensor  # (n, width): φ_t − φ_j
 
     def __getitem__(self, which: Rows) -> "Pairs":
-        return Pairs(self.c[which], self.gradients[which])
+        return Pairs(self.c[which], self.gradients[which], self.looks[which])
 
 
 @dataclass(frozen=True)

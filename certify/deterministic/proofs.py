@@ -47,18 +47,15 @@ class Prover:
             raise QueryError(f"the student has dimension {len(basis)}, but the gallery has {vectors.dimension}")
         if vectors.raw.shape[1] != len(basis) + width + bool(width):
             raise ValueError("the gallery does not have the looks that the student's weighing asks for")
-        self.embedding = slice(0, len(basis))  # of an item's columns
-        self.looks = slice(len(basis), len(basis) + width)
+        self.looks = slice(len(basis), len(basis) + width)  # of an item's columns
         self.projected = basis.new_empty(len(vectors), basis.shape[1], dtype=torch.float32)  # basisᵀv, for screening
         longest_looks = basis.new_zeros(())
         for rows in self._chunks():
             items = vectors.raw[rows].double() / vectors.lengths[rows, None]
-            self.projected[rows] = items[:, self.embedding] @ basis
+            self.projected[rows] = items[:, : len(basis)] @ basis
             longest_looks = torch.maximum(longest_looks, items[:, len(basis) :].norm(dim=1).max())
-        if not longest_looks.isfinite():
-            raise ValueError("an item's looks are NaN or infinite")
         self.projection_error = _CAST * float(basis.norm())  # of a difference between two of those rows
-        self._magnitude = _magnitude(self.network) + _magnitude_of_looks(student.looks) * float(longest_looks)
+        self._magnitude = _magnitude(self.network) + _magnitude_of_looks(student.looks) * float(_checked(longest_looks))
         self._terms = _longest_sum(self.network) + (2 * width + 4 * student.size + 64 if width else 0)
 
     @torch.no_grad()
@@ -124,30 +121,18 @@ class _Contest:
 
 
 @dataclass(frozen=True)
-class _Leads:
-    """A target's lead over some rivals at x, and what the bounds need of each pair."""
-
-    at_x: Floats
-    pairs: Pairs
-    looks: Tensor  # φ_t − φ_j
-
-    def __getitem__(self, which: Rows) -> "_Leads":
-        return _Leads(self.at_x[which], self.pairs[which], self.looks[which])
-
-
-@dataclass(frozen=True)
 class _Test:
     """A ball, and the rounding error to allow for in it."""
 
     ball: Ball
     rounding: float
 
-    def uncleared(self, leads: _Leads, relax: bool) -> Rows:
-        """The positions of the leads that are not above any bound on their fall."""
-        room = leads.at_x - self.rounding - _checked(self.ball.by_looks(leads.looks))  # for the student's fall
-        left = np.flatnonzero(room <= _checked(self.ball.by_tangent(leads.pairs)))
+    def uncleared(self, leads: Floats, pairs: Pairs, relax: bool) -> Rows:
+        """The positions of the pairs whose lead is not above any bound on its fall."""
+        room = leads - self.rounding - _checked(self.ball.by_looks(pairs.looks))  # for the student's fall
+        left = np.flatnonzero(room <= _checked(self.ball.by_tangent(pairs)))
         if relax and len(left):
-            return left[room[left] <= _checked(self.ball.by_relaxation(leads.pairs.c[left]))]
+            return left[room[left] <= _checked(self.ball.by_relaxation(pairs.c[left]))]
         return left
 
 
@@ -255,16 +240,16 @@ class Proofs:
         held, failed = 0.0, np.inf
         spare = contest.spare
         size = min(first, most)
-        leads = self._leads(contest.row, rivals)
+        leads, pairs = self._pairs(contest.row, rivals)
         while True:
-            uncleared = test_of(size).uncleared(leads, relax=True)
+            uncleared = test_of(size).uncleared(leads, pairs, relax=True)
             if len(uncleared) <= spare:
                 held = size
                 spare -= len(uncleared)
-                leads = leads[np.delete(np.arange(len(leads.at_x)), uncleared)]
+                undecided = np.delete(np.arange(len(leads)), uncleared)
             else:
-                failed = size
-                leads = leads[uncleared]
+                failed, undecided = size, uncleared
+            leads, pairs = leads[undecided], pairs[undecided]
             if held == most or failed - held <= _PRECISION * held or failed <= _SMALLEST * first:
                 return held
             size = min(2 * held, most) if failed == np.inf else (held + failed) / 2
@@ -305,16 +290,15 @@ class Proofs:
         uncleared = rivals[:0]
         for start in range(0, len(rivals), _PAIRS_AT_ONCE):
             part = rivals[start : start + _PAIRS_AT_ONCE]
-            uncleared = np.concatenate([uncleared, part[test.uncleared(self._leads(contest.row, part), relax)]])
+            uncleared = np.concatenate([uncleared, part[test.uncleared(*self._pairs(contest.row, part), relax)]])
             if len(uncleared) >= enough:
                 break
         return uncleared
 
-    def _leads(self, row: int, rivals: Rows) -> _Leads:
-        prover = self._prover
-        differences = prover.vectors.unit([row]) - prover.vectors.unit(rivals)
-        pairs = self._tangent.pairs(differences[:, prover.embedding] @ prover.network.basis)
-        return _Leads(self._scores[row] - self._scores[rivals], pairs, differences[:, prover.looks])
+    def _pairs(self, row: int, rivals: Rows) -> tuple[Floats, Pairs]:
+        """The lead of `row` over each rival at x, and what the bounds need of each pair."""
+        vectors = self._prover.vectors
+        return self._scores[row] - self._scores[rivals], self._tangent.pairs(vectors.unit([row]) - vectors.unit(rivals))
 
 
 def _no_nearer_than(first: Tensor, second: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cig_audit.harden.measure import FEWEST_TO_CHOOSE_BY, Measure, Trial, Trials
-from cig_audit.harden.recipe import Checkpoint, Recipe, StudentFolder, Trainer, fastest_precision, locked
+from cig_audit.harden.measure import FEWEST_TO_CHOOSE_BY, Trial, Trials
+from cig_audit.harden.recipe import Checkpoint, Recipe, StudentFolder, fastest_precision, locked
 from cig_audit.harden.teacher import MOST_HELD_OUT, GallerySample, Split, StudentPictures, Teaching, thumbnails_of
 from cig_audit.pipeline.inputs import GallerySource, read_gallery
 from cig_audit.progress import Progress, say
@@ -25,7 +25,7 @@ from cig_core.digests import digest
 from cig_core.errors import InputError, QueryError
 from cig_core.loading import Parts
 from cig_core.students import Card, Student, Thumbnails, serialised, student_of, thumbnail
-from cig_core.students.examples import Example
+from cig_core.students.examples import Trainer
 from cig_core.students.mlp import Mlp
 from cig_core.students.voting import ARCHITECTURES, StudentNetwork
 
@@ -38,6 +38,7 @@ _GALLERY_ONLY = (
     "the student sees only the gallery's pictures. Its certificates hold all the same, but expect it to recognise only "
     "uploads that look like those."
 )
+_HELD_OUT = "held-out picture(s), each with the teacher's first result as its target, searched with no text"
 _UNTUNED = "With --tuning, the student would be weighed against the text and the pictures' looks, and may certify more."
 
 
@@ -112,7 +113,7 @@ class _Hardening:
     def carried_out(self, pictures: StudentPictures, started: float) -> Card:
         recipe, teaching, folder = self.recipe, self.teaching, self.folder
         if checkpoint := folder.checkpoint():
-            read, examples = teaching.examples(pictures.order[: checkpoint.pictures_read], recipe.size, deadline=inf)
+            read, examples = teaching.examples(pictures.order[: checkpoint.pictures_read], recipe.size)
         else:
             if not recipe.bounded:  # so that a failed download costs none of the teacher's time
                 ARCHITECTURES[recipe.architecture].body(True)
@@ -122,8 +123,10 @@ class _Hardening:
         _warn(split, read, pictures.available)
         targets = [row for query in self.tuning for row in query.targets]
         gallery = teaching.gallery(self.source, split.gallery, targets, len(examples[0].feature), recipe.seed)
-        tuning = self._tuning_trials(gallery)
-        checkpoint = checkpoint or folder.first_checkpoint(read, split.digest(), _training_seconds(recipe, started))
+        trials = self._trials(split, gallery)
+        if checkpoint is None:
+            seconds = _training_seconds(recipe, started)
+            checkpoint = Checkpoint(folder.recipe, read, split.digest(), seconds, teacher_answers=teaching.answers)
         if checkpoint.pictures_digest != split.digest():
             raise folder.another_recipe()
         resumed = checkpoint.trainer is not None
@@ -133,89 +136,71 @@ class _Hardening:
         network = trainer.finished()
         weights = serialised(network)
         student = student_of(self._card(network, weights, split), weights, teaching.model.device)
-        card = self._weighed(student, split, gallery, tuning)
+        card = self._weighed(student, split, gallery, trials)
         folder.save_student(card, weights)
         return card
 
     @torch.no_grad()
-    def _weighed(self, student: Student, split: Split, gallery: GallerySample, tuning: Sequence[Trial]) -> Card:
+    def _weighed(self, student: Student, split: Split, gallery: GallerySample, each_trial: Sequence[Trial]) -> Card:
         """Its card, with the weighing and the summary. Without tuning queries there is no text to weigh it against."""
-        alone = not self.teaching.teacher.joined_by_text
-        chooses = bool(tuning) or (student.bounded and len(split.held_out) >= FEWEST_TO_CHOOSE_BY)
-        held_out = [] if tuning else self._held_out_trials([*split.held_out, *split.withheld][:MOST_HELD_OUT], gallery)
+        tuned, card = bool(self.tuning), student.card
+        chooses = tuned or (student.bounded and len(split.held_out) >= FEWEST_TO_CHOOSE_BY)
+        weighs_student = tuned or (chooses and not self.teaching.teacher.joined_by_text)
+        of_few_items = min(_MOST_PLACES, max(1, len(gallery.rows) // _ITEMS_FOR_A_PLACE))
         trials = Trials(
-            all=tuning or held_out,
+            all=each_trial,
+            kind="tuning queries, searched" if tuned else _HELD_OUT,
             vectors=gallery.vectors,
-            pictures=self._small_pictures(gallery) if chooses and student.bounded else None,
+            pictures=self._small_pictures(gallery, wanted=chooses and student.bounded),
             mean=F.normalize(torch.stack([each.feature for each in split.training])).mean(dim=0).to(gallery.vectors),
-            places=self._places(len(gallery.rows)),
+            places=max((k for k in self.ks if k <= _MOST_PLACES), default=min(self.ks, default=of_few_items)),
             steps=self.recipe.against_steps,
             deadline=time.monotonic() + _closing_seconds(self.recipe) / 2,
         )
-        card = student.card
         if chooses:
-            choosing = trials if tuning else replace(trials, all=held_out[: len(split.held_out)])
+            choosing = trials if tuned else replace(trials, all=each_trial[: len(split.held_out)])
             chosen_by = [query.reference for query in self.tuning] or [each.picture for each in split.held_out]
-            weighing = choosing.choose(student, weighs_student=bool(tuning) or alone)
+            weighing = choosing.choose(student, weighs_student)
             card = card.model_copy(update={"weighing": weighing, "tuning_thumbnails": sorted(thumbnails_of(chosen_by))})
-        sentences = [self._in_words(trials.measure(Student(card, student.network)), trials)]
+        sentences = [trials.measure(Student(card, student.network))]
         if chooses:
             sentences.append(f"The weights are: {card.weighing.in_words()}. Their choice flatters that figure.")
-        if self.teaching.teacher.adds and not (tuning or (chooses and alone)):
+        if self.teaching.teacher.adds and not weighs_student:
             sentences.append(_UNTUNED)
         if split.gallery_only and card.weighing.student:
             sentences.append(f"But {_GALLERY_ONLY}")
         return card.model_copy(update={"summary": " ".join(sentences)})
 
-    def _places(self, items: int) -> int:
-        if self.ks:
-            return max((k for k in self.ks if k <= _MOST_PLACES), default=min(self.ks))
-        return min(_MOST_PLACES, max(1, items // _ITEMS_FOR_A_PLACE))
-
-    def _tuning_trials(self, gallery: GallerySample) -> list[Trial]:
+    def _trials(self, split: Split, gallery: GallerySample) -> list[Trial]:
+        """Of the tuning queries, or else of the held-out pictures, with those that are withheld last."""
         if not self.tuning:
-            return []
-        _, examples = self.teaching.examples([query.reference for query in self.tuning], self.recipe.size, inf)
-        features = {each.picture: each.feature for each in examples}
-        return [
-            gallery.trial(
-                self._small(each.reference), features[each.reference], self.teaching.text_vector(each.texts), each
-            )
-            for each in self.tuning
-            if each.reference in features
-        ]
-
-    def _held_out_trials(self, examples: Sequence[Example], gallery: GallerySample) -> list[Trial]:
-        """A gallery item is left out of its own search, as in an audit."""
-        own = {picture: (row,) for row, picture in enumerate(self.source.gallery.pictures or ())}
-        trials = []
-        for each in examples:
-            query = Query("", each.picture, "", (), excluded=own.get(each.picture, ()))
-            trials.append(gallery.trial(self._small(each.picture), each.feature, None, query))
+            own = {picture: [row] for row, picture in enumerate(self.source.gallery.pictures or ())}
+            unseen = [*split.held_out, *split.withheld][:MOST_HELD_OUT]
+            return [
+                gallery.trial(self._small(each.picture), each.feature, None, own.get(each.picture, []))
+                for each in unseen
+            ]
+        _, examples = self.teaching.examples([query.reference for query in self.tuning], self.recipe.size)
+        features, trials = {each.picture: each.feature for each in examples}, []
+        for query in self.tuning:
+            if query.reference in features:
+                x, w = self._small(query.reference), self.teaching.text_vector(query.texts)
+                trials.append(gallery.trial(x, features[query.reference], w, query.excluded, query.targets))
         return trials
 
     def _small(self, picture: Picture) -> Tensor:
-        return LinearResize(self.teaching.teacher.framing, self.recipe.size)(picture.load())
+        return LinearResize(self.teaching.teacher.framing, self.recipe.size)(picture.load()).to(
+            self.teaching.model.device
+        )
 
-    def _small_pictures(self, gallery: GallerySample) -> Tensor | None:
-        if (pictures := self.source.gallery.pictures) is None:
-            return None
+    def _small_pictures(self, gallery: GallerySample, wanted: bool) -> Tensor:
         try:
-            return torch.stack([self._small(pictures[row]) for row in gallery.rows]).to(gallery.vectors.device)
+            if wanted and (pictures := self.source.gallery.pictures):
+                return torch.stack([self._small(pictures[row]) for row in gallery.rows])
         except InputError as error:
             say(f"The pictures' looks are not weighed, since that takes every item's picture: {error}")
-            return None
-
-    def _in_words(self, found: Measure, trials: Trials) -> str:
-        if self.tuning:
-            asked, wanted = f"{found.trials:,} tuning queries, searched", "the target"
-        else:
-            asked, wanted = f"{found.trials:,} held-out picture(s), searched with no text", "the teacher's first result"
-        return (
-            f"Of {asked} in {len(trials.vectors):,} gallery items, {wanted} is certified among the first "
-            f"{trials.places} for {found.shares_in_words()}. A list that ignores the picture holds it for "
-            f"{found.blind:.0%}."
-        )
+        side = self.recipe.size if self.recipe.bounded else 2
+        return gallery.vectors.new_zeros(()).expand(len(gallery.rows), 3, side, side)
 
     def _card(self, network: StudentNetwork | Mlp, weights: bytes, split: Split) -> Card:
         recipe, teaching = self.recipe, self.teaching

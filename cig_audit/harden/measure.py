@@ -56,8 +56,9 @@ class Trial:
 @dataclass(frozen=True)
 class Trials:
     all: Sequence[Trial]
+    kind: str  # in words
     vectors: Tensor  # (G, d), of unit length
-    pictures: Tensor | None  # (G, 3, S, S), as the student would read them; None where their looks cannot count
+    pictures: Tensor  # (G, 3, S, S), as the student would read them; all black where their looks cannot count
     mean: Tensor  # the teacher's mean embedding
     places: int
     steps: float
@@ -79,19 +80,26 @@ class Trials:
         best = max(range(len(weighings)), key=lambda i: (certified[i], -_complexity(weighings[i]), nearness[i]))
         return weighings[best]
 
-    def measure(self, student: Student) -> "Measure":
+    def measure(self, student: Student) -> str:
         sizes, steps, blind = sorted({1.0, self.steps}), [], []
-        prover = Prover(student, self._gallery_of(student)) if student.bounded else None
+        gallery, weighing = Vectors(self.vectors), student.card.weighing
+        if weighing.uses_looks:
+            gallery = gallery.with_looks(item_columns(self.looks_of_items(weighing)[1].float()))
+        prover = Prover(student, gallery) if student.bounded else None
         for trial in self._in_time(_FEWEST_IN_A_HURRY):
             if prover:
                 proofs = prover.at(trial.x, student.fixed_part(trial.w), np.append(trial.rivals, trial.targets))
                 steps.append(max(proofs.steps(row, self.places, trial.targets) for row in trial.targets))
             else:
-                steps.append(self._steps_by_vote(student, trial, [student.card.weighing], sizes[0])[0])
+                steps.append(self._steps_by_vote(student, trial, [weighing], sizes[0])[0])
             fixed = self.mean if trial.w is None else trial.w
             blind.append(int(_ranks(self.vectors @ fixed, trial)) <= self.places)
-        certified = {size: float(np.mean(np.array(steps) >= size)) for size in sizes}
-        return Measure(len(steps), certified, float(np.mean(blind)))
+        shares = [f"{np.mean(np.array(steps) >= s):.0%} at {s:g} step{'' if s == 1 else 's'}" for s in sizes]
+        return (
+            f"Of {len(steps):,} {self.kind} in {len(self.vectors):,} gallery items, the target is certified among the "
+            f"first {self.places} for {' and '.join(shares)}. A list that ignores the picture holds it for "
+            f"{np.mean(blind):.0%}."
+        )
 
     def _in_time(self, fewest: int) -> Iterator[Trial]:
         for done, trial in enumerate(self.all):
@@ -102,14 +110,13 @@ class Trials:
     def _unit_weighing(self) -> Weighing:
         """Each measure of looks that can count has the weight 1, and its spread."""
         values: dict[str, float] = {}
-        for name in _LOOKS if self.pictures is not None else ():
+        for name in _LOOKS:
             looks = self.looks_of_items(Weighing.model_validate({name: 1}))[1]
             if (spread := 2 * float(looks.var(dim=0, correction=0).sum())) > _LEAST_SPREAD:
                 values |= {name: 1, f"{name}_spread": spread}
         return Weighing.model_validate(values | {"mean_embedding": self.mean.tolist()})
 
     def looks_of_items(self, weighing: Weighing) -> tuple[Looks, Tensor]:
-        assert self.pictures is not None
         looks = Looks(weighing, self.pictures.shape[-1], self.vectors.device)
         return looks, torch.cat([looks(part) for part in self.pictures.split(256)])
 
@@ -122,12 +129,6 @@ class Trials:
             weighing = unit.model_copy(update=dict(zip(grid, map(float, values), strict=True)))
             if has_text or any(values):  # or else every item would tie
                 yield weighing
-
-    def _gallery_of(self, student: Student) -> Vectors:
-        vectors, weighing = Vectors(self.vectors), student.card.weighing
-        if not weighing.uses_looks:
-            return vectors
-        return vectors.with_looks(item_columns(self.looks_of_items(weighing)[1].float()))
 
     def _steps_by_vote(self, student: Student, trial: Trial, weighings: Sequence[Weighing], least: float) -> Floats:
         """The method `served`, for each weighing. It gives up, with 0, once `least` steps are out of every reach."""
@@ -149,17 +150,6 @@ class Trials:
         return np.where(steps < least, 0, steps)
 
 
-@dataclass(frozen=True)
-class Measure:
-    trials: int
-    certified: dict[float, float]  # the share at each number of steps
-    blind: float  # the share that a list gets which ignores the picture, and so holds at any number of steps
-
-    def shares_in_words(self) -> str:
-        shares = self.certified.items()
-        return " and ".join(f"{share:.0%} at {steps:g} step{'' if steps == 1 else 's'}" for steps, share in shares)
-
-
 class _Parts:
     """Each part's lead, and the bound on its fall, are linear in its weight. So they are worked out once for a trial,
     and serve the whole grid. The parts are in the order of `_weights`."""
@@ -168,10 +158,7 @@ class _Parts:
         self.trials = trials
         self.network = network
         self.vectors = trials.vectors.double()
-        if unit.uses_looks:
-            looks, self.looks = trials.looks_of_items(unit)
-        else:
-            looks, self.looks = Looks(unit, network.size, self.vectors.device), self.vectors[:, :0]
+        looks, self.looks = trials.looks_of_items(unit)
         self.weights = Weights(network, looks)
         of_thumbnail = torch.arange(looks.width, device=self.vectors.device) < looks.thumbnail_width
         self.masks = torch.stack([of_thumbnail, ~of_thumbnail]).double()
@@ -195,7 +182,7 @@ class _Parts:
         return torch.stack(ranks).amin(dim=0).maximum(clean).cpu().numpy()
 
     def _falls(self, box: Box, target: int, rivals: Tensor) -> Tensor:
-        pairs = box.tangent.pairs((self.vectors[target] - self.vectors[rivals]) @ self.network.basis)
+        pairs = box.tangent.pairs(self.vectors[target] - self.vectors[rivals])
         of_student = torch.minimum(box.by_tangent(pairs), box.by_intervals(pairs.c))
         of_looks = [box.by_looks(mask * (self.looks[target] - self.looks[rivals])) for mask in self.masks]
         none = torch.zeros_like(of_student)

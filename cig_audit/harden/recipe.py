@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
@@ -20,29 +20,13 @@ from cig_core.batches import Batches
 from cig_core.errors import InputError
 from cig_core.models.kernels import cpu_has_bf16
 from cig_core.students import CARD, DTYPES, MLP, WEIGHTS, Card, Precision, read_card, read_weights, same_answers
-from cig_core.students.examples import Example
-from cig_core.students.mlp import Mlp
+from cig_core.students.examples import Example, Trainer
 from cig_core.students.mlp_training import MLP_SIZE, MlpTrainer
 from cig_core.students.voting import ARCHITECTURES, StudentNetwork
 from cig_core.students.voting_training import StudentTrainer
 
 _PIXELS_PER_SIGMA = 200  # one step has the length side·√3/255, which this makes 1.36 σ
 CHECKPOINT = "checkpoint.pt"
-
-
-class Trainer(Protocol):
-    """A step's randomness depends only on the seed and the step, so a resumed run goes on as an unbroken one would."""
-
-    steps: int
-
-    def step(self, share: float) -> float:
-        """One step, when `share` of the training is done. Returns the loss."""
-
-    def state(self) -> dict[str, Any]: ...
-
-    def restore(self, state: dict[str, Any]) -> None: ...
-
-    def finished(self) -> StudentNetwork | Mlp: ...
 
 
 @dataclass(frozen=True)
@@ -156,9 +140,6 @@ class StudentFolder:
         if not self._made(checkpoint):
             raise self.another_recipe()
         return checkpoint
-
-    def first_checkpoint(self, pictures_read: int, pictures_digest: str, seconds: float | None) -> Checkpoint:
-        return Checkpoint(self.recipe, pictures_read, pictures_digest, seconds, teacher_answers=self.teacher_answers)
 
     def save_checkpoint(self, checkpoint: Checkpoint) -> None:
         content = BytesIO()

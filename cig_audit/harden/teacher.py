@@ -5,7 +5,9 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, zip_longest
+from math import inf
 from pathlib import Path
 
 import numpy as np
@@ -22,15 +24,15 @@ from cig_audit.settings.run import BatchSettings, RetrieverSettings
 from cig_core.batches import Batches
 from cig_core.data.gallery import scan
 from cig_core.data.pictures import Picture
-from cig_core.data.queries import Query
+from cig_core.data.preprocessing import LinearResize
 from cig_core.data.text import prepared
 from cig_core.digests import digest, tensor_digest
-from cig_core.embeddings import Cache, embed, probe_images
-from cig_core.errors import InputError
+from cig_core.embeddings import Cache, embed, entry_of, probe_images
+from cig_core.errors import InputError, NoDirectionError
 from cig_core.loading import load_model
 from cig_core.retriever import Embedder, Request
-from cig_core.students import Thumbnails, thumbnail
-from cig_core.students.examples import Example, ExampleMaker
+from cig_core.students import Thumbnails, picture_hash, thumbnail
+from cig_core.students.examples import Example
 from cig_core.students.teacher import teacher_of
 
 _MOST_BYTES = 4 * 2**30  # of small copies, in memory
@@ -135,15 +137,16 @@ class GallerySample:
     vectors: Tensor  # (G, d), of unit length
     rows: list[int]  # of the whole gallery
 
-    def trial(self, x: Tensor, feature: Tensor, w: Tensor | None, query: Query) -> Trial:
-        """A query with no target must keep the plain retriever's first result. `feature` is the teacher's."""
-        candidates = np.flatnonzero(~np.isin(self.rows, query.excluded))
-        targets = np.flatnonzero(np.isin(self.rows, query.targets)).tolist()
-        if not targets:
+    def trial(
+        self, x: Tensor, feature: Tensor, w: Tensor | None, excluded: Sequence[int], targets: Sequence[int] = ()
+    ) -> Trial:
+        """With no `targets`, it must keep the plain retriever's first result. `feature` is the teacher's."""
+        candidates = np.flatnonzero(~np.isin(self.rows, excluded) | (len(self.rows) == 1))
+        wanted = np.flatnonzero(np.isin(self.rows, targets)).tolist()
+        if not wanted:
             plain = F.normalize(feature, dim=0).to(self.vectors) + (0 if w is None else w)
-            candidates = candidates if len(candidates) else np.arange(len(self.rows))
-            targets = [int(candidates[int((self.vectors[candidates] @ plain).argmax())])]
-        return Trial(x.to(self.vectors.device), w, targets, np.setdiff1d(candidates, targets))
+            wanted = [int(candidates[int((self.vectors[candidates] @ plain).argmax())])]
+        return Trial(x, w, wanted, np.setdiff1d(candidates, wanted))
 
 
 class Teaching:
@@ -175,28 +178,55 @@ class Teaching:
         index, pictures = source.index, source.gallery.pictures
         if index is None or pictures is None:
             return
-
-        def embed_some(some: Sequence[Picture]) -> Tensor:
-            return self._as_gallery_items(some).cpu()
-
-        spot_check(index, source.gallery, embed_some)
+        spot_check(index, source.gallery, self._as_gallery_items)
         if index.lossy:
-            check_compressed(index, source.gallery, embed_some(pictures), embed_some)
+            check_compressed(index, source.gallery, self._as_gallery_items(pictures), self._as_gallery_items)
 
-    def examples(self, pictures: Sequence[Picture], size: int, deadline: float) -> tuple[int, list[Example]]:
-        """How many of `pictures` were read before the deadline, and their examples."""
-        maker = ExampleMaker(
-            self.teacher, size, not self.bounded, self.batches, self.cache, skip=lambda why: say(f"Left out {why}")
-        )
+    def examples(self, pictures: Sequence[Picture], size: int, deadline: float = inf) -> tuple[int, list[Example]]:
+        """How many of `pictures` were read before the deadline, and their examples for a student of this size."""
         read, examples = 0, []
         with Progress("Teacher", len(pictures), "pictures") as progress:
-            for count, batch in maker.batches_of(pictures):
-                read += count
+            parts = self.batches.map(
+                lambda part: (part, self._examples([pictures[i] for i in part], size)), range(len(pictures))
+            )
+            for part, batch in parts:
+                read += len(part)
                 examples += batch
-                progress.advance(count)
+                progress.advance(len(part))
                 if time.monotonic() > deadline and read >= _FEWEST_IN_A_HURRY:
                     break
         return read, examples
+
+    @torch.no_grad()
+    def _examples(self, pictures: list[Picture], size: int) -> list[Example]:
+        resize = LinearResize(self.teacher.framing, 2 * size)
+        read, inputs, entries = [], {}, {}
+        for picture in pictures:
+            try:
+                held = picture.in_memory()  # so that what is decoded is what is hashed
+                file, image = held.digest(), held.load()
+            except InputError as error:
+                say(f"Left out {error}")
+                continue
+            pixels = (255 * resize(image)).round().byte()
+            read.append((file, picture, partial(Example, picture, picture_hash(image), thumbnail(image), pixels)))
+            if known := dict(self.cache.get([file]) if self.cache else ()):
+                entries[file] = known[0]
+            else:
+                inputs[file] = self.model.preprocess(image)
+        features = self.teacher.features(torch.stack(list(inputs.values())).to(self.model.device)) if inputs else ()
+        for (file, pixels), feature in zip(inputs.items(), features, strict=True):
+            with suppress(NoDirectionError):
+                entries[file] = entry_of(pixels, feature)
+        if self.cache and inputs:
+            self.cache.put({file: entries[file] for file in inputs if file in entries})
+        examples = []
+        for file, picture, example_with in read:
+            if entry := entries.get(file):  # a voting student learns the length too
+                examples.append(example_with(torch.tensor(entry.direction) * (1 if self.bounded else entry.length)))
+            else:
+                say(f"Left out {picture.path}: its embedding is zero, NaN or infinite")
+        return examples
 
     def gallery(
         self, source: GallerySource, items: Sequence[Example], needed: Sequence[int], dimension: int, seed: int
@@ -213,7 +243,7 @@ class Teaching:
             rows = _with(needed, [row_of[each.picture] for each in items])
             known = {row_of[each.picture]: each.feature for each in items if self.has_one_tower}
             if others := [row for row in rows if row not in known]:
-                known |= zip(others, self._as_gallery_items([pictures[row] for row in others]).cpu(), strict=True)
+                known |= zip(others, self._as_gallery_items([pictures[row] for row in others]), strict=True)
             vectors = torch.stack([known[row] for row in rows])
         if vectors.shape[1] != dimension:
             what = "index" if source.index else "gallery"
@@ -227,7 +257,7 @@ class Teaching:
 
     def _as_gallery_items(self, pictures: Sequence[Picture]) -> Tensor:
         files = [picture.digest() for picture in pictures]
-        return embed(self.model, pictures, files, self.batches, self.gallery_cache).vectors
+        return embed(self.model, pictures, files, self.batches, self.gallery_cache).vectors.cpu()
 
 
 def _with(needed: Sequence[int], in_random_order: list[int]) -> list[int]:

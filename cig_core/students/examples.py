@@ -1,22 +1,20 @@
-"""What a student learns from: small copies of pictures, each with the teacher's feature for the whole, clean one."""
+"""What the training of every student shares: its examples, the views of them, the optimiser and the iteration."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import log
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from cig_core.batches import Batches
 from cig_core.data.pictures import Picture
-from cig_core.data.preprocessing import LinearResize
-from cig_core.embeddings import Cache, Entry, entry_of
-from cig_core.errors import InputError, NoDirectionError
-from cig_core.students import picture_hash, thumbnail
-from cig_core.students.teacher import Teacher
+from cig_core.errors import RunError
+from cig_core.students.mlp import Mlp
+from cig_core.students.voting import StudentNetwork
 
 _NEAREST, _FARTHEST = 0.55, 1.35  # a view's side over the picture's. What lies outside the picture is its reflection
 _SHIFT = 0.15  # this and those below are the largest change either way: in half sides, as a logarithm or in radians
@@ -40,58 +38,51 @@ class Example:
     feature: Tensor  # (d,)
 
 
-@dataclass(frozen=True)
-class ExampleMaker:
-    teacher: Teacher
-    size: int  # the student's
-    keeps_length: bool  # otherwise the features are unit vectors, as the gallery's are
-    batches: Batches
-    cache: Cache | None
-    skip: Callable[[str], None]  # told why a picture is left out
+class Trainer(ABC):
+    """A step's randomness depends only on the seed and the step, so a resumed run goes on as an unbroken one would."""
 
-    def batches_of(self, pictures: Sequence[Picture]) -> Iterator[tuple[int, list[Example]]]:
-        """Goes through `pictures` in order. Each batch tells how many it read, and its examples."""
-        return self.batches.map(
-            lambda part: (len(part), self._examples([pictures[i] for i in part])), range(len(pictures))
-        )
+    def __init__(self, seed: int, trained: dict[str, nn.Module], optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        """`trained` has the modules by their names in a checkpoint."""
+        self.seed = seed
+        self.steps = 0
+        self._trained = trained
+        self._optimizers = optimizers
+        self._peak_rates = [[group["lr"] for group in each.param_groups] for each in optimizers]
 
-    def _examples(self, pictures: list[Picture]) -> list[Example]:
-        resize = LinearResize(self.teacher.framing, 2 * self.size)
-        read, inputs, entries = [], {}, {}
-        for picture in pictures:
-            try:
-                held = picture.in_memory()  # so that what is decoded is what is hashed
-                file, image = held.digest(), held.load()
-            except InputError as error:
-                self.skip(str(error))
-                continue
-            read.append((file, picture, picture_hash(image), thumbnail(image), (255 * resize(image)).round().byte()))
-            if known := dict(self.cache.get([file]) if self.cache else ()):
-                entries[file] = known[0]
-            else:
-                inputs[file] = self.teacher.preprocess(image)
-        entries |= self._embedded(inputs) if inputs else {}
-        examples = []
-        for file, picture, *copies in read:
-            if file in entries:
-                examples.append(Example(picture, *copies, self._feature(entries[file])))  # type: ignore[call-arg,arg-type]
-            else:
-                self.skip(f"{picture.path}: its embedding is zero, NaN or infinite")
-        return examples
+    @abstractmethod
+    def _loss(self, share: float, rng: np.random.Generator) -> Tensor: ...
 
-    def _feature(self, entry: Entry) -> Tensor:
-        return torch.tensor(entry.direction) * (entry.length if self.keeps_length else 1)
+    @abstractmethod
+    def _rate(self, share: float) -> float:
+        """The learning rates, over their peaks."""
 
-    @torch.no_grad()
-    def _embedded(self, inputs: dict[str, Tensor]) -> dict[str, Entry]:
-        features = self.teacher.features(torch.stack(list(inputs.values())).to(self.teacher.device))
-        entries = {}
-        for (file, pixels), feature in zip(inputs.items(), features, strict=True):
-            with suppress(NoDirectionError):
-                entries[file] = entry_of(pixels, feature)
-        if self.cache:
-            self.cache.put(entries)
-        return entries
+    @abstractmethod
+    def finished(self) -> StudentNetwork | Mlp: ...
+
+    def step(self, share: float) -> float:
+        """One step, when `share` of the training is done. Returns the loss."""
+        loss = self._loss(share, np.random.default_rng([self.seed, self.steps]))
+        if not loss.isfinite():
+            raise RunError(f"the student's loss is {loss.item()} at step {self.steps + 1}")
+        loss.backward()
+        for optimizer, peaks in zip(self._optimizers, self._peak_rates, strict=True):
+            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+                group["lr"] = self._rate(share) * peak
+            optimizer.step()
+            optimizer.zero_grad()
+        self.steps += 1
+        return loss.item()
+
+    def state(self) -> dict[str, Any]:
+        modules = {name: module.state_dict() for name, module in self._trained.items()}
+        return {"steps": self.steps, "optimizers": [each.state_dict() for each in self._optimizers], **modules}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.steps = state["steps"]
+        for name, module in self._trained.items():
+            module.load_state_dict(state[name])
+        for optimizer, saved in zip(self._optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
 
 
 def rows_of_step(step: int, batch: int, count: int, seed: int) -> list[int]:

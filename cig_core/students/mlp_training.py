@@ -1,15 +1,13 @@
 """Trains an mlp student by distillation, with a penalty on the bound that will certify it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cig_core.errors import RunError
-from cig_core.students.examples import Example, Muon, rows_of_step, variation_among, views
+from cig_core.students.examples import Example, Muon, Trainer, rows_of_step, variation_among, views
 from cig_core.students.mlp import Group, HiddenUnits, Layout, Mlp
 
 MLP_SIZE = 32
@@ -88,7 +86,7 @@ class _Weights(nn.Module):
             filters.put_into(units)
 
 
-class MlpTrainer:
+class MlpTrainer(Trainer):
     def __init__(
         self,
         examples: Sequence[Example],
@@ -98,8 +96,9 @@ class MlpTrainer:
         augmentation: float | None,
         with_text: bool,
     ) -> None:
-        self.examples, self.against_steps, self.seed = examples, against_steps, seed
-        self.device, self.steps = gallery.device, 0
+        self.examples = examples
+        self.against_steps = against_steps
+        self.device = gallery.device
         self.gain = _GAIN_BESIDE_TEXT if with_text else _GAIN_ALONE
         strength, self.mirrored = variation_among(torch.stack([example.pixels for example in examples[:_SAMPLE]]))
         self.augmentation = strength if augmentation is None else augmentation
@@ -110,35 +109,12 @@ class MlpTrainer:
         rng = np.random.default_rng([seed, 0, 2])
         self.weights = _Weights(self.network, self._views(rng.integers(len(examples), size=_SAMPLE).tolist(), rng))
         others = [parameter for parameter in self.weights.parameters() if parameter is not self.weights.mix]
-        self.optimizers: list[torch.optim.Optimizer] = [
-            torch.optim.AdamW(others, _ADAM_RATE, betas=(0.9, 0.99), weight_decay=0.01, fused=True),
-            Muon([self.weights.mix], _MUON_RATE, torch.float32, relative=False),
-        ]
+        adam = torch.optim.AdamW(others, _ADAM_RATE, betas=(0.9, 0.99), weight_decay=0.01, fused=True)
+        muon = Muon([self.weights.mix], _MUON_RATE, torch.float32, relative=False)
+        super().__init__(seed, {"weights": self.weights}, [adam, muon])
 
-    def step(self, share: float) -> float:
-        rng = np.random.default_rng([self.seed, self.steps])
-        rows = rows_of_step(self.steps, _BATCH, len(self.examples), self.seed)
-        loss = self._loss(self._views(rows, rng), rows, min(1.0, share / _PENALTY_RISES_UNTIL), rng)
-        if not loss.isfinite():
-            raise RunError(f"the student's loss is {loss.item()} at step {self.steps + 1}")
-        loss.backward()
-        factor = min(0.05 + share / _WARM_UP, 1.0, (1 - share) / (1 - _DECAY_FROM))
-        for optimizer, rate in zip(self.optimizers, (_ADAM_RATE, _MUON_RATE), strict=True):
-            optimizer.param_groups[0]["lr"] = factor * rate
-            optimizer.step()
-            optimizer.zero_grad()
-        self.steps += 1
-        return loss.item()
-
-    def state(self) -> dict[str, Any]:
-        optimizers = [each.state_dict() for each in self.optimizers]
-        return {"steps": self.steps, "weights": self.weights.state_dict(), "optimizers": optimizers}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.steps = state["steps"]
-        self.weights.load_state_dict(state["weights"])
-        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
-            optimizer.load_state_dict(saved)
+    def _rate(self, share: float) -> float:
+        return min(0.05 + share / _WARM_UP, 1.0, (1 - share) / (1 - _DECAY_FROM))
 
     @torch.no_grad()
     def finished(self) -> Mlp:
@@ -149,16 +125,19 @@ class MlpTrainer:
         network.centre = self.loss.centre + network.basis @ offset
         return network
 
-    def _loss(self, images: Tensor, rows: list[int], penalty_share: float, rng: np.random.Generator) -> Tensor:
-        weights = self.weights
+    def _loss(self, share: float, rng: np.random.Generator) -> Tensor:
+        rows = rows_of_step(self.steps, _BATCH, len(self.examples), self.seed)
+        images, weights = self._views(rows, rng), self.weights
         weights.put_into(self.network)
-        features, mix = torch.cat([units(images) for units in self.network.groups], dim=1), weights.mix * weights.scales
+        features = torch.cat([units(images) for units in self.network.groups], dim=1)
+        mix = weights.mix * weights.scales
         usual = features.mean(dim=0)
         weights.usual_features.lerp_(usual.detach(), 0.05)
         kept = torch.from_numpy(rng.random(features.shape, np.float32) > _DROPOUT).to(features) / (1 - _DROPOUT)
         outputs = ((features - usual) * kept) @ mix.T + weights.offset / len(mix) ** 0.5
         directions = self.loss.contested_directions(rows[:_BOUNDED], rng)
         fall = ((directions @ mix).abs() * interval_widths(self.network, images[:_BOUNDED], 1 / 255)).sum(dim=1)
+        penalty_share = min(1.0, share / _PENALTY_RISES_UNTIL)
         return self.loss(outputs, rows) + penalty_share * _PENALTY * self.against_steps * fall.mean()
 
     def _views(self, rows: list[int], rng: np.random.Generator) -> Tensor:

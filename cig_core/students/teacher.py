@@ -28,8 +28,6 @@ _LARGEST_ROUNDING = 1e-3
 class Teacher:
     """The image tower that a student learns from."""
 
-    preprocess: Callable[[Image.Image], Tensor]
-    device: torch.device
     features: Callable[[Tensor], Tensor]  # (B, 3, S, S) -> (B, d), not normalised
     fingerprint: str  # the same for every composer and precision
     framing: Preprocessing  # which part of a picture it looks at
@@ -48,14 +46,12 @@ def teacher_of(model: Model) -> Teacher:
     if isinstance(model, ImageOnly | Inversion):
         features, fingerprint = model.encoder.encode_image, model.encoder.image_fingerprint()
         adds = isinstance(model, ImageOnly)
-        return Teacher(
-            model.preprocess, model.device, features, fingerprint, model.preprocessing, model.uses_text, adds
-        )
+        return Teacher(features, fingerprint, model.preprocessing, model.uses_text, adds)
     if isinstance(model, EmbeddingPlugin):
         _require_image_only(model)
         embed = partial(_embed_query, model, _PROBE_TEXTS[0])
         framing, has_text = Preprocessing(model.image_size), hasattr(model.own, "text_vector")
-        return Teacher(model.preprocess, model.device, embed, model.weights_digest(), framing, has_text, adds=True)
+        return Teacher(embed, model.weights_digest(), framing, has_text, adds=True)
     raise InputError(
         "this retriever has no image embedding for a student to learn. The composers image, sum, inversion and cig "
         "can be hardened, and so can a --retriever with embed_query"

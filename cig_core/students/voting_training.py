@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from scipy.cluster.vq import kmeans
 from torch import Tensor, nn
 
-from cig_core.errors import RunError
-from cig_core.students.examples import Example, Muon, rows_of_step, views
+from cig_core.students.examples import Example, Muon, Trainer, rows_of_step, views
 from cig_core.students.voting import ARCHITECTURES, StudentNetwork
 
 Noise = Callable[[Tensor, float, int], Tensor]  # pictures, a share of σ and the number of the draw -> a copy of each
@@ -31,7 +30,7 @@ _GALLERY_SHARPNESS = 50.0
 _DISTANCE_WEIGHT, _CONSISTENCY_WEIGHT = 2.0, 4.0
 
 
-class StudentTrainer:
+class StudentTrainer(Trainer):
     def __init__(
         self,
         network: StudentNetwork,
@@ -45,54 +44,35 @@ class StudentTrainer:
         augmentation: float,
         keeps_codes: bool,
     ) -> None:
-        self.network, self.examples, self.noise, self.seed = network.train(), examples, noise, seed
-        self.dtype, self.stored_dtype, self.keeps_codes = training_dtype, stored_dtype, keeps_codes
-        self.device, self.steps, self.augmentation = gallery.device, 0, augmentation
-        self.features = torch.stack([example.feature for example in examples]).to(self.device)
+        super().__init__(seed, {"network": network}, _optimizers(network, training_dtype))
+        self.network = network.train()
+        self.examples = examples
+        self.noise = noise
+        self.in_bf16 = training_dtype == torch.bfloat16
+        self.stored_dtype = stored_dtype
+        self.keeps_codes = keeps_codes
+        self.augmentation = augmentation
+        self.features = torch.stack([example.feature for example in examples]).to(gallery.device)
         self.loss = StudentLoss(network, self.features, gallery)
-        self.optimizers = _optimizers(network, training_dtype)
-        self.peak_rates = [[group["lr"] for group in each.param_groups] for each in self.optimizers]
 
-    def step(self, share: float) -> float:
-        rng = np.random.default_rng([self.seed, self.steps])
+    def _loss(self, share: float, rng: np.random.Generator) -> Tensor:
         rows = rows_of_step(self.steps, _BATCH, len(self.examples), self.seed)
-        pixels = torch.stack([self.examples[row].pixels for row in rows]).to(self.device)
+        pixels = torch.stack([self.examples[row].pixels for row in rows]).to(self.features.device)
         noise_share = min(1.0, _FIRST_NOISE + (1 - _FIRST_NOISE) * share / _NOISE_RISES_UNTIL)
-        seen = views(pixels, pixels.shape[-1] // 2, self.augmentation * _view_strength(share), rng)
+        # The views grow milder at the end, so that the student finishes on pictures like those that it will be given.
+        strength = float(np.interp(share, (_VIEWS_FADE_FROM, 1), (1, _LAST_VIEW_STRENGTH)))
+        seen = views(pixels, pixels.shape[-1] // 2, self.augmentation * strength, rng)
         noisy = self.noise(seen.repeat(2, 1, 1, 1), noise_share, self.steps)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            loss = self.loss(noisy, self.features[rows].repeat(2, 1), min(1.0, 2 * share))
-        if not loss.isfinite():
-            raise RunError(f"the student's loss is {loss.item()} at step {self.steps + 1}")
-        loss.backward()
-        factor = min(0.01 + share / _WARM_UP, (1 - share) / (1 - _WARM_UP))
-        for optimizer, peaks in zip(self.optimizers, self.peak_rates, strict=True):
-            for group, peak in zip(optimizer.param_groups, peaks, strict=True):
-                group["lr"] = factor * peak
-            optimizer.step()
-            optimizer.zero_grad()
-        self.steps += 1
-        return loss.item()
+        with torch.autocast(pixels.device.type, torch.bfloat16, enabled=self.in_bf16):
+            return self.loss(noisy, self.features[rows].repeat(2, 1), min(1.0, 2 * share))
 
-    def state(self) -> dict[str, Any]:
-        optimizers = [each.state_dict() for each in self.optimizers]
-        return {"steps": self.steps, "network": self.network.state_dict(), "optimizers": optimizers}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.steps = state["steps"]
-        self.network.load_state_dict(state["network"])
-        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
-            optimizer.load_state_dict(saved)
+    def _rate(self, share: float) -> float:
+        return min(0.01 + share / _WARM_UP, (1 - share) / (1 - _WARM_UP))
 
     def finished(self) -> StudentNetwork:
         if not self.keeps_codes:  # they keep a text from outweighing the picture, but blur what the picture shows
             self.network.codes = None
         return self.network.freeze(self.stored_dtype)
-
-
-def _view_strength(share: float) -> float:
-    """The views grow milder at the end, so that the student finishes on pictures like those that it will be given."""
-    return float(np.interp(share, (_VIEWS_FADE_FROM, 1), (1, _LAST_VIEW_STRENGTH)))
 
 
 def _optimizers(network: StudentNetwork, dtype: torch.dtype) -> list[torch.optim.Optimizer]:

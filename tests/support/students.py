@@ -123,8 +123,9 @@ def untrained_mlp_of(folder, **settings):
 @torch.no_grad()
 def trained_mlp_of(folder, pictures, **settings):
     """Random hidden units, and a ridge regression from them to the teacher's unit embeddings of `pictures`."""
-    teacher = teacher_of(load_model(ModelSpec(device="cpu", **settings)))
-    wanted = torch.nn.functional.normalize(teacher.features(torch.stack(list(map(teacher.preprocess, pictures)))))
+    model = load_model(ModelSpec(device="cpu", **settings))
+    teacher = teacher_of(model)
+    wanted = torch.nn.functional.normalize(teacher.features(torch.stack(list(map(model.preprocess, pictures)))))
     dimension = wanted.shape[1]
     network = random_mlp(Layout(groups=SMALL.groups, directions=dimension), dimension=dimension)
     inputs = torch.stack(list(map(LinearResize(teacher.framing, network.size), pictures)))

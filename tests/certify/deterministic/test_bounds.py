@@ -82,8 +82,9 @@ def least(first, bias, c, lower, upper):
     return milp(cost, constraints=constraints, integrality=whole, bounds=bounds, options={"mip_rel_gap": 0}).fun
 
 
-def falls(ball, directions):
-    pairs, ellipsoid = ball.tangent.pairs(directions), ball.ellipsoid()
+def falls(ball, differences):
+    directions = differences @ ball.weights.network.basis
+    pairs, ellipsoid = ball.tangent.pairs(differences), ball.ellipsoid()
     screen = (directions @ ellipsoid.axes).norm(dim=1) - directions @ ellipsoid.shift
     assert (screen >= ball.by_tangent(pairs) - 1e-12).all()
     return torch.stack([ball.by_tangent(pairs), ball.by_lines(pairs.c), ball.by_intervals(pairs.c), screen])
@@ -95,10 +96,11 @@ def test_no_bound_is_below_the_true_fall_and_the_best_is_near_it(seed):
     x = rng.uniform(-0.2, 1.2, 48).clip(0, 1)  # some values are black or white
     tangent, (first, bias, second) = Tangent(Weights(network), torch.tensor(x).view(3, 4, 4)), as_matrices(network)
     for epsilon, slack in ((1e-3, 1.1), (0.03, 2), (0.2, 3)):
-        directions = rng.normal(size=(2, 3))
+        differences = torch.tensor(rng.normal(size=(2, 3)))
+        directions = (differences @ network.basis).numpy()
         box = (x - epsilon).clip(0, 1), (x + epsilon).clip(0, 1)
         true = np.array([c @ (first @ x + bias).clip(0) - least(first, bias, c, *box) for c in directions @ second])
-        bounds = falls(Box(tangent, epsilon), torch.tensor(directions)).numpy()
+        bounds = falls(Box(tangent, epsilon), differences).numpy()
         assert (bounds >= true - 1e-6).all()
         assert (bounds.min(axis=0) <= slack * true + 1e-6).all()
 
@@ -113,7 +115,7 @@ def test_no_descent_in_a_sphere_falls_further_than_a_bound(epsilon):
         fall = ((network(x[None]) - network(x + delta.requires_grad_())) * differences).sum(dim=1)
         worst, (gradient,) = torch.maximum(worst, fall.detach()), torch.autograd.grad(fall.sum(), delta)
         delta = epsilon * F.normalize(delta.detach() + epsilon * F.normalize(gradient, dim=(1, 2, 3)), dim=(1, 2, 3))
-    bounds = falls(Sphere(Tangent(Weights(network), x), epsilon), differences @ network.basis)
+    bounds = falls(Sphere(Tangent(Weights(network), x), epsilon), differences)
     assert (bounds >= worst - 1e-12).all()
     if epsilon == 1e-4:
         torch.testing.assert_close(bounds[0], worst, rtol=0.01, atol=0)

@@ -70,7 +70,7 @@ def test_the_search_agrees_with_a_test_of_every_rival(seed):
     vectors = Vectors(torch.cat([prover.vectors.raw, (prover.vectors.unit([target]) - away).float()]))
     prover, tangent = Prover(student, vectors), Tangent(Weights(student.network), x.double())
     differences = vectors.unit([target]) - vectors.unit(np.delete(np.arange(len(vectors)), target))
-    leads, pairs = differences @ prover.queries(x[None], w)[0], tangent.pairs(differences @ student.network.basis)
+    leads, pairs = differences @ prover.queries(x[None], w)[0], tangent.pairs(differences)
 
     def uncleared(ball):
         return int((leads <= torch.minimum(ball.by_tangent(pairs), ball.by_relaxation(pairs.c))).sum())

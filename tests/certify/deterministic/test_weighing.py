@@ -157,7 +157,7 @@ def test_the_screen_covers_the_looks(parts):
     differences = prover.vectors.unit([target]) - prover.vectors.unit(np.delete(np.arange(231), target))
     leads, pairs = (
         differences @ prover.queries(x[None], fixed)[0],
-        tangent.pairs(differences[:, :24] @ prover.network.basis),
+        tangent.pairs(differences),
     )
 
     def uncleared(ball):
