@@ -1,7 +1,6 @@
 """Everything that a report says about one view of a run. Each section is made when it is first asked for."""
 
 import io
-import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +18,8 @@ from reports.summary.advice import Advice, advise
 from reports.summary.cautions import alarms, of_users_bounds
 from reports.summary.scorecard import Scorecard
 from reports.summary.verdict import Verdict, verdict
+
+_WIDEST = 100  # characters
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def lines(run: Run) -> Iterator[str]:
         yield part.verdict.question if len(own) == 1 else f"{part.view.measured}: {part.verdict.question}"
         yield f"  {part.verdict.headline}"
         yield f"  {part.verdict.detail}"
-        yield from _in_columns(tables.scorecard(part.card))
+        yield from _in_columns(part.card)
         yield from filter(None, (part.card.certificates_attacked, part.card.other_losses))
         yield f"What next? {part.advice.text}"
         yield from (f"  - {reason}" for reason in part.advice.reasons)
@@ -75,11 +76,16 @@ def lines(run: Run) -> Iterator[str]:
     yield from of_users_bounds(run)
 
 
-def _in_columns(shown: Table) -> list[str]:
-    headings = (re.sub(r", | (?=\()", "\n", column) for column in shown.columns)
-    drawn = table.Table(*headings, box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
-    for row in shown.rows:
+def _in_columns(card: Scorecard) -> list[str]:
+    headings = ["Retriever", "No\nattacker"]
+    for size in card.sizes:  # its name runs over both of its columns
+        steps, _, l2 = card.size_name(size).partition(" (")
+        headings += [f"{steps}\nattacked", f"{l2.strip(')').replace(' = ', ' ')}\ncertified"]
+    drawn = table.Table(*headings, box=box.SIMPLE_HEAD, padding=0, show_edge=False)
+    for row in tables.scorecard(card).rows:
         drawn.add_row(*map(text.Text, row))
     file = io.StringIO()
-    console.Console(file=file, width=shutil.get_terminal_size((160, 24)).columns, color_system=None).print(drawn)
-    return [line.rstrip() for line in file.getvalue().splitlines()]
+    console.Console(
+        file=file, width=min(_WIDEST, shutil.get_terminal_size((_WIDEST, 24)).columns), color_system=None
+    ).print(drawn)
+    return ["", *(line.rstrip() for line in file.getvalue().splitlines()), ""]

@@ -16,6 +16,7 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocat
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from reports.figures import Axis, Chart, Panel, Series
+from reports.measures.numbers import ceiling
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers, less their second blue; two of Tol's; and a grey.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#882255", "#D55E00", "#000000", "#999933", "#777777")
@@ -181,7 +182,7 @@ def _scale(axes: Axes, name: str, axis: Axis, largest: float) -> None:
     drawn.set_minor_locator(NullLocator())
     drawn.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
     if axis.ticks:
-        drawn.set_ticks([0, *axis.ticks], ["0", *(f"{tick:.3g}" for tick in axis.ticks)])
+        drawn.set_ticks([0, *axis.ticks], ["0", *(ceiling(float(f"{tick:.4g}")) for tick in axis.ticks)])
     if axis.names:
         places = range(len(axis.names) - 1, -1, -ceil(len(axis.names) / _MOST_NAMES))  # the newest is always named
         names = [axis.names[i] for i in places]

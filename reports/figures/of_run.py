@@ -13,7 +13,7 @@ from reports.figures import Axis, Chart, Panel, Series
 from reports.measures.attacks import PLAIN, Trial, Trials
 from reports.measures.corruptions import Corruptions
 from reports.measures.estimates import Projected, Projection, projections
-from reports.measures.numbers import Share, counted, not_tried
+from reports.measures.numbers import Share, not_tried
 from reports.measures.views import SmoothingKey, View, landmarks, step_size
 from reports.records import noise_picture
 from reports.summary.scorecard import Scorecard
@@ -99,24 +99,22 @@ def _by_radius(view: View, methods: Sequence[str], attacks: Sequence[Trial]) -> 
 
 
 def summary(trials: Trials) -> Chart:
-    """The first screen's. Each panel is of one set of queries, and has every line that knows them all."""
+    """The first screen's. Each panel is of one set of queries: those that faced an attack, or all that were sampled."""
     card, view = Scorecard(trials), trials.view
-    attacked = [trial for each, trial in card.attacked.items() if each.smoothing in (None, card.smoothing)]
-    groups = [tuple(trial.sample) for trial in attacked]
-    if card.defended and card.smoothing:
-        groups.append(tuple(i for i, each in enumerate(view.results) if "certificates" not in each.query.pending))
+    groups: dict[tuple[int, ...], list[Series]] = defaultdict(list)
+    for retriever, trial in card.attacked.items():
+        if retriever.smoothing in (None, card.smoothing):
+            label = f"{capital(retriever_name(view, retriever))}, attacked"
+            groups[tuple(trial.sample)].append(figures.under_attack(label, trial, card.budgets))
+    if card.defended:
+        sampled = (i for i, each in enumerate(view.results) if "certificates" not in each.query.pending)
+        groups.setdefault(tuple(sampled), [])
     panels = []
-    for group in filter(None, dict.fromkeys(groups)):
-        own = replace(view, results=[view.results[i] for i in group])
-        known = [
-            replace(trial, view=own, rows=[trial.rows[i] for i in group])
-            for trial in attacked
-            if set(group) <= set(trial.sample)
-        ]
-        title = f"All {counted(len(group), 'query', 'queries')}"
-        if len(group) < len(view.results) + view.untried:
-            title = f"The {len(group):,} {'attacked' if known else 'audited'} {'queries' if group[1:] else 'query'}"
-        panels.append(Panel(title, _summary_lines(card, own, known), card.k))
+    for group, attacks in groups.items():
+        own = replace(view, results=[view.results[i] for i in group], untried=0)
+        title = f"{len(group):,} of the queries" if len(group) < len(view.results) + view.untried else "All queries"
+        if group:
+            panels.append(Panel(title, [*attacks, *_without_attack(card, own)], card.k))
     unit = "steps on average (ℓ2)" if card.on_average else "steps (ℓ∞)"
     x = Axis(f"Size of the change, in {unit}", linear_below=card.budgets[0], ticks=card.budgets)
     y = Axis(f"{measure(view)} at K = {card.k}", share=True)
@@ -124,16 +122,14 @@ def summary(trials: Trials) -> Chart:
     return Chart("summary", f"{view.word.capitalize()} against steps", caption, x, y, panels)
 
 
-def _summary_lines(card: Scorecard, view: View, attacks: Sequence[Trial]) -> list[Series]:
-    sizes, lines = card.budgets, []
+def _without_attack(card: Scorecard, view: View) -> Iterator[Series]:
+    end = max(card.budgets)
     if card.defended and card.smoothing and view.defended is view:
         label = f"{capital(retriever_name(view, card.defended))}, certified"
-        up_to = min(max(sizes), card.decided_up_to)
-        lines.append(figures.survival(label, card.certified_sizes(view, card.smoothing), sizes, 0, up_to))
-    for trial in attacks:
-        lines.append(figures.under_attack(f"{capital(retriever_name(view, trial.retriever))}, attacked", trial, sizes))
-    blind = [card.blind.share(view)] * 2
-    return [*lines, figures.of_shares(capital(card.blind.name), [0, max(sizes)], blind, figures.TEXT_ONLY, "level")]
+        sizes = card.certified_sizes(view, card.smoothing)
+        yield figures.survival(label, sizes, [*card.budgets, *card.sizes], 0, min(end, card.decided_up_to))
+    blind = card.blind.share(view)
+    yield figures.of_shares(capital(card.blind.name), [0, end], [blind, blind], figures.TEXT_ONLY, "level")
 
 
 def certified(trials: Trials) -> Chart:

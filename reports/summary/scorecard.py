@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf
+from statistics import median
 
 from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, certified_by, clean_recall, deployed
-from reports.measures.numbers import Share, counted
+from reports.measures.numbers import Share, counted, floor
 from reports.measures.views import SmoothingKey, View, step_size
 from reports.records import QueryResult
 from reports.wording import capital, joined, retriever_name, steps_of, threat_words, top, wanted_result
@@ -42,7 +43,7 @@ class Cell:
 
     @property
     def remark(self) -> str:
-        left_out = f"{self.share.untried:,} more not tried" if self.share.total and self.share.untried else ""
+        left_out = f"{self.share.untried:,} left out" if self.share.total and self.share.untried else ""
         return ", ".join(filter(None, (self.doubts, left_out)))
 
     def __str__(self) -> str:
@@ -175,13 +176,21 @@ class Scorecard:
 
     @cached_property
     def sizes(self) -> list[float]:
-        """The table's: the smallest, the largest, and the first between them at which what is deployed broke."""
-        if self.attack is None or len(self.budgets) <= _COLUMNS:
-            return self.budgets[:_COLUMNS]
-        smallest, *between, largest = self.budgets
+        """The table's: the smallest, the largest, and the first between them at which what is deployed broke.
+
+        Where most certificates end below the smallest budget, their median gets a column."""
+        budgets = self.budgets
+        radii = self.certified_sizes(self.view, self.smoothing) if self.defended and self.smoothing else []
+        if any(radii) and (typical := median(filter(None, radii))) < budgets[0] and not self.view.stop_radius:
+            unit = self.step if self.on_average else 1
+            budgets = [float(floor(unit * typical)) / unit, *budgets]
+        if self.attack is None or len(budgets) <= _COLUMNS:
+            return budgets[:_COLUMNS]
+        smallest, *between, largest = budgets
         trial = self.attacked.get(self.deployed)
         first_loss = next((size for size in self.budgets if trial and trial.broken(size).count), None)
-        return [smallest, first_loss if first_loss in between else between[(len(between) - 1) // 2], largest]
+        middle = between[(len(between) - 1) // 2] if smallest in self.budgets else between[0]
+        return [smallest, first_loss if first_loss in between else middle, largest]
 
     def size_name(self, size: float) -> str:
         return f"{steps_of(size)} (ℓ2 = {size * self.step:.4g})" if self.on_average else steps_of(size)
@@ -236,7 +245,7 @@ class Scorecard:
         trial, smoothing = self.attacked.get(retriever), retriever.smoothing
         cells = [Cell(clean_recall(self.view, retriever, self.k))]
         for size in self.sizes:
-            cells.append(Cell.under(trial, size))
+            cells.append(Cell.under(trial, size) if size in self.budgets else Cell())
             cells.append(Cell(self.certified(smoothing, size)) if is_certified and smoothing else Cell())
         return cells
 
@@ -249,7 +258,9 @@ class Scorecard:
         if self.attack:
             sentences.append(threat_words(self.attack.threat).attacker)
         if len(self.sample.results) < len(view.results):
-            sentences.append(f"{len(self.sample.results):,} of the queries were drawn at random for attack.")
+            sentences.append(f"The attack was given {len(self.sample.results):,} of the queries, drawn at random.")
+        if view.run.cut_short:
+            sentences.append("Queries that the time limit left out are no part of any count.")
         sentences.append("A step is the least that a picture file can change: one level in 255.")
         if self.on_average:
             sentences.append("Here a size limits the average change over all pixels (root mean square).")

@@ -49,8 +49,7 @@ def _of_certificates(card: Scorecard) -> str:
     shares = {size: share for size in card.sizes if (share := card.certified(smoothing, size)).total}
     if not shares:
         return f"No certificate of the {name} was tried at these sizes."
-    # One step if anything is certified there; else the largest smaller size at which something is.
-    size = max((size for size, share in shares.items() if share.count and size <= 1), default=min(shares))
+    size = 1 if 1 in shares and shares[1].count else min(shares)
     return (
         f"The {name} is certified against {card.size_name(size)} for {Cell(shares[size]).count} queries, where "
         f"{card.blind.name} gets {Cell(card.blind.share(view.defended)).count}."
@@ -60,13 +59,14 @@ def _of_certificates(card: Scorecard) -> str:
 def _of_attacks(card: Scorecard) -> str:
     """Of what is deployed, under every threat and at every K."""
     name = retriever_name(card.view, card.deployed)
-    if trial := card.attacked.get(card.deployed):
-        for size in (size for size in card.sizes if trial.broken(size).count):
-            before = sum(each in ("held", "unconfirmed", "broken") for each in trial.standings(size).values())
-            return (
-                f"An attack of {card.size_name(size)} leaves the {name} right for {Cell(trial.left(size)).count} "
-                f"attacked queries, down from {before:,}."
-            )
+    trial = card.attacked.get(card.deployed)
+    if trial and (sizes := [size for size in card.sizes if size in card.budgets and trial.broken(size).count]):
+        size = max((size for size in sizes if size <= 1), default=sizes[0])  # any file can change by a whole step
+        before = sum(each in ("held", "unconfirmed", "broken") for each in trial.standings(size).values())
+        return (
+            f"An attack of {card.size_name(size)} leaves the {name} right for {Cell(trial.left(size)).count} "
+            f"attacked queries, down from {before:,}."
+        )
     if card.loss:
         return loss_in_words(card.loss)
     if card.doubt:
@@ -74,9 +74,8 @@ def _of_attacks(card: Scorecard) -> str:
         return f"An attack seemed to break the {name} for {queries}, but that is unconfirmed."
     if not any(trial.broken().total for trial in card.on_deployed):
         return f"The {name} was not put to the test."
-    if untried := {query for trial in card.on_deployed for query in trial.untried()}:
-        queries = counted(len(untried), "query", "queries")
-        return f"No attack broke the {name}, but some were not tried, on {queries}."
+    if any(trial.untried() or trial.unattacked for trial in card.on_deployed):
+        return f"No attack broke the {name}, but not every attack was tried on every query."
     return f"No attack broke the {name}, though a stronger one might."
 
 

@@ -125,8 +125,8 @@ def check_attacks(part, said, k):
         assert count in Counter(each.threat for each in doubts if each.k == k).values()
     elif not any(tried(each) and not each.weakest for each in deployed):
         assert "was not put to the test" in said
-    elif untried := left_untried(run):
-        assert f"some were not tried, on {len(untried)} quer" in said
+    elif left_untried(run) or run.provenance.untried:
+        assert "not every attack was tried on every query" in said
     else:
         assert "though a stronger one might" in said
     by_text = any(each.threat == "text" for each in wins) and not (other and other[2] == "edit")
@@ -178,7 +178,7 @@ def test_the_chart_and_the_tables_count_the_same_records(run):
     (part,) = parts(run)
     k, table = k_of(part.verdict), part.tables["scorecard"]
     points = part.charts["summary"].points() if "summary" in part.charts else []
-    curves = {(point["series"], point["x"]): point["y"] for point in points}  # a line's last panel has all its queries
+    curves = {(point["series"].split(" (")[0], point["x"]): point["y"] for point in points}  # the last panel wins
     for name, _, *cells in table.rows[:-1]:
         for column, cell in zip(table.columns[2:], cells, strict=True):
             steps, measure = float(column.split()[0]), column.split()[-1]

@@ -56,6 +56,14 @@ def test_smoothing_is_tabled_in_its_own_norm_and_a_column_shares_its_queries():
     assert "certified against 0.576 steps (ℓ2 = 0.25) for 1 of 2 queries" in part_of(run).verdict.detail
 
 
+def test_certificates_that_end_below_every_budget_still_get_a_column():
+    radii = (0.01, 0.0205, 0.03, 0)
+    run = run_of([result(f"q{i}", radius, attacks=[attack(), attack("smoothed")]) for i, radius in enumerate(radii)])
+    assert part_of(run).tables["scorecard"].columns[3] == "0.0472 steps (ℓ2 = 0.0205), certified"
+    assert cells(run)["Defended retriever"][1:5] == ["not tried", "2 of 4", "4 of 4", "0 of 4"]
+    assert "(ℓ2 = 0.0205) for 2 of 4 queries" in part_of(run).verdict.detail
+
+
 def test_a_certificate_in_steps_is_not_set_against_an_attack_on_average():
     """The deterministic bound's steps limit each value, and are far more than its ℓ2 radius allows on average."""
     one = result("q", 0.1, covered=True, attacks=[attack("served", 0.5)])
@@ -68,6 +76,7 @@ def test_the_terminal_and_the_gate_show_the_same_table(cli, tmp_path):
     run = stories.hardened()
     gate = "--k 5 --steps 1 --min-certified-recall 0.5 --markdown"
     assert cli("gate", stored(run, tmp_path), gate, tmp_path / "gate.md").code == 0
+    assert max(len(line) for line in terminal.lines(stories.plain()) if "not tried" in line or "─" in line) <= 100
     printed = [" ".join(line.split()) for line in terminal.lines(run)]
     for name, row in cells(run).items():
         assert " ".join([name, *row]) in printed
@@ -103,11 +112,11 @@ def test_lines_that_share_an_axis_share_their_queries():
     others = [result(f"wrong-{i}", None, covered=True, hits=0, text_rank=1) for i in range(2)]
     points = part_of(run_of([*drawn, *others], hardened="student")).charts["summary"].points()
     assert {(each["panel"], each["series"]): each["y"] for each in points if each["x"] == 0} == {
-        ("The 2 attacked queries", "Defended retriever, certified"): 1,
-        ("The 2 attacked queries", "Defended retriever, attacked"): 1,
-        ("The 2 attacked queries", "The text alone"): 0,
-        ("All 4 queries", "Defended retriever, certified"): 0.5,
-        ("All 4 queries", "The text alone"): 0.5,
+        ("2 of the queries", "Defended retriever, certified"): 1,
+        ("2 of the queries", "Defended retriever, attacked (2 queries)"): 1,
+        ("2 of the queries", "The text alone"): 0,
+        ("All queries", "Defended retriever, certified"): 0.5,
+        ("All queries", "The text alone"): 0.5,
     }
 
 

@@ -71,7 +71,7 @@ def test_what_was_not_tried_is_neither_held_nor_blue(monkeypatch):
         assert part_of(run).verdict.tone == "unknown"
     assert "left 199 of 200 queries untried" in said(cut_short)
     assert rows(part_of(not_run).tables["scorecard"])["Defended retriever"][:3] == ["1 of 1", "not tried", "1 of 1"]
-    assert rows(part_of(cut_short).tables["scorecard"])["Defended retriever"][:3] == ["1 of 1 (199 more not tried)"] * 3
+    assert rows(part_of(cut_short).tables["scorecard"])["Defended retriever"][:3] == ["1 of 1 (199 left out)"] * 3
 
 
 def test_results_that_still_hold_the_target_are_not_shown_as_a_win_s():
