@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from itertools import product
 from statistics import fmean, median
 
-from reports.details.provenance import shown
 from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, certified_by, clean_recall, retrievers
 from reports.measures.estimates import projections
 from reports.measures.numbers import DASH, Change, Share, ceiling, floor, in_steps, not_tried
 from reports.measures.views import SmoothingKey, View, step_size
-from reports.records import CertificateRecord, QueryResult, Run
+from reports.records import CertificateRecord
 from reports.summary.scorecard import Cell, Scorecard
 from reports.wording import PAGE
 
@@ -287,7 +286,7 @@ def index(view: View) -> Table:
     return Table("index", "The approximate index", caption, ["K", "Agrees with exact search"], rows)
 
 
-_SUMMARY = ("Retriever", "K", "Queries", "Plain", "Text only", "Clean", "Certified at 1 step", "Certified", "At radius")
+SUMMARY = ("Retriever", "K", "Queries", "Plain", "Text only", "Clean", "Certified at 1 step", "Certified", "At radius")
 
 
 def groups(view: View) -> Table:
@@ -295,12 +294,12 @@ def groups(view: View) -> Table:
     rows = []
     for name in names if len(names) > 1 else []:
         part = replace(view, results=[result for result in view.results if result.query.group == name])
-        rows += [[name, *row] for row in _summaries(part)]
+        rows += [[name, *row] for row in summaries(part)]
     caption = "Shares are of each category's queries. Plain, text only and clean are with no attacker."
-    return Table("categories", "By category", caption, ["Category", *_SUMMARY], rows, names=3)
+    return Table("categories", "By category", caption, ["Category", *SUMMARY], rows, names=3)
 
 
-def _summaries(view: View) -> Iterator[list[str]]:
+def summaries(view: View) -> Iterator[list[str]]:
     for smoothing, k in product(view.smoothings_or_plain, view.ks):
         plain, text_only = Share.of(view.plain_flags(k)), view.text_only_recall(k)
         cells = [view.label(smoothing), str(k), str(len(view.results)), str(plain), str(text_only or DASH)]
@@ -321,79 +320,3 @@ def tables(view: View, trials: Trials) -> dict[str, Table]:
     made += [estimates(view), needed_samples(view)]
     made += [attacked(trials, "l2"), attacked(trials, "linf"), gap(trials), planted(view), serving(view), index(view)]
     return {table.name: table for table in made if table.rows}
-
-
-def comparison(all_views: Sequence[View]) -> Table:
-    rows = [
-        [view.run.name, view.measured, view.method_label(view.method) if view.methods else "no certificates", *row]
-        for view in all_views
-        for row in _summaries(view)
-    ]
-    caption = "Shares are of each run's queries. Plain, text only and clean are with no attacker."
-    if len({(view.run.provenance.hashes["gallery"], view.run.provenance.hashes["queries"]) for view in all_views}) > 1:
-        caption += " These runs differ in their queries or gallery."
-    if len({step_size(view.run) for view in all_views}) > 1:
-        caption += " Their image sizes differ, so equal ℓ2 radii are not equal changes: compare them at 1 step."
-    return Table("comparison", "The runs side by side", caption, ["Run", "Of", "Method", *_SUMMARY], rows, names=5)
-
-
-def differences(all_views: Sequence[View]) -> Table:
-    """Each run against the first, on the queries that they share."""
-    sound = [view for view in all_views if not view.run.discredited]
-    firsts = [view for view in sound if view.run.name == sound[0].run.name]
-    rows = []
-    for first, other in product(firsts, sound[len(firsts) :]):
-        first, other = _on_shared_queries(first, other)
-        if first.measured != other.measured or not first.results:
-            continue
-        for k in sorted({*first.ks} & {*other.ks}):
-            for words, before, after in _paired_measures(first, other, k):
-                change = Change.of_flags(before, after)
-                better = {1: other.run.name, -1: first.run.name, 0: "too close to tell"}[change.direction]
-                row = {"Run": other.run.name, "K": str(k), "Measure": words, "Better": better}
-                row |= {"First run": Share.of(before).in_words(), "This run": Share.of(after).in_words()}
-                rows.append(row | {"Change": change.in_points(), "What differs": _what_differs(first.run, other.run)})
-    caption = (
-        f"Each run against {sound[0].run.name if sound else 'the first'}, on the queries that both finished, with the "
-        "95% interval of the change. One is called better where the exact sign test agrees at 5%, for that row alone."
-    )
-    return Table.of("differences", "Which run is better", caption, rows, names=3)
-
-
-def _on_shared_queries(first: View, other: View) -> tuple[View, View]:
-    def asked(result: QueryResult) -> tuple[object, ...]:
-        query = result.query
-        return query.id, query.text, query.targets, query.reference_digest
-
-    others = {asked(result): result for result in other.results if "certificates" not in result.query.pending}
-    shared = [each for each in first.results if asked(each) in others and "certificates" not in each.query.pending]
-    return replace(first, results=shared), replace(other, results=[others[asked(result)] for result in shared])
-
-
-def _paired_measures(first: View, other: View, k: int) -> Iterator[tuple[str, list[bool], list[bool]]]:
-    """Radii are paired at equal sizes in steps, since the runs' images may differ in size."""
-    yield f"plain {first.measured}", first.plain_flags(k), other.plain_flags(k)
-    if not (first.methods and other.methods):
-        return
-    for smoothing in other.smoothings:
-        against = smoothing if smoothing in first.smoothings else first.smoothings[0]
-        names = dict.fromkeys([other.label(smoothing), first.label(against)])
-        sides = ((first, against), (other, smoothing))
-        headline = min(view.headline_radius(own) / step_size(view.run) for view, own in sides)
-        stopped = any(view.stop_radius for view, _ in sides)
-        for steps in [headline] if stopped else sorted({0, headline, 1}):
-            before, after = (
-                [size > 0 and size >= steps for size in view.radii_in_steps(own, k, view.method)] for view, own in sides
-            )
-            size = f"at {in_steps(f'{steps:.3g}')}" if steps else "above 0"
-            yield f"certified {size}, {' against '.join(names)}", before, after
-
-
-def _what_differs(first: Run, other: Run) -> str:
-    before, after = ({k: v for group in run.applied.values() for k, v in group.items()} for run in (first, other))
-    keys = [key for key in after if key in before and before[key] != after[key]]
-    found = [f"{key.replace('_', '-')} {shown(before[key])} → {shown(after[key])}" for key in keys]
-    found += [f"{key.replace('_', '-')} only in one" for key in sorted(before.keys() ^ after.keys())]
-    hashes = first.provenance.hashes
-    found += [f"the {name}" for name, value in other.provenance.hashes.items() if hashes.get(name) != value]
-    return "; ".join(found) or "nothing"

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from itertools import product
 
-from reports.details import tables
+from reports.details import comparisons
 from reports.details.tables import Table
 from reports.export import as_csv, as_latex, as_markdown, slug
 from reports.figures import Chart, drawing, overlays
@@ -35,7 +35,7 @@ def export_files(runs: Sequence[Run]) -> Iterator[File]:
         every = [view for run in runs for view in views(run)]
         for chart in (overlays.comparison(every), *overlays.comparisons_by_method(every), overlays.trend(every)):
             yield from _chart_files("", chart, every)
-        for table in (tables.comparison(every), tables.differences(every)):
+        for table in (comparisons.side_by_side(every), comparisons.differences(every)):
             yield from _table_files("", table, every)
 
 

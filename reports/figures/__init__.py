@@ -46,6 +46,7 @@ class Panel:
     picture: bytes | None = None
     aspect: str = ""  # tells apart the panels of one K and smoothing
     measure: str = ""  # for its y axis, where that is narrower than the chart's
+    total: int = 0  # where its shares are shown as counts, what they are shares of
 
     @property
     def name(self) -> str:

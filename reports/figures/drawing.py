@@ -34,7 +34,7 @@ _STYLE: dict[Any, Any] = {
 _ONE_COLUMN = 3.25  # of a paper
 _TWO_COLUMNS = 6.75
 _ON_A_PAGE = 4.1  # one panel of the HTML report
-_LEFT, _RIGHT, _TOP, _BELOW = 0.58, 0.15, 0.25, 0.45  # around each plot
+_LEFT, _RIGHT, _TOP, _BELOW = 0.66, 0.18, 0.25, 0.45  # around each plot
 _PLOT_SHAPE = 0.68  # its height over its width
 _LEGEND_ROW = 0.155
 _LEGEND_KEY = 0.5  # the sample of a line, and the space around it
@@ -139,6 +139,9 @@ def _draw(axes: Axes, chart: Chart, panel: Panel) -> None:
     axes.set_axisbelow(True)
     _scale(axes, "x", chart.x, end)
     _scale(axes, "y", chart.y, axes.dataLim.ymax)
+    if panel.total:
+        counts = [count for count in MaxNLocator(5, integer=True).tick_values(0, panel.total) if count <= panel.total]
+        axes.set_yticks([count / panel.total for count in counts], [f"{count:,.0f}" for count in counts])
     if chart.diagonal:
         both = (min(*axes.get_xlim(), *axes.get_ylim()), max(*axes.get_xlim(), *axes.get_ylim()))
         axes.plot(both, both, color=_GREY, linewidth=0.8, zorder=1)
@@ -153,13 +156,13 @@ def _draw(axes: Axes, chart: Chart, panel: Panel) -> None:
 
 
 def _end_of_radii(panel: Panel) -> float:
-    """The first budget of an attack that is well beyond every radius. The larger ones would squeeze the curves."""
+    """The first budget of an attack that is beyond every radius. The larger ones would squeeze the curves."""
     curves = [series for series in panel.series if series.kind == "steps"]
     largest = max((x for each in curves for x, y in zip(each.x, each.y, strict=True) if y), default=0)
     budgets = [x for series in panel.series if series.kind == "attack" for x in series.x]
     if not largest:
         return max(x for series in panel.series for x in series.x) or 1
-    return min((x for x in budgets if x >= 1.5 * largest), default=max([1.1 * largest, *budgets]))
+    return min((x for x in budgets if x > largest), default=max([1.1 * largest, *budgets]))
 
 
 def _scale(axes: Axes, name: str, axis: Axis, largest: float) -> None:

@@ -216,9 +216,8 @@ def margin_abstention(trials: Trials) -> Chart:
     panels = []
     for left, right in zip(abstaining, certified, strict=True):
         panels.append(replace(left, measure="Abstaining, of all queries"))
-        panels.append(
-            replace(right, aspect="certified", measure=f"Certified, of {len(view.defended.results):,} queries")
-        )
+        total = len(view.defended.results)
+        panels.append(replace(right, aspect="certified", measure=f"Queries certified, of {total:,}", total=total))
     caption = (
         "A query abstains here if its margin is positive while the margin's lower bound is not. A method whose "
         "margins are seldom positive abstains little and certifies little, so the certified queries stand beside it."

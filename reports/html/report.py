@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import Template
 
 from reports import findings, html, records, wording
-from reports.details import provenance, queries, tables
+from reports.details import comparisons, provenance, queries
 from reports.details.provenance import item_name
 from reports.details.queries import QueryRow, WinEvidence
 from reports.export import slug
@@ -44,7 +44,7 @@ def render(runs: Sequence[Run]) -> str:
     return _template().render(
         runs=runs,
         chapters=chapters,
-        comparison_tables=[tables.differences(views), tables.comparison(views)] if compared else [],
+        comparison_tables=[comparisons.differences(views), comparisons.side_by_side(views)] if compared else [],
         comparison_charts=[overlays.trend(views), overlays.comparison(views)] if compared else [],
     )
 

@@ -1,15 +1,18 @@
 """Figures and tables as a paper needs them, and comparisons that say only what the queries bear out."""
 
+import io
 from dataclasses import replace
 from math import sqrt
 
+import numpy as np
 import pytest
 from matplotlib.figure import Figure
+from PIL import Image
 from scipy import stats
 
 import cig_audit
 from cig_audit.store import read_run
-from reports.details import tables
+from reports.details import comparisons, tables
 from reports.figures import drawing, overlays
 from reports.measures.numbers import Change
 from reports.measures.views import views
@@ -30,8 +33,9 @@ def test_a_figure_fits_a_paper(run_folder, name):
     assert (len(figure.legends), [axes.get_legend() for axes in figure.axes if axes.get_legend()]) == (1, [])
     assert max(line.get_linewidth() for axes in figure.axes for line in axes.lines) <= 1.5
     assert {axes.get_xscale() for axes in figure.axes} == {"log" if "abstention" in name else "linear"}
-    drawn, page = figure.get_tightbbox(), figure.bbox_inches
-    assert (drawn.x0 >= 0, drawn.y0 >= 0, drawn.x1 <= page.x1, drawn.y1 <= page.y1) == (True,) * 4
+    figure.savefig(file := io.BytesIO(), format="png")
+    pixels = np.asarray(Image.open(file).convert("L"))
+    assert pixels[[0, -1]].min() == pixels[:, [0, -1]].min() == 255  # nothing is cut off at an edge
 
 
 def test_a_researcher_composes_methods_on_axes_of_their_own(run_folder):
@@ -77,14 +81,14 @@ def test_a_comparison_says_which_run_is_better_on_the_shared_queries():
     better = [result(f"q{i}", 0.3) for i in range(10)] + [result("q10", 0.3, text="another question")]
     runs = [first, run_of(better, "more", n=5000), run_of([result("q2", 0.3), result("q3", 0)], "few")]
     runs.append(replace(run_of(better, "void"), changed="it drifted"))
-    rows = select(tables.differences(all_views(*runs)).records(), Measure="certified above 0, σ = 0.25")
+    rows = select(comparisons.differences(all_views(*runs)).records(), Measure="certified above 0, σ = 0.25")
     assert [(row["Run"], row["First run"], row["This run"], row["Better"]) for row in rows] == [
         ("more", "2 of 10", "10 of 10", "more"),
         ("few", "0 of 2", "1 of 2", "too close to tell"),
     ]
     assert [row["What differs"] for row in rows] == ["n 1000 → 5000", "nothing"]
     assert rows[0]["Change"].startswith("+80 points (")
-    reversed_rows = tables.differences(all_views(runs[1], first)).records()
+    reversed_rows = comparisons.differences(all_views(runs[1], first)).records()
     assert select(reversed_rows, Measure="certified above 0, σ = 0.25")[0]["Better"] == "more"
 
 
