@@ -6,7 +6,6 @@ It follows autograd, or finite differences for a retriever that has no gradients
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from math import ceil, inf
-from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -30,9 +29,8 @@ _NOISY_LOSSES = 3  # in a row, before a noisy loss is believed ...
 _NOISY_LEAD = 0.3  # ... and each this far below zero, as a share of the first
 
 
-class Slope(Protocol):
-    def __call__(self, image: Tensor, reach: float, step: int) -> tuple[float, Tensor]:
-        """The loss and its gradient. `reach` is the ℓ2 size of the largest change that is allowed."""
+# An image, the ℓ2 size of the largest change that is allowed, and a step number -> the loss and its gradient
+Slope = Callable[[Tensor, float, int], tuple[float, Tensor]]
 
 
 @dataclass(frozen=True)

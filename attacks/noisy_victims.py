@@ -19,7 +19,7 @@ from certify.evidence import lower_share
 from certify.front import NoisyFront
 from certify.noise import Stream
 from certify.rankers import QueryRanker, VectorRanker
-from certify.retrievers import MEAN, VOTE, CertifiedRetriever
+from certify.retrievers import MEAN, VOTE
 from cig_core.retriever import Generators
 
 LEVEL = 0.001  # the most often that a change which does not win is taken for one that does
@@ -112,9 +112,7 @@ class MeanVictim(NoisyVictim):
     ranker: VectorRanker
     recompute: Callable[[Tensor], NoisyFront] | None = None  # the front, if its offset were computed from this image
 
-    @property
-    def certified_as(self) -> CertifiedRetriever:
-        return MEAN
+    certified_as = MEAN
 
     def measure(self, image: Tensor, goal: Goal) -> Verdict:
         return self._verdict_of(self.fresh(image, FIRST_LOOK, FIRST_SAMPLES), goal)
@@ -177,9 +175,7 @@ class VotingVictim(NoisyVictim):
 
     request: Callable[[QueryRanker, Tensor, int, Stream], Sequence[int]]  # the pipeline's own K results for an input
 
-    @property
-    def certified_as(self) -> CertifiedRetriever:
-        return VOTE
+    certified_as = VOTE
 
     def measure(self, image: Tensor, goal: Goal) -> Verdict:
         return best_of_three(self._requests(image, goal, "measured request"))

@@ -1,12 +1,11 @@
 """A certificate, and the way to one for those who bring their own samples or ranks."""
 
 from dataclasses import dataclass
-from math import isfinite
-from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
+from pydantic import Field, NonNegativeInt, PositiveInt, validate_call
 from torch import Tensor
 
 from certify.evidence import Evidence, Observed, Ranks
@@ -19,6 +18,8 @@ from cig_core.errors import InputError, QueryError
 from cig_core.retriever import unit
 
 Status = Literal["certified", "abstain", "miss"]
+Sigma = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Chance = Annotated[float, Field(gt=0, lt=1)]
 
 
 @dataclass(frozen=True)
@@ -42,14 +43,15 @@ class Certificate:
         return cls(radius, status, bound.margin, bound.margin_lower)
 
 
+@validate_call
 def certify_samples(
     samples: Any,
     gallery: Any,
     target: int,
     *,
-    sigma: float,
-    k: int = 1,
-    alpha: float = 0.001,
+    sigma: Sigma,
+    k: PositiveInt = 1,
+    alpha: Chance = 0.001,
     text: Any = None,
     method: str = "quantile",
 ) -> Certificate:
@@ -64,7 +66,6 @@ def certify_samples(
     sampled = [name for name, each in METHODS.items() if each.needs != "proofs"]
     if method not in sampled:
         raise InputError(f'unknown method "{method}"; choose from {", ".join(sampled)}')
-    _check_claim(sigma, k, alpha)
     h = _tensor(samples, "samples", "(n, d)", 2)
     v = _tensor(gallery, "gallery", "(G, d)", 2).to(h.device)
     w = None if text is None else _tensor(text, "text", "(d,)", 1)
@@ -73,29 +74,29 @@ def certify_samples(
             raise InputError(f"samples have dimension {h.shape[1]}, but {name} has {other.shape[-1]}")
     if w is not None and not w.isfinite().all():
         raise InputError("text is NaN or infinite")
-    target = target.item() if isinstance(target, Tensor | np.ndarray) and target.ndim == 0 else target
-    if not (_whole(target) and 0 <= target < len(v)):
+    if not 0 <= target < len(v):
         raise InputError(f"target must be the number of a gallery row, from 0 to {len(v) - 1}, not {target!r}")
     try:
         h = unit(h.double(), "a sample")
     except QueryError as error:
         raise InputError(f"{error}; dropping it would bias the estimate") from error
-    rivals = Rivals(Vectors(v), int(target), np.delete(np.arange(len(v)), target), w)
-    bound = METHODS[method](Observed(Evidence(h, rivals)), Claim(int(k), float(alpha)))
-    return Certificate.of(bound, float(sigma))
+    rivals = Rivals(Vectors(v), target, np.delete(np.arange(len(v)), target), w)
+    bound = METHODS[method](Observed(Evidence(h, rivals)), Claim(k, alpha))
+    return Certificate.of(bound, sigma)
 
 
+@validate_call
 def certify_ranks(
     ranks: Any,
     *,
-    sigma: float,
-    k: int = 1,
-    samples: int = 32,
-    votes: int | None = None,
-    beta: float = 0.001,
-    alpha: float = 0.001,
-    planted: int = 0,
-    keep: int = 0,
+    sigma: Sigma,
+    k: PositiveInt = 1,
+    samples: PositiveInt = 32,
+    votes: PositiveInt | None = None,
+    beta: Chance = 0.001,
+    alpha: Chance = 0.001,
+    planted: NonNegativeInt = 0,
+    keep: NonNegativeInt = 0,
     early: bool = False,
 ) -> Certificate:
     """Certify a service that searches `samples` noisy copies of each upload, gives a vote to each copy's best `votes`
@@ -110,17 +111,11 @@ def certify_ranks(
 
     Raises ValueError for arguments that do not fit.
     """
-    _check_claim(sigma, k, alpha)
-    _check_probability("beta", beta)
-    _check_whole("samples", samples, least=1)
-    _check_whole("planted", planted, least=0)
-    _check_whole("keep", keep, least=0)
     if keep >= k:
         raise InputError(f"keep must be less than k = {k}, not {keep}")
-    if votes is not None and not (_whole(votes) and 1 <= votes <= k - keep):
-        places = f"k − keep = {k - keep}" if keep else f"k = {k}"
-        raise InputError(f"votes must be a whole number from 1 to {places}, not {votes!r}")
-    voting = Voting(int(samples), votes and int(votes), float(beta), int(planted), int(keep), bool(early))
+    if votes is not None and votes > k - keep:
+        raise InputError(f"votes must be at most k − keep = {k - keep}, not {votes}")
+    voting = Voting(samples, votes, beta, planted, keep, early)
     if voting.counted_depth(k) < 1:
         raise InputError(f"planted must be less than votes = {voting.votes_at(k)}, not {planted}")
     given = _tensor(ranks, "ranks", "(n,)", 1).cpu()
@@ -128,28 +123,7 @@ def certify_ranks(
     if given.dtype == torch.bool or not ((values >= 1) & (values == np.floor(values))).all():
         raise InputError("ranks must be whole numbers from 1: the first place is 1, not 0")
     observed = Ranks(values.clip(max=k + 1).astype(np.intp))
-    return Certificate.of(served_bound(observed, Claim(int(k), float(alpha), voting)), float(sigma))
-
-
-def _check_claim(sigma: object, k: object, alpha: object) -> None:
-    if not (isinstance(sigma, Real) and isfinite(sigma) and float(sigma) > 0):
-        raise InputError(f"sigma must be a positive number, not {sigma!r}")
-    _check_probability("alpha", alpha)
-    _check_whole("k", k, least=1)
-
-
-def _check_probability(name: str, value: object) -> None:
-    if not (isinstance(value, Real) and 0 < float(value) < 1):
-        raise InputError(f"{name} must lie between 0 and 1, not {value!r}")
-
-
-def _check_whole(name: str, value: Any, least: int) -> None:
-    if not (_whole(value) and value >= least):
-        raise InputError(f"{name} must be a whole number from {least}, not {value!r}")
-
-
-def _whole(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
+    return Certificate.of(served_bound(observed, Claim(k, alpha, voting)), sigma)
 
 
 def _tensor(value: Any, name: str, shape: str, ndim: int) -> Tensor:

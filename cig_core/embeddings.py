@@ -21,7 +21,7 @@ from cig_core.batches import Batches
 from cig_core.data.pictures import Picture
 from cig_core.digests import digest, tensor_digest
 from cig_core.errors import InputError, QueryError, refuse
-from cig_core.retriever import Embedder, Model, unit
+from cig_core.retriever import Model, unit
 
 _LOADER_VERSION = 3  # raise it when an entry changes, or a change to decoding.py or preprocessing.py changes pixels
 _log = logging.getLogger("cig_audit")
@@ -64,7 +64,7 @@ def cache_file() -> Path:
 class Cache:
     """It only saves time, so a cache that cannot be used is passed over with a warning."""
 
-    def __init__(self, model: Embedder, precision: str) -> None:
+    def __init__(self, model: Model, precision: str) -> None:
         # The probe tells apart models whose weights or preprocessing no digest can see, such as a service's.
         with torch.no_grad():
             probe = tensor_digest(model.embed_gallery(probe_images(model)))
@@ -132,7 +132,7 @@ class Cache:
 
 @torch.no_grad()
 def embed(
-    model: Embedder, pictures: Sequence[Picture], files: Sequence[str], batches: Batches, cache: Cache | None = None
+    model: Model, pictures: Sequence[Picture], files: Sequence[str], batches: Batches, cache: Cache | None = None
 ) -> Embedded:
     """`files` are the pictures' digests, if they were taken. Every picture that cannot be embedded, or that no longer
     has its digest, is named in one error."""

@@ -136,8 +136,10 @@ def unit(vectors: Tensor, what: str = "an embedding") -> Tensor:
 
 
 class Model(ABC):
-    """What every retriever, ours or a user's, has. It is either an Embedder or a Ranker."""
+    """Any retriever, ours or a user's. One that `embeds` gives vectors, and leaves the search to us or to an index.
+    Any other has `search` instead, and gives only ids."""
 
+    embeds: bool = True
     image_size: int
     device: torch.device
     preprocessing: Preprocessing | None = None  # what `preprocess` does; None where that is the user's own code
@@ -158,24 +160,23 @@ class Model(ABC):
         """What the loader settled on, for the report."""
         return {}
 
+    def embed_gallery(self, images: Tensor) -> Tensor:
+        raise NotImplementedError
 
-class Embedder(Model):
-    """Gives vectors, and leaves the search to us or to an index."""
-
-    @abstractmethod
-    def embed_gallery(self, images: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def bind(self, request: Request) -> BoundQuery: ...
+    def bind(self, request: Request) -> BoundQuery:
+        raise NotImplementedError
 
     def gallery_digest(self) -> str:
         """Changes whenever the weights behind `embed_gallery` do."""
         return self.weights_digest()
 
-
-class Ranker(Model):
-    """Searches by itself, and gives only ids."""
-
-    @abstractmethod
     def search(self, images: Tensor, texts: tuple[str, ...], depth: int) -> list[list[str]]:
         """For each image, its best `depth` ids, best first."""
+        raise NotImplementedError
+
+
+class Embedder(Model): ...
+
+
+class Ranker(Model):
+    embeds = False

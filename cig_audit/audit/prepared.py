@@ -28,7 +28,7 @@ from cig_audit.settings.spec import PipelineSpec
 from cig_core.data.gallery import Gallery
 from cig_core.errors import InputError, QueryError, did_you_mean, refuse
 from cig_core.factories import UsersFunction
-from cig_core.retriever import BoundQuery, Embedder, Model
+from cig_core.retriever import BoundQuery, Model
 from reports.records import Provenance, Work
 
 _PREFLIGHT_QUERIES = 4
@@ -182,7 +182,7 @@ def _ready_to_plant(parts: Parts, context: RunContext, inputs: Inputs, example: 
 
 
 def _plants_by_gradient(models: Models, example: preflight.CheckedQuery) -> bool:
-    if isinstance(model := models.plain, Embedder):
+    if (model := models.plain).embeds:
         with suppress(QueryError):
             as_item = BoundQuery(lambda images, _: model.embed_gallery(images))
             return gradient(as_item, lambda images: images, models.plain_input(example.upload)) is not None

@@ -29,7 +29,6 @@ from cig_audit.settings.spec import PipelineSpec, with_student
 from cig_core.credentials import published
 from cig_core.errors import InputError
 from cig_core.models.kernels import arithmetic_details
-from cig_core.retriever import Ranker
 from cig_core.spec import ModelSpec
 from cig_core.students import Student
 from reports.records import MethodRecord, PipelineRecord, Provenance, Run, StudentRecord
@@ -156,7 +155,7 @@ def _notices(run: PreparedRun) -> Iterator[str]:
         yield TEXT_IGNORED
     if models.linear_resize is not None and models.proved.preprocessing is None:
         yield "On the proved side, a linear resize of the central square replaces the retriever's own preprocess."
-    if isinstance(models.proved, Ranker) and run.findings.random:
+    if not models.proved.embeds and run.findings.random:
         yield _MAY_VOTE
     if not run.pipeline.record.votes:
         return

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from attacks.budgets import distance
-from attacks.threats.threat import AttackResult, Case, Change, EvidenceFile
+from attacks.threats.threat import AttackResult, Change, EvidenceFile
 from certify.certificate import Certificate
 from certify.estimates import Estimate, counts_beyond
 from certify.looks import EarlyStop, Look, to_budget, until_decided
@@ -203,30 +203,16 @@ class AttackRecords:
     def add(self, threat: str, retriever: RetrieverName, clean: RankingRecord, result: AttackResult) -> None:
         """`clean` tells the scope, σ and offset."""
         case = result.case
-        fields: dict[str, Any] = {
-            "retriever": retriever,
-            "goal": case.aim,
-            "norm": case.unit,
-            "k": case.goal.k,
-            "variant": case.variant,
-            "strength": case.strength,
-            "outcome": result.outcome,
-            "largest_budget": result.largest_budget,
-            "likely_size": result.likely_size,
-            "access": result.access,
-            "note": result.note,
-            "bad_gradient": result.bad_gradient,
-            "masked_gradients": result.masked_gradients,
-            "requests": result.requests,
-            "held_out": result.held_out,
-            "contradicts_bound": result.contradicts_bound,
-        }
+        fields = _recorded(result) | {"retriever": retriever, "goal": case.aim, "norm": case.unit, "k": case.goal.k}
+        fields |= {"variant": case.variant, "strength": case.strength}
         if result.outcome == "already":
             fields |= {"breaking_radius": 0.0, "breaking_linf": 0.0}
         if result.verdict is not None:
             fields |= {"judged_on": result.verdict.judged_on, "share_lost": result.verdict.share_lost}
         if result.change is not None:
-            fields |= _described(case, result.change)
+            fields |= _recorded(result.change) | {"file": None}  # only a win's is kept
+            if case.unit == "none" and result.change.image is not None:  # no search chose its size
+                fields["change_radius"] = distance(result.change.image, case.victim.intake.x, "l2")
         if result.outcome == "broken":
             fields |= self._of_win(threat, result)
         if (referee := result.referee) is not None:
@@ -279,17 +265,6 @@ class AttackRecords:
         return name
 
 
-def _described(case: Case, change: Change) -> dict[str, Any]:
-    radius = None
-    if case.unit == "none" and change.image is not None:  # a change that no search chose the size of
-        radius = distance(change.image, case.victim.intake.x, "l2")
-    return {
-        "steps": change.steps,
-        "text": change.text,
-        "edits": change.edits,
-        "planted": change.planted,
-        "description": change.description,
-        "survives_8bit": change.survives_8bit,
-        "survives_jpeg": change.survives_jpeg,
-        "change_radius": radius,
-    }
+def _recorded(found: AttackResult | Change) -> dict[str, Any]:
+    """The fields that a record has too, under the same name."""
+    return {name: value for name, value in vars(found).items() if name in AttackRecord.model_fields}

@@ -21,7 +21,7 @@ from cig_core.batches import Batches
 from cig_core.data.preprocessing import resized
 from cig_core.embeddings import probe_images
 from cig_core.errors import NoDirectionError, QueryError, RunError
-from cig_core.retriever import Embedder, Model, Request, unit
+from cig_core.retriever import Model, Request, unit
 from reports.records import Fingerprint, Provenance
 
 TOLERANCE = {"float32": 1e-4, "bf16": 2e-2}
@@ -56,33 +56,18 @@ def take_fingerprint(models: Models, probe: Probe) -> Fingerprint:
     return Fingerprint(batch_size=probe.batch_size, random=probe.random, answers=answers)
 
 
-def has_changed(models: Models, probe: Probe, before: Fingerprint, precision: str) -> bool:
-    """Raises QueryError if the retriever cannot be asked."""
-
-    def tolerance(name: str) -> float:
-        return TOLERANCE[models.student.precision if models.student and name.startswith("student") else precision]
-
-    doubtful = set(before.answers)
-    for _ in range(1 if before.random else 1 + _SECOND_OPINIONS):  # a service may swap two near ties once in a while
-        now = dict(_answers(models, probe, doubtful))
-        doubtful = {name for name in now if not _agree(np.array(before.answers[name]), now[name], tolerance(name))}
-        if not doubtful:
-            return False
-    return True
-
-
 def _answers(models: Models, probe: Probe, wanted: set[str] | None) -> Iterator[tuple[str, Floats | None]]:
     """(repeats, 16) for each named picture, or None where it has no answer. With `wanted`, only those count."""
     model, fixed = models.proved, _fixed_pictures(models.proved)
     request = Request(probe.texts, fixed[0], pseudo_target=fixed[1])
-    if isinstance(model, Embedder):
+    if model.embeds:
         yield from _ask(gallery_answerer(model), _named("gallery", fixed[:2]), probe, wanted)
     if (student := models.student) is not None:
         answerer = Answerer("student's answer", lambda images: unit(student(images)))
         yield from _ask(answerer, _named("student", resized(fixed, student.size)), probe, wanted)
     try:
         of_queries = query_answerer(model, request, models.front(probe.sigma).after_noise)
-        w = retried(model.bind)(request).w if isinstance(model, Embedder) else None
+        w = retried(model.bind)(request).w if model.embeds else None
     except QueryError:
         if wanted is None:
             return
@@ -181,7 +166,17 @@ def answers_as_before(
 ) -> bool:
     fingerprint = before.fingerprint
     probe = Probe(before.probe_texts, spec.smoothing.sigma[0], fingerprint.batch_size, fingerprint.random, references)
-    try:
-        return not has_changed(models, probe, fingerprint, spec.proved_model.precision)
-    except QueryError as error:
-        raise RunError(f"could not check that the retriever is unchanged: {error}") from error
+
+    def agrees(name: str, now: Floats | None) -> bool:
+        answered_by = models.student if models.student and name.startswith("student") else spec.proved_model
+        return _agree(np.array(fingerprint.answers[name]), now, TOLERANCE[answered_by.precision])
+
+    doubtful = set(fingerprint.answers)
+    for _ in range(1 if probe.random else 1 + _SECOND_OPINIONS):  # a service may swap two near ties once in a while
+        try:
+            doubtful = {name for name, now in _answers(models, probe, doubtful) if not agrees(name, now)}
+        except QueryError as error:
+            raise RunError(f"could not check that the retriever is unchanged: {error}") from error
+        if not doubtful:
+            return True
+    return False

@@ -19,7 +19,7 @@ from torch import Tensor
 from certify.noise import Stream, seeded
 from certify.rivals import Floats
 from cig_core.errors import InputError, PictureError, QueryError
-from cig_core.retriever import Embedder, Model, Ranker, Request, fixed_generators, unit
+from cig_core.retriever import Model, Request, fixed_generators, unit
 
 _LIST_DEPTH = 5
 _LIST_DIMENSION = 16
@@ -67,21 +67,20 @@ class Answerer:
 
 def query_answerer(model: Model, request: Request, before: Callable[[Tensor], Tensor]) -> Answerer | None:
     """`before` is what stands between the noise and the model. None where the image plays no part."""
-    if isinstance(model, Ranker):
+    if not model.embeds:
 
         def lists(images: Tensor) -> Tensor:
             found = model.search(before(images), request.texts, _LIST_DEPTH)
             return torch.from_numpy(np.stack([_as_point(ids[:_LIST_DEPTH]) for ids in found]))
 
         return Answerer("result list", lists, discrete=True)
-    assert isinstance(model, Embedder)
     query = retried(model.bind)(request)
     if query.h is None:
         return None
     return Answerer("query embedding", lambda images: query.embed(before(images), fixed_generators(len(images))))
 
 
-def gallery_answerer(model: Embedder) -> Answerer:
+def gallery_answerer(model: Model) -> Answerer:
     return Answerer("gallery embedding", lambda images: unit(model.embed_gallery(images)))
 
 

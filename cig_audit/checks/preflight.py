@@ -18,7 +18,7 @@ from cig_core.data.gallery import Gallery
 from cig_core.data.queries import Task
 from cig_core.errors import InputError, QueryError, RunError, refuse
 from cig_core.models.composers.cig import Cig
-from cig_core.retriever import BoundQuery, Embedder, Ranker, Request
+from cig_core.retriever import BoundQuery, Model, Request
 
 _GALLERY_BATCH = 3  # its vectors are fixed before any sample, so they need only the quick check
 _LEAST_DEPTH = 10  # of the list that must hold a known id. The first few may be rivals that the gallery lacks
@@ -89,10 +89,9 @@ def _check_any(models: Models, settings: Settings, examples: Sequence[CheckedQue
 def _check_deployed(models: Models, settings: Settings, example: CheckedQuery, gallery: Gallery) -> bool:
     """Beside a guard nothing is proved of it, so it need only answer. Returns whether attacks get its gradient."""
     model, request = models.plain, example.request(models)
-    if isinstance(model, Ranker):
-        _require_known_ids(models, model, settings, request, gallery)
+    if not model.embeds:
+        _require_known_ids(models, settings, request, gallery)
         return False
-    assert isinstance(model, Embedder)
     query = retried(model.bind)(request)
     if query.h is None or settings.attacks.attack == "none":
         return True
@@ -105,37 +104,33 @@ def _check_proved(models: Models, settings: Settings, example: CheckedQuery, gal
         again = (example.request(models).reference for _ in range(4))
         if not all(torch.equal(pixels, request.reference) for pixels in again):
             raise InputError("preprocess is random, as a training transform is; use the one for evaluation")
-    if isinstance(model, Embedder):
-        return _check_embedder(models, model, settings, example)
-    assert isinstance(model, Ranker)
-    _require_known_ids(models, model, settings, request, gallery)
+    if model.embeds:
+        return _check_embedder(models, settings, example)
+    _require_known_ids(models, settings, request, gallery)
     behaviour = _independent_queries(models, settings, example)
     notices = tuple(_notices_of(behaviour))
     return Findings({"plain": False, "smoothed": False}, None, behaviour.repeatable, behaviour.random, notices)
 
 
-def _require_known_ids(models: Models, service: Ranker, settings: Settings, request: Request, gallery: Gallery) -> None:
+def _require_known_ids(models: Models, settings: Settings, request: Request, gallery: Gallery) -> None:
     if settings.certificates.offset != ("none",) or settings.data.dataset or settings.data.index:
         raise InputError("a service that returns only ranked ids takes no --offset, --dataset or --index")
     image, depth = models.as_plain_input(request.reference[None]), max(_LEAST_DEPTH, *settings.certificates.k)
-    ids = retried(service.search)(image, request.texts, min(depth, len(gallery)))[0]
+    ids = retried(models.plain.search)(image, request.texts, min(depth, len(gallery)))[0]
     if all(row is None for row in gallery.rows_of_results(ids)):
         raise InputError(f"the service returned ids that are not in the gallery: {ids[:3]}; give its spelling as --ids")
 
 
-def _check_embedder(models: Models, model: Embedder, settings: Settings, example: CheckedQuery) -> Findings:
+def _check_embedder(models: Models, settings: Settings, example: CheckedQuery) -> Findings:
+    model = models.plain
     request = example.request(models)
     query, x = retried(model.bind)(request), request.reference
     dimension = gallery_answerer(model)(x[None]).shape[1]
     _require_fixed_text(model, query, request)
-    for name, vector in (("text_vector", query.w), ("guide", query.guide)):
-        if vector is not None and len(vector) != dimension:
-            raise InputError(f"{name} has dimension {len(vector)}, but gallery embeddings have {dimension}")
+    query = query.for_gallery_of(dimension)
     if query.h is None:
         return Findings({"plain": True, "smoothed": True}, dimension)
-    embedded = retried(query.embed)(models.as_plain_input(x[None]), [Stream.of("preflight").generator()])
-    if (width := embedded.shape[1]) != dimension:
-        raise InputError(f"query embeddings have dimension {width}, but gallery embeddings have {dimension}")
+    retried(query.embed)(models.as_plain_input(x[None]), [_STREAM.generator()])  # which fails unless it fits
     behaviour = _independent_queries(models, settings, example)
     _require_fixed_gallery(models, model, x)
     gradients = _gradients(models, settings, query, example)
@@ -149,7 +144,7 @@ def _check_embedder(models: Models, model: Embedder, settings: Settings, example
     )
 
 
-def _require_fixed_gallery(models: Models, model: Embedder, x: Tensor) -> None:
+def _require_fixed_gallery(models: Models, model: Model, x: Tensor) -> None:
     """A server embeds the gallery again, and must get the vectors that were certified."""
     answerer = gallery_answerer(model)
     clipped = replace(answerer, function=lambda images: answerer.function(images.clamp(0, 1)))
@@ -157,7 +152,7 @@ def _require_fixed_gallery(models: Models, model: Embedder, x: Tensor) -> None:
         raise InputError("embed_gallery is random, so a server would search other vectors than those certified")
 
 
-def _require_fixed_text(model: Embedder, query: BoundQuery, request: Request) -> None:
+def _require_fixed_text(model: Model, query: BoundQuery, request: Request) -> None:
     """w is computed once for a query's certificates, so it must be the same for every request."""
     if model.may_change and query.w is not None:
         again = retried(model.bind)(request).w
@@ -196,7 +191,6 @@ def _gradients(
         return {"plain": None, "smoothed": None}
     front, request = models.front(max(settings.certificates.sigma)), example.request(models, smoothed=True)
     if models.student is not None:
-        assert isinstance(models.smoothed, Embedder)
         query = models.smoothed.bind(request)
     noisy = partial(front.one_copy_each, stream=Stream.of("preflight"))
     return {"plain": plain, "smoothed": gradient(query, noisy, request.reference)}

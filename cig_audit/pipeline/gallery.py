@@ -21,7 +21,6 @@ from cig_core.data.pictures import Picture
 from cig_core.embeddings import Cache, Embedded, embed
 from cig_core.errors import InputError, QueryError, refuse
 from cig_core.indexes import Index, SearchIndex, lengths
-from cig_core.retriever import Embedder
 
 Problems = Mapping[int, str]  # why each of these rows has no vector
 
@@ -50,7 +49,7 @@ class Catalogue:
         """The whole gallery, with the user's index checked against the model."""
         index, embed_some = source.index, partial(plain_vectors, models)
         try:
-            if index and source.gallery.pictures and isinstance(models.plain, Embedder):
+            if index and source.gallery.pictures and models.plain.embeds:
                 spot_check(index, source.gallery, embed_some)
             catalogue = GalleryBuilder(spec, models, cache).build(source)
             if index and index.lossy and catalogue.vectors is not None:
@@ -69,7 +68,6 @@ def _embedded(
     models: Models, pictures: Sequence[Picture], files: Sequence[str], batches: Batches, cache: Cache | None = None
 ) -> Embedded:
     model = models.plain
-    assert isinstance(model, Embedder)
     if isinstance(model, EmbeddingService) and model is not models.proved:  # behind a guard, it gets them whole
         model = model.for_whole_pictures()
         batches = replace(batches, size=1)
@@ -112,7 +110,7 @@ class GalleryBuilder:
         lacking: Problems = {}
         if source.gallery.pictures is None and self._guard:
             raise InputError("a guard embeds the gallery's pictures with its own model; give --gallery")
-        if isinstance(self._models.plain, Embedder):
+        if self._models.plain.embeds:
             if index and not index.lossy:
                 vectors, lacking = self._of_index(index)
             else:
@@ -121,7 +119,7 @@ class GalleryBuilder:
         catalogue = Catalogue(source.gallery, vectors, vectors, images, searcher, source.in_database, lacking, lacking)
         if self._guard is None:
             return catalogue
-        if not isinstance(self._models.proved, Embedder):
+        if not self._models.proved.embeds:
             return replace(catalogue, proved_vectors=None, images=source.files, proved_lacking={})
         vectors, images, lacking = self._guard.of(source)
         return replace(catalogue, proved_vectors=vectors, images=images, proved_lacking=lacking)
@@ -164,7 +162,6 @@ class _PictureVectors:
 
     def _learn(self, pictures: Sequence[Picture], files: Sequence[str]) -> Problems:
         models, model = self._models, self._models.plain
-        assert isinstance(model, Embedder)
         # The cache serves the first gallery alone. Later, files are being written as they are read.
         cache = Cache(model, self._precision) if self._uses_cache and not self._known else None
         new = [row for row, file in enumerate(files) if file not in self._known]

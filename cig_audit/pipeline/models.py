@@ -17,7 +17,7 @@ from cig_core.digests import digest
 from cig_core.loading import load_model
 from cig_core.models.composers.simple import ImageOnly
 from cig_core.models.denoisers import Denoiser, load_denoiser
-from cig_core.retriever import Embedder, Model
+from cig_core.retriever import Model
 from cig_core.students import Student, load_student
 from cig_core.students.teacher import GalleryLooks, hardened
 
@@ -33,7 +33,7 @@ class Models:
     linear_resize: LinearResize | None = None
     denoiser: Denoiser | None = None
     student: Student | None = None
-    surrogate: Embedder | None = None  # --transfer-from. It is the attacker's, and no part of the retriever
+    surrogate: Model | None = None  # --transfer-from. It is the attacker's, and no part of the retriever
     one_at_a_time: Callable[[Model], AbstractContextManager[object]] = nullcontext  # where threads share them
 
     @classmethod

@@ -17,7 +17,7 @@ from cig_core.data.gallery import Gallery
 from cig_core.data.preprocessing import valid
 from cig_core.data.queries import Query, read_queries, read_query_folder
 from cig_core.errors import InputError, QueryError
-from cig_core.retriever import BoundQuery, Embedder, Request, unit
+from cig_core.retriever import BoundQuery, Model, Request, unit
 
 MOST_PROBES = 2_000
 
@@ -59,7 +59,7 @@ def read_probes(settings: ScanSettings, gallery: Gallery) -> list[Query]:
     return [queries[i] for i in np.sort(np.random.default_rng(0).permutation(len(queries))[:MOST_PROBES])]
 
 
-def ask(model: Embedder, queries: Sequence[Query], dimension: int) -> Probes:
+def ask(model: Model, queries: Sequence[Query], dimension: int) -> Probes:
     """Where the retriever reads text and no query has any, each is given a common phrase."""
     if model.uses_text and not any("".join(query.texts).strip() for query in queries):
         queries = [replace(query, texts=(phrase,)) for query, phrase in zip(queries, cycle(PHRASES))]
@@ -78,7 +78,7 @@ def ask(model: Embedder, queries: Sequence[Query], dimension: int) -> Probes:
     return Probes(queries, torch.stack(vectors), torch.stack(texts) if len(texts) == len(queries) else None)
 
 
-def towards_texts(model: Embedder, example: Image.Image, probes: Probes | None) -> Tensor | None:
+def towards_texts(model: Model, example: Image.Image, probes: Probes | None) -> Tensor | None:
     """Half from common phrases, and half from the probes' own texts. None if the retriever ignores text."""
     x = model.preprocess(example).to(model.device)
     bound = [model.bind(Request((phrase,), x)) for phrase in PHRASES]
@@ -92,7 +92,7 @@ def towards_texts(model: Embedder, example: Image.Image, probes: Probes | None) 
     return composed.mean(dim=0) - unit(model.embed_gallery(x[None]))[0].float().cpu()
 
 
-def _text_direction(model: Embedder, bound: BoundQuery) -> Tensor | None:
+def _text_direction(model: Model, bound: BoundQuery) -> Tensor | None:
     text = bound.w if bound.w is not None else bound.guide if model.uses_text else None
     return None if text is None or not bool(text.any()) else unit(text).float().cpu()
 

@@ -33,7 +33,7 @@ from cig_core.embeddings import Cache, probe_images
 from cig_core.errors import InputError, QueryError, refuse
 from cig_core.loading import load_model
 from cig_core.objects import objects_named
-from cig_core.retriever import Embedder, unit
+from cig_core.retriever import unit
 from cig_core.students import load_student
 from cig_core.students.teacher import hardened
 from reports.export.sarif import Source, as_sarif
@@ -241,7 +241,7 @@ def _require_enough(items: int, how_counted: str) -> None:
 def _viewer(settings: ScanSettings) -> Viewer:
     with seeded(Stream.of("load")):  # as in an audit, where a factory makes random weights
         model = load_model(settings.retriever)
-    if not isinstance(model, Embedder):
+    if not model.embeds:
         raise InputError("a scan needs the gallery's vectors, and this retriever returns only ranked ids")
     folder = settings.scan.hardened
     return Viewer(

@@ -12,7 +12,7 @@ from cig_audit.progress import Progress
 from cig_core.batches import Batches
 from cig_core.data.pictures import Picture
 from cig_core.embeddings import Cache, embed
-from cig_core.retriever import Embedder, unit
+from cig_core.retriever import Model, unit
 from cig_core.students.teacher import Hardened
 
 _SCALE = 0.75  # of the model's input, or of the picture if that is smaller
@@ -47,7 +47,7 @@ class Views:
 
 @dataclass(frozen=True)
 class Viewer:
-    model: Embedder
+    model: Model
     batch_size: int
     cache: Cache | None
     hardened: Hardened | None

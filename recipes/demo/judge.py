@@ -8,7 +8,7 @@ from cig_core.data.gallery import scan
 from cig_core.data.queries import read_queries
 from cig_core.demo import FILES
 from cig_core.loading import Parts
-from cig_core.retriever import Embedder, Request, unit
+from cig_core.retriever import Request, unit
 from cig_core.spec import ModelSpec
 from recipes.demo.wardrobe import LOOKS, Outfit
 
@@ -21,7 +21,6 @@ def pseudo_target_accuracy() -> float:
     """
     parts = Parts(ModelSpec(model="demo", composer="cig", device="cpu"))
     model, captions = parts.model(), unit(parts.encoder.encode_text([f"a photo of a {look.words}" for look in LOOKS]))
-    assert isinstance(model, Embedder)
     verdicts = []
     for query in read_queries(FILES / "queries.csv", scan(FILES / "gallery")).queries:
         picture = model.bind(Request(query.texts, model.preprocess(query.reference.load()))).pseudo_target

@@ -236,8 +236,8 @@ def test_order_and_scale_change_nothing(seed, method, k):
         ({"sigma": 0}, "sigma"),
         ({"sigma": np.nan}, "sigma"),
         ({"alpha": 1}, "alpha"),
-        ({"k": 0}, "k must"),
-        ({"k": 1.5}, "k must"),
+        ({"k": 0}, "k\n.*greater than 0"),
+        ({"k": 1.5}, "k\n.*integer"),
         ({"method": "best"}, "unknown method"),
     ],
 )

@@ -267,7 +267,7 @@ def test_only_new_images_are_embedded(audit, world, monkeypatch):
         ("reseeding", "", "its place in the batch"),
         ("training_mode", "", "Dropout layer in training mode"),
         ("wrong_shape", "", "returned shape (1, 1, 24)"),
-        ("wrong_dimension", "", "dimension 5, but gallery embeddings have 24"),
+        ("wrong_dimension", "", "dimension 5, but the gallery's have 24"),
         ("always_nan", "", "NaN"),
         ("normalising_preprocess", "", "values in [0, 1]"),
         ("lineer", "", 'did you mean "linear"'),
