@@ -14,6 +14,8 @@ from certify.band import band
 from certify.evidence import Observed, lower_share, upper_share
 from certify.voting import Voting
 
+RetrieverKind = Literal["mean", "majority", "served"]
+
 FALSE_ALARM = 1e-6
 
 
@@ -23,7 +25,7 @@ def contradiction_level(checks: int, rivals: int) -> float:
 
 
 class CertifiedRetriever(ABC):
-    name: Literal["mean", "majority", "served"]
+    name: RetrieverKind
 
     @property
     def takes_requests(self) -> bool:
@@ -74,7 +76,7 @@ class Mean(CertifiedRetriever):
 class Majority(CertifiedRetriever):
     """Returns the items that are in the top K for more than half of the noise."""
 
-    name = "majority"
+    name: RetrieverKind = "majority"
 
     def seems_lost(self, observed: Observed, k: int, voting: Voting) -> bool:
         hits, copies, needed = self._tally(observed, k, voting)

@@ -144,7 +144,7 @@ class EmbeddingSamples(Samples):
         return observe
 
     def observe_embeddings(self, scope: str, h: Tensor, ranker: QueryRanker | None = None) -> Observed:
-        scored = (ranker and ranker.scored) or self.rankers[scope]
+        scored = (ranker.scored if ranker else None) or self.rankers[scope]
         listed = self._places_in_index(scope, scored, h) if scored.index else None
         return self._against_rivals(scope, scored, h, listed)
 

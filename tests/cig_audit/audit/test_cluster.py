@@ -38,7 +38,11 @@ def test_a_head_has_no_reason_to_ask_a_metadata_service(monkeypatch):
 def test_results_equal_one_process_though_a_worker_is_killed(audit, world, monkeypatch):
     monkeypatch.setenv("TOY_FOLDER", str(world.root))
     monkeypatch.setenv("TOY_DRIVER", str(os.getpid()))
-    flags = "--offset text --offset-steps 3 --attack pgd --attack-steps 3 --k 1"
+    (own := world.root / "own.py").write_text(
+        "def bound(samples, *given, **keys): return samples.std() / 10\ndef attack(loss, x, **keys): return x"
+    )
+    flags = f"--offset text --offset-steps 3 --attack pgd --attack-steps 3 --k 1 --bound {own}:bound"
+    flags += f" --attack-with {own}:attack"
     spread, alone = audit("--ray", flags, retriever="dying"), audit(flags, retriever="dying", out="alone")
     assert (world.root / "killed").exists()
     copies = [file.read_text() for file in world.root.glob("worker-*")]
@@ -46,6 +50,7 @@ def test_results_equal_one_process_though_a_worker_is_killed(audit, world, monke
     assert str(TOYS) not in copies  # each worker ran the copy that was shipped to it
     assert (world.root / "address").read_text() == "127.0.0.1"
     assert radii(spread) == pytest.approx(radii(alone), abs=1e-5)
+    assert max(radii(spread, method="bound")) > 0
     assert [a["breaking_radius"] for a in spread["attacks"]] == pytest.approx(
         [a["breaking_radius"] for a in alone["attacks"]], abs=1e-4
     )
