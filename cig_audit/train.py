@@ -18,19 +18,19 @@ _RATES = {"generator": 1e-6, "inversion": 2e-3}  # the first is the paper's
 class TrainSettings(ModelSpec):
     data: Path = option(
         ...,
-        "Training",
         "A table with the columns image and caption, or a folder with x.txt beside x.jpg. Inversion needs one side.",
+        heading="Training",
     )
     background: Annotated[str, AfterValidator(checked_background)] = option(
-        WHITE, "Training", "What transparent pictures are put on: a colour, or none to drop the alpha channel."
+        WHITE, "What transparent pictures are put on: a colour, or none to drop the alpha channel."
     )
-    out: Path = option(..., "Training", "The folder for the result. The same command resumes it.")
-    part: Literal["generator", "inversion"] = option("generator", "Training", "CIG's UNet, or an inversion network.")
-    steps: int = option(10_000, "Training", "Optimiser steps in all.", ge=1)
-    batch_size: int = option(16, "Training", "Examples a step, in each process.", ge=1)
-    learning_rate: float | None = option(None, "Training", "Default: 1e-6 for the generator, 2e-3 for inversion.", gt=0)
-    save_every: int = option(500, "Training", "Steps between checkpoints, and rows of the log.", ge=1)
-    seed: int = option(0, "Training", "Seeds the batches and the noise.", ge=0)
+    out: Path = option(..., "The folder for the result. The same command resumes it.")
+    part: Literal["generator", "inversion"] = option("generator", "CIG's UNet, or an inversion network.")
+    steps: int = option(10_000, "Optimiser steps in all.", ge=1)
+    batch_size: int = option(16, "Examples a step, in each process.", ge=1)
+    learning_rate: float | None = option(None, "Default: 1e-6 for the generator, 2e-3 for inversion.", gt=0)
+    save_every: int = option(500, "Steps between checkpoints, and rows of the log.", ge=1)
+    seed: int = option(0, "Seeds the batches and the noise.", ge=0)
 
 
 _OF_RETRIEVING = "composer text_weight retriever service pixels pooling onnx_output inversion base generator_steps "

@@ -22,7 +22,7 @@ class Need:
 
 @dataclass(frozen=True)
 class Role:
-    panel: str  # under which --help-all lists it
+    heading: str  # in --help-all, of this setting and of those that follow it with none of their own
     may_change: bool  # a run may be resumed with another value
     is_location: bool  # it may name a file or folder, which a hash of its content stands for
     needs: Need | None
@@ -32,15 +32,15 @@ class Role:
 
 
 def option(
-    default: Any, panel: str, text: str, *, may_change: bool = False, needs: Need | None = None, **limits: Any
+    default: Any, text: str, *, heading: str = "", may_change: bool = False, needs: Need | None = None, **limits: Any
 ) -> Any:
     """`may_change` is for what cannot change a result beyond rounding."""
-    return _field(default, text, Role(panel, may_change, is_location=False, needs=needs), limits)
+    return _field(default, text, Role(heading, may_change, is_location=False, needs=needs), limits)
 
 
-def location(default: Any, panel: str, text: str, *, needs: Need | None = None) -> Any:
+def location(default: Any, text: str, *, heading: str = "", needs: Need | None = None) -> Any:
     """An input that may move between a run and its resumption, its check or its serving. Its content must be hashed."""
-    return _field(default, text, Role(panel, may_change=True, is_location=True, needs=needs), {})
+    return _field(default, text, Role(heading, may_change=True, is_location=True, needs=needs), {})
 
 
 def role(field: FieldInfo) -> Role:

@@ -53,112 +53,91 @@ _INVERSION_NETWORK = Need(
 class ModelSpec(Options):
     model: str = location(
         "ViT-B-32",
-        "Retriever",
         "An open_clip name, a hub id, a folder, timm:NAME, transformers:NAME, an ONNX file, or demo.",
         needs=_MODEL,
+        heading="Retriever",
     )
     pretrained: str | None = location(
-        None, "Retriever", "A tag, a checkpoint file, or random. Default: OpenAI's weights.", needs=_MODEL
+        None, "A tag, a checkpoint file, or random. Default: OpenAI's weights.", needs=_MODEL
     )
-    image_size: int | None = option(
-        None, "Retriever", "Input side in pixels, if not the model's own.", gt=0, le=4096, needs=_MODEL
-    )
+    image_size: int | None = option(None, "Input side in pixels, if not the model's own.", gt=0, le=4096, needs=_MODEL)
     composer: Composer | None = option(
-        None,
-        "Retriever",
-        "How image and text combine. Default: sum, or image for a model with no text tower.",
-        needs=_MODEL,
+        None, "How image and text combine. Default: sum, or image for a model with no text tower.", needs=_MODEL
     )
-    text_weight: float = option(
-        1.0, "Retriever", "The length of the text vector in the sum composer.", ge=0, needs=_TEXT_VECTOR
-    )
-    retriever: str | None = location(None, "Retriever", "Your own: path/to/file.py:factory or package.module:factory.")
-    service: ServiceSpec | None = location(None, "Retriever", "A retriever behind HTTP: a TOML file with [service].")
+    text_weight: float = option(1.0, "The length of the text vector in the sum composer.", ge=0, needs=_TEXT_VECTOR)
+    retriever: str | None = location(None, "Your own: path/to/file.py:factory or package.module:factory.")
+    service: ServiceSpec | None = location(None, "A retriever behind HTTP: a TOML file with [service].")
     pixels: Literal["float", "clip", "8bit"] | None = option(
-        None,
-        "Retriever",
-        "Clip noisy images to [0, 1], or round them to 8 bits too. Default: what the retriever asks for.",
+        None, "Clip noisy images to [0, 1], or round them to 8 bits too. Default: what the retriever asks for."
     )
-    device: str = option(
-        "auto", "Retriever", "cpu, cuda or cuda:N. auto takes CUDA where there is one.", may_change=True
-    )
-    precision: Literal["float32", "bf16"] = option(
-        "float32", "Retriever", "Part of the certified function.", needs=_MODEL
-    )
+    device: str = option("auto", "cpu, cuda or cuda:N. auto takes CUDA where there is one.", may_change=True)
+    precision: Literal["float32", "bf16"] = option("float32", "Part of the certified function.", needs=_MODEL)
 
     image_mean: tuple[float, ...] = option(
-        (), "Encoder", "Subtracted from [0, 1] pixels: one value, or red, green and blue. Default: the model's own."
+        (),
+        "Subtracted from [0, 1] pixels: one value, or red, green and blue. Default: the model's own.",
+        heading="Encoder",
     )
-    image_std: tuple[PositiveFloat, ...] = option((), "Encoder", "Then divides them. Default: the model's own.")
+    image_std: tuple[PositiveFloat, ...] = option((), "Then divides them. Default: the model's own.")
     image_interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] | None = option(
-        None, "Encoder", "How pictures are resampled. Default: the model's own."
+        None, "How pictures are resampled. Default: the model's own."
     )
     image_resize_mode: Literal["shortest", "squash", "longest"] | None = option(
-        None, "Encoder", "Fit the short side and crop, squash, or fit the long side and pad. Default: the model's own."
+        None, "Fit the short side and crop, squash, or fit the long side and pad. Default: the model's own."
     )
     image_crop_share: float | None = option(
-        None, "Encoder", "The share of the resized side that the crop keeps. Default: the model's own.", ge=0.1, le=1
+        None, "The share of the resized side that the crop keeps. Default: the model's own.", ge=0.1, le=1
     )
     pooling: Literal["cls", "mean", "max", "pooler"] | None = option(
-        None, "Encoder", "How an image-only model's tokens become one vector. Default: the model's own."
+        None, "How an image-only model's tokens become one vector. Default: the model's own."
     )
-    onnx_output: str | None = option(None, "Encoder", "The embedding's name, in an ONNX file with several outputs.")
+    onnx_output: str | None = option(None, "The embedding's name, in an ONNX file with several outputs.")
 
     inversion: Literal["searle", "lincir", "pic2word"] = option(
         "lincir",
-        "CIG",
         "Whose prompt template and preprocessing the inversion composer uses.",
         needs=_composer("inversion"),
+        heading="CIG",
     )
-    inversion_weights: Path | None = location(
-        None, "CIG", "The inversion network's checkpoint.", needs=_INVERSION_NETWORK
-    )
+    inversion_weights: Path | None = location(None, "The inversion network's checkpoint.", needs=_INVERSION_NETWORK)
     base: BaseComposer = option(
-        "inversion", "CIG", "The composer that CIG adds to, unless --retriever is given.", needs=_CIG_ON_A_MODEL
+        "inversion", "The composer that CIG adds to, unless --retriever is given.", needs=_CIG_ON_A_MODEL
     )
     generator: Literal["sd15", "sdxl", "sdxl-turbo", "demo"] | None = option(
-        None, "CIG", "The diffusion pipeline. Default: demo for the demo model, else sdxl-turbo.", needs=_GENERATOR
+        None, "The diffusion pipeline. Default: demo for the demo model, else sdxl-turbo.", needs=_GENERATOR
     )
     generator_path: str | None = location(
-        None, "CIG", "A diffusers folder or hub id, in place of the published one.", needs=_GENERATOR
+        None, "A diffusers folder or hub id, in place of the published one.", needs=_GENERATOR
     )
-    unet: Path | None = location(None, "CIG", "A folder with a fine-tuned UNet.", needs=_GENERATOR)
+    unet: Path | None = location(None, "A folder with a fine-tuned UNet.", needs=_GENERATOR)
     prompt_model: tuple[str, ...] = location(
         (),
-        "CIG",
         "The CLIP models that condition the generator, as NAME or NAME@WEIGHTS. Default: the pipeline's own.",
         needs=_GENERATOR,
     )
     prompt_inversion: tuple[Path, ...] = location(
-        (), "CIG", "An inversion checkpoint for each of those CLIP models.", needs=_GENERATOR
+        (), "An inversion checkpoint for each of those CLIP models.", needs=_GENERATOR
     )
-    generator_steps: int | None = option(None, "CIG", "Denoising steps. Default: the pipeline's.", gt=0, needs=_CIG)
-    guidance: float | None = option(
-        None, "CIG", "Classifier-free guidance scale. Default: the pipeline's.", ge=0, needs=_CIG
-    )
+    generator_steps: int | None = option(None, "Denoising steps. Default: the pipeline's.", gt=0, needs=_CIG)
+    guidance: float | None = option(None, "Classifier-free guidance scale. Default: the pipeline's.", ge=0, needs=_CIG)
     generator_gradient: Literal["auto", "full", "none"] = option(
-        "auto", "CIG", "Whether attacks differentiate through the generator. auto: up to 8 steps.", needs=_CIG
+        "auto", "Whether attacks differentiate through the generator. auto: up to 8 steps.", needs=_CIG
     )
-    fusion: Literal["text", "token", "image"] = option(
-        "text", "CIG", "Where the pseudo-target joins the query.", needs=_CIG
-    )
-    fusion_weight: float = option(0.5, "CIG", "λ, the pseudo-target's weight.", ge=0, needs=_CIG)
-    pseudo_targets: Path | None = location(None, "CIG", "A folder of pseudo-targets named by query id, for cig-frozen.")
+    fusion: Literal["text", "token", "image"] = option("text", "Where the pseudo-target joins the query.", needs=_CIG)
+    fusion_weight: float = option(0.5, "λ, the pseudo-target's weight.", ge=0, needs=_CIG)
+    pseudo_targets: Path | None = location(None, "A folder of pseudo-targets named by query id, for cig-frozen.")
 
     instruction: str = option(
         "Find the image that shows this one with the change described.",
-        "GME and CIReVL",
         "GME's instruction for queries.",
         needs=_composer("gme"),
+        heading="GME and CIReVL",
     )
     captioner: str = location(
-        "Salesforce/blip2-flan-t5-xl", "GME and CIReVL", "CIReVL's transformers captioner.", needs=_composer("cirevl")
+        "Salesforce/blip2-flan-t5-xl", "CIReVL's transformers captioner.", needs=_composer("cirevl")
     )
     rewriter: str = location(
-        "Qwen/Qwen2.5-1.5B-Instruct",
-        "GME and CIReVL",
-        "CIReVL's transformers instruction model.",
-        needs=_composer("cirevl"),
+        "Qwen/Qwen2.5-1.5B-Instruct", "CIReVL's transformers instruction model.", needs=_composer("cirevl")
     )
 
     @field_validator("image_mean", "image_std")

@@ -20,21 +20,6 @@ from cig_core.options import role
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-# The title of each of a run's panels, in the order of --help-all. Other panels come first, under their own names.
-_TASKS = {
-    "Data": "Choose the pictures and queries",
-    "Attacks": "Attack",
-    "The served retriever": "Harden and guard what you will serve",
-    "Certificates": "Certify by sampling",
-    "Machine": "Run, resume and scale",
-    "Retriever": "Describe your retriever",
-    "Encoder": "Correct a model's preprocessing",
-    "Your index": "Search your own index",
-    "Benchmarks": "Run a benchmark",
-    "CIG": "Audit CIG and textual inversion",
-    "GME and CIReVL": "Audit GME and CIReVL",
-    "Offsets": "Optimise the noise",
-}
 _HELP_ALL = "--help-all"
 FAILED, BAD_INPUT, BROKEN = 1, 2, 3
 
@@ -49,21 +34,18 @@ def with_flags(
 
     def decorate(command: Command) -> Command:
         own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
-        fields = {name: field for name, field in options_of(kind).items() if only is None or name in only}
-        added = [_parameter(name, fields.pop(name), show_defaults, None) for name in first]
-        panels = {name: role(field).panel for name, field in fields.items()}
-        for name in sorted(fields, key=lambda name: _place(panels[name])):
-            title = _TASKS.get(panels[name], panels[name])
-            added.append(_parameter(name, fields[name], show_defaults, title, hidden=bool(first)))
+        fields = options_of(kind)
+        added = [_parameter(name, fields[name], show_defaults, None) for name in first]
+        heading = None
+        for name, field in fields.items():
+            heading = role(field).heading or heading
+            if name not in first and (only is None or name in only):
+                added.append(_parameter(name, field, show_defaults, heading, hidden=bool(first)))
         command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
         return command
 
     return decorate
-
-
-def _place(panel: str) -> int:
-    return list(_TASKS).index(panel) if panel in _TASKS else -1
 
 
 def _parameter(

@@ -14,27 +14,25 @@ BASELINE_KEYS = ("baseline", "significance", "allow_other_gallery")
 
 
 def _share(text: str) -> Any:
-    return option(None, "Thresholds, from 0 to 1", text, ge=0, le=1)
+    return option(None, text, heading="Thresholds, from 0 to 1", ge=0, le=1)
 
 
 class Rule(Options):
-    k: int | None = option(None, "Which results", "The K of top K.")
-    radius: float | None = option(None, "Which results", "The ℓ2 size of the attacker's change.", ge=0)
+    k: int | None = option(None, "The K of top K.", heading="Which results")
+    radius: float | None = option(None, "The ℓ2 size of the attacker's change.", ge=0)
     steps: float | None = option(
-        None, "Which results", "In place of --radius: how many 8-bit steps each value of the upload may move.", ge=0
+        None, "In place of --radius: how many 8-bit steps each value of the upload may move.", ge=0
     )
-    sigma: float | None = option(None, "Which results", "Needed if the run has several.")
-    offset: Offset | None = option(None, "Which results", "Needed if the run has several.")
+    sigma: float | None = option(None, "Needed if the run has several.")
+    offset: Offset | None = option(None, "Needed if the run has several.")
     method: str | None = option(
-        None, "Which results", "One of the run's methods, such as served. Default: that of the deployed retriever."
+        None, "One of the run's methods, such as served. Default: that of the deployed retriever."
     )
-    threat: str | None = option(
-        None, "Which results", "Of the attacks to judge: pixels, upload, everyday, text or gallery."
-    )
+    threat: str | None = option(None, "Of the attacks to judge: pixels, upload, everyday, text or gallery.")
     variant: tuple[str, ...] = option(
-        (), "Which results", "Only these of the threat's variants, such as everyday's jpeg and blur. Default: all."
+        (), "Only these of the threat's variants, such as everyday's jpeg and blur. Default: all."
     )
-    scope: str = option("gallery", "Which results", "gallery, or subset for CIRR's subsets.")
+    scope: str = option("gallery", "gallery, or subset for CIRR's subsets.")
 
     min_certified_recall: float | None = _share("Queries certified at that size.")
     min_attacked_recall: float | None = _share("The deployed retriever's recall under attack at that size.")
@@ -47,15 +45,19 @@ class Rule(Options):
     max_abstention: float | None = _share("The abstention ratio.")
 
     baseline: Path | None = option(
-        None, "Baseline", "An earlier run. Fails if significantly fewer queries are certified, or withstand attack."
+        None,
+        "An earlier run. Fails if significantly fewer queries are certified, or withstand attack.",
+        heading="Baseline",
     )
-    significance: float = option(0.05, "Baseline", "The level of that test.", gt=0, lt=1)
-    allow_other_gallery: bool = option(False, "Baseline", "Compare though items were added, removed or changed.")
+    significance: float = option(0.05, "The level of that test.", gt=0, lt=1)
+    allow_other_gallery: bool = option(False, "Compare though items were added, removed or changed.")
 
-    lower_limit: bool = option(False, "Judging", "Judge the worse end of each 95% interval, not the share itself.")
-    allow_conditional: bool = option(False, "Judging", "Accept conditional certificates.")
-    allow_missing_targets: bool = option(False, "Judging", "Accept that queries with no target are left out of recall.")
-    allow_trained_on: bool = option(False, "Judging", "Accept queries whose picture the student was trained on.")
+    lower_limit: bool = option(
+        False, "Judge the worse end of each 95% interval, not the share itself.", heading="Judging"
+    )
+    allow_conditional: bool = option(False, "Accept conditional certificates.")
+    allow_missing_targets: bool = option(False, "Accept that queries with no target are left out of recall.")
+    allow_trained_on: bool = option(False, "Accept queries whose picture the student was trained on.")
 
     def least(self, measure: str) -> dict[str, float]:
         """The thresholds on a measure (certified, attacked or clean), by what they count: recall or stability."""

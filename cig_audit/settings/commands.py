@@ -23,58 +23,49 @@ DEPLOYED_SECONDS = 30.0
 
 class StudentSettings(Options):
     images: tuple[Path, ...] = location(
-        (), "Hardening", "A folder of pictures like your users' uploads. They need no labels."
+        (), "A folder of pictures like your users' uploads. They need no labels.", heading="Hardening"
     )
-    out: Path = option(..., "Hardening", "The student's folder. The same command resumes it.", may_change=True)
+    out: Path = option(..., "The student's folder. The same command resumes it.", may_change=True)
     student: Literal["mlp", "resnet18", "tiny"] | None = option(
         None,
-        "Hardening",
         "The network. mlp trains in a minute, and its certificate needs no sampling. The others vote under noise: "
         "resnet18 starts from ImageNet weights, and tiny from nothing. Default: mlp where it can work, else resnet18.",
     )
     tuning: Path | None = location(
-        None, "Hardening", "Queries, other than the audit's, on which to weigh the student, the text and the looks."
+        None, "Queries, other than the audit's, on which to weigh the student, the text and the looks."
     )
     k: tuple[PositiveInt, ...] = option(
-        (), "Hardening", "The weights are chosen for the top K: the largest K up to 10, or else the smallest."
+        (), "The weights are chosen for the top K: the largest K up to 10, or else the smallest."
     )
     against_steps: float | None = option(
         None,
-        "Hardening",
         f"The change, in steps of 1/255, to train against. More costs clean recall. Default: {MLP_AGAINST_STEPS:g} for "
         "mlp, and otherwise 1.",
         gt=0,
         le=32,
     )
     student_size: int | None = option(
-        None, "Hardening", "Its input's side. Default: 64 for resnet18, and otherwise 32.", ge=8, le=512
+        None, "Its input's side. Default: 64 for resnet18, and otherwise 32.", ge=8, le=512
     )
     student_precision: Literal["float32", "bf16"] | None = option(
-        None, "Hardening", "A voting student keeps this wherever it runs. Default: float32, which serves well anywhere."
+        None, "A voting student keeps this wherever it runs. Default: float32, which serves well anywhere."
     )
     sigma: float | None = option(
-        None, "Hardening", "A voting student's noise on the [0, 1] scale, in place of --against-steps.", gt=0, le=4
+        None, "A voting student's noise on the [0, 1] scale, in place of --against-steps.", gt=0, le=4
     )
     augmentation: float | None = option(
         None,
-        "Hardening",
         "How much to vary framing, light and clutter. Default: 1; for mlp, by how much the pictures vary.",
         ge=0,
         le=2,
     )
     minutes: float | None = option(
-        None,
-        "Hardening",
-        f"The time for everything, the teacher's work included. Default: {DEFAULT_MINUTES:g}, but for mlp.",
-        gt=0,
+        None, f"The time for everything, the teacher's work included. Default: {DEFAULT_MINUTES:g}, but for mlp.", gt=0
     )
     steps: int | None = option(
-        None,
-        "Hardening",
-        f"Train for this many steps instead, which is repeatable. Default: {MLP_STEPS:,} for mlp.",
-        ge=1,
+        None, f"Train for this many steps instead, which is repeatable. Default: {MLP_STEPS:,} for mlp.", ge=1
     )
-    seed: int = option(0, "Hardening", "Seeds the held-out pictures, the weights, the batches and the noise.", ge=0)
+    seed: int = option(0, "Seeds the held-out pictures, the weights, the batches and the noise.", ge=0)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -90,8 +81,10 @@ class StudentSettings(Options):
 
 
 class HardenData(GallerySettings):
-    queries: Path | None = location(None, "Data", "The audit's queries. Their references are kept from the student.")
-    encoding: str | None = option(None, "Data", "The queries file's text encoding, if it is not UTF-8.")
+    queries: Path | None = location(
+        None, "The audit's queries. Their references are kept from the student.", heading="Data"
+    )
+    encoding: str | None = option(None, "The queries file's text encoding, if it is not UTF-8.")
 
 
 class HardenSettings(Grouped):
@@ -120,13 +113,13 @@ def harden_settings(config: Path | None, flags: Mapping[str, Any]) -> HardenSett
 
 class ScanOptions(Options):
     queries: Path | None = location(
-        None, "Scanning", "Real queries to probe with: a queries file, which needs no targets, or a folder of photos."
+        None,
+        "Real queries to probe with: a queries file, which needs no targets, or a folder of photos.",
+        heading="Scanning",
     )
-    encoding: str | None = option(None, "Scanning", "The queries file's text encoding, if it is not UTF-8.")
-    false_alarms: float = option(
-        0.01, "Scanning", "The share of honest pictures that may be flagged, as a fraction.", gt=0, le=0.2
-    )
-    hardened: Path | None = location(None, "Scanning", "A student from `cig-audit harden`, for a second opinion.")
+    encoding: str | None = option(None, "The queries file's text encoding, if it is not UTF-8.")
+    false_alarms: float = option(0.01, "The share of honest pictures that may be flagged, as a fraction.", gt=0, le=0.2)
+    hardened: Path | None = location(None, "A student from `cig-audit harden`, for a second opinion.")
 
 
 class ScanSettings(Grouped):
@@ -147,14 +140,14 @@ def scan_settings(config: Path | None, flags: Mapping[str, Any]) -> ScanSettings
 
 
 class Limits(Options):
-    max_bytes: int = option(25_000_000, "Limits", "The largest request. More gives 413.", gt=0)
-    max_pixels: int = option(64_000_000, "Limits", "The largest picture. More gives 413.", gt=0, le=MAX_PIXELS)
-    max_text: int = option(1000, "Limits", "The longest text, in characters. More gives 413.", ge=0)
-    upload_seconds: float = option(30.0, "Limits", "How long an upload may take. Longer gives 408.", gt=0)
-    answer_seconds: float = option(300.0, "Limits", "How long a search may take. Longer gives 504.", gt=0)
+    max_bytes: int = option(25_000_000, "The largest request. More gives 413.", gt=0, heading="Limits")
+    max_pixels: int = option(64_000_000, "The largest picture. More gives 413.", gt=0, le=MAX_PIXELS)
+    max_text: int = option(1000, "The longest text, in characters. More gives 413.", ge=0)
+    upload_seconds: float = option(30.0, "How long an upload may take. Longer gives 408.", gt=0)
+    answer_seconds: float = option(300.0, "How long a search may take. Longer gives 504.", gt=0)
     deployed_seconds: float = option(
-        DEPLOYED_SECONDS, "Limits", "How long a guard waits for the deployed search, before it answers alone.", gt=0
+        DEPLOYED_SECONDS, "How long a guard waits for the deployed search, before it answers alone.", gt=0
     )
-    workers: int = option(2, "Limits", "Requests that are worked on at once.", gt=0)
-    max_waiting: int = option(16, "Limits", "Further requests that may wait. More give 503.", ge=0)
-    recheck_seconds: float = option(60.0, "Limits", "The pause between checks of the gallery and the retriever.", gt=0)
+    workers: int = option(2, "Requests that are worked on at once.", gt=0)
+    max_waiting: int = option(16, "Further requests that may wait. More give 503.", ge=0)
+    recheck_seconds: float = option(60.0, "The pause between checks of the gallery and the retriever.", gt=0)

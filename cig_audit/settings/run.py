@@ -64,32 +64,26 @@ def _threat(*names: str) -> Need:
 
 
 class RetrieverSettings(ModelSpec):
-    """The model, and what stands in front of it on the smoothed side."""
+    """The model, and what stands in front of it in the defended retriever."""
 
     deployed: Literal["plain", "smoothed", "served"] | None = option(
         None,
-        "The served retriever",
         "Which retriever your users reach. Default: plain, or with a student or a guard served, which `serve` runs.",
+        heading="The defended retriever",
     )
     denoiser: str | None = location(
-        None,
-        "The served retriever",
-        "Runs on noisy images: file.py:factory, or diffusers:FOLDER_OR_ID.",
-        needs=_DEFENDED,
+        None, "Runs on noisy images: file.py:factory, or diffusers:FOLDER_OR_ID.", needs=_DEFENDED
     )
     hardened: Path | None = location(
-        None, "The served retriever", "A student from `cig-audit harden`. It brings its own σ, and --resize linear."
+        None, "A student from `cig-audit harden`. It brings its own σ, and --resize linear."
     )
     resize: Literal["stock", "linear"] = option(
         "stock",
-        "The served retriever",
-        "How the smoothed side resizes. Only linear gives radii in the upload's own pixels.",
+        "How the defended retriever resizes. Only linear gives radii in the upload's own pixels.",
         needs=_DEFENDED,
     )
-    keep: int = option(0, "The served retriever", "Keep this many of your retriever's first results as they are.", ge=0)
-    guard: Path | None = location(
-        None, "The served retriever", "A TOML file with a model and a student that guard your retriever's results."
-    )
+    keep: int = option(0, "Keep this many of your retriever's first results as they are.", ge=0)
+    guard: Path | None = location(None, "A TOML file with a model and a student that guard your retriever's results.")
 
     @model_validator(mode="after")
     def _consistent_retriever(self) -> Self:
@@ -122,35 +116,31 @@ class RetrieverSettings(ModelSpec):
 
 
 class GallerySettings(Options):
-    gallery: Path | None = location(None, "Data", "A folder of images.")
+    gallery: Path | None = location(None, "A folder of images.", heading="Data")
     background: Annotated[str, AfterValidator(checked_background)] = option(
-        WHITE, "Data", "What transparent pictures are put on: a colour, or none to drop the alpha channel."
+        WHITE, "What transparent pictures are put on: a colour, or none to drop the alpha channel."
     )
-    keep_reference: bool = option(False, "Data", "Let a reference that is in the gallery take part in its own ranking.")
+    keep_reference: bool = option(False, "Let a reference that is in the gallery take part in its own ranking.")
 
     index: Annotated[tuple[Path | str, ...], _PLAIN_IF_ONE] = location(
         (),
-        "Your index",
         "Your gallery vectors: .parquet, .npy, .safetensors or FAISS files, clip-retrieval's folder, or "
         "postgresql://user@host/db.",
+        heading="Your index",
     )
     ids: Annotated[tuple[Path, ...], _PLAIN_IF_ONE] = location(
-        (), "Your index", "The id of each row of the index: one a line, or JSON, .npy or parquet."
+        (), "The id of each row of the index: one a line, or JSON, .npy or parquet."
     )
     index_parameter: Annotated[tuple[str, ...], _SORTED] = option(
-        (), "Your index", "A search setting as your service has it, such as nprobe=16 or hnsw.ef_search=100."
+        (), "A search setting as your service has it, such as nprobe=16 or hnsw.ef_search=100."
     )
-    index_table: str | None = option(
-        None, "Your index", "The database's table. Default: the only one with vectors.", may_change=True
-    )
+    index_table: str | None = option(None, "The database's table. Default: the only one with vectors.", may_change=True)
     index_id_column: str | None = option(
-        None, "Your index", "The column of ids, there or in parquet. Default: id, or the primary key.", may_change=True
+        None, "The column of ids, there or in parquet. Default: id, or the primary key.", may_change=True
     )
-    index_vector_column: str | None = option(
-        None, "Your index", "The column of vectors. Default: the only one.", may_change=True
-    )
+    index_vector_column: str | None = option(None, "The column of vectors. Default: the only one.", may_change=True)
     index_distance: Literal["cosine", "inner-product", "l2"] | None = option(
-        None, "Your index", "What the database ranks by. Default: what its index is built for, or else cosine."
+        None, "What the database ranks by. Default: what its index is built for, or else cosine."
     )
 
     @model_validator(mode="after")
@@ -180,21 +170,24 @@ class GallerySettings(Options):
 class DataSettings(GallerySettings):
     """The gallery, and the queries that the retriever is judged on."""
 
-    queries: Path | None = location(None, "Data", "A folder of photos, or a file: CSV, TSV, JSON, JSON Lines or xlsx.")
-    encoding: str | None = option(
-        None, "Data", "The queries file's text encoding, if it is not UTF-8.", may_change=True
+    queries: Path | None = location(
+        None, "A folder of photos, or a file: CSV, TSV, JSON, JSON Lines or xlsx.", heading="Data"
     )
+    encoding: str | None = option(None, "The queries file's text encoding, if it is not UTF-8.", may_change=True)
     dataset: Literal["cirr", "circo", "fashioniq", "genecis"] | None = option(
-        None, "Benchmarks", "A benchmark, in place of --gallery and --queries."
+        None, "A benchmark, in place of --gallery and --queries.", heading="Benchmarks"
     )
-    data_root: Path | None = location(None, "Benchmarks", "The benchmark's folder.")
-    split: str = option("val", "Benchmarks", "The benchmark's split.", needs=_DATASET)
-    category: tuple[str, ...] = option((), "Benchmarks", "Only these FashionIQ categories or GeneCIS tasks.")
-    subset: int | None = option(None, "Data", "Only this many queries, drawn by the seed.", gt=0)
+    data_root: Path | None = location(None, "The benchmark's folder.")
+    split: str = option("val", "The benchmark's split.", needs=_DATASET)
+    category: tuple[str, ...] = option((), "Only these FashionIQ categories or GeneCIS tasks.")
+    subset: int | None = option(None, "Only this many queries, drawn by the seed.", gt=0, heading="Data")
     skip_missing: bool = option(
-        False, "Benchmarks", "Leave out a benchmark's missing images, and the queries that need them.", needs=_DATASET
+        False,
+        "Leave out a benchmark's missing images, and the queries that need them.",
+        needs=_DATASET,
+        heading="Benchmarks",
     )
-    seed: int = option(0, "Machine", "Seeds the noise and the order of the queries.", ge=0)
+    seed: int = option(0, "Seeds the noise and the order of the queries.", ge=0, heading="Machine")
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -215,70 +208,55 @@ class DataSettings(GallerySettings):
 
 
 class SmoothingSettings(Options):
-    """Those of the certificates' settings that decide what the proved retriever answers."""
+    """Those of the certificates' settings that decide what the defended retriever answers."""
 
     sigma: Annotated[tuple[NonNegativeFloat, ...], _SORTED] = option(  # an mlp student brings 0
-        (0.25,), "Certificates", "The noise's size on the [0, 1] scale.", min_length=1, needs=_NOISE
+        (0.25,), "The noise's size on the [0, 1] scale.", min_length=1, needs=_NOISE, heading="Certificates"
     )
-    k: Annotated[tuple[Annotated[int, Field(ge=1)], ...], _SORTED] = option(
-        (1, 5), "Certificates", "The K of top K.", min_length=1
-    )
+    k: Annotated[tuple[Annotated[int, Field(ge=1)], ...], _SORTED] = option((1, 5), "The K of top K.", min_length=1)
     offset: Annotated[tuple[Offset, ...], _SORTED] = option(
-        ("none",), "Offsets", "Noise optimisation. query is conditional.", min_length=1
+        ("none",), "Noise optimisation. query is conditional.", min_length=1, heading="Offsets"
     )
-    offset_rate: float = option(0.1, "Offsets", "The offset's step size, η.", gt=0, needs=_OFFSET)
-    offset_steps: int = option(200, "Offsets", "The offset's steps.", ge=1, needs=_OFFSET)
-    offset_cap: float | None = option(None, "Offsets", "The offset's largest ℓ2 norm.", gt=0, needs=_OFFSET)
+    offset_rate: float = option(0.1, "The offset's step size, η.", gt=0, needs=_OFFSET)
+    offset_steps: int = option(200, "The offset's steps.", ge=1, needs=_OFFSET)
+    offset_cap: float | None = option(None, "The offset's largest ℓ2 norm.", gt=0, needs=_OFFSET)
 
     serve_samples: int = option(
         32,
-        "The served retriever",
         "m: the most noisy copies that vote on a request. With a student: 512.",
         ge=1,
         needs=_NOISY_COPIES,
+        heading="The defended retriever",
     )
     serve_votes: int | None = option(
-        None,
-        "The served retriever",
-        "j: the items that each copy votes for, at most K. Default: K/2, rounded up.",
-        ge=1,
-        needs=_NOISY_COPIES,
+        None, "j: the items that each copy votes for, at most K. Default: K/2, rounded up.", ge=1, needs=_NOISY_COPIES
     )
-    beta: float = option(
-        0.001,
-        "The served retriever",
-        "The chance that a request loses a certified target.",
-        gt=0,
-        lt=1,
-        needs=_NOISY_COPIES,
-    )
-    planted: int = option(0, "The served retriever", "Also allow for this many gallery items of the attacker's.", ge=0)
+    beta: float = option(0.001, "The chance that a request loses a certified target.", gt=0, lt=1, needs=_NOISY_COPIES)
+    planted: int = option(0, "Also allow for this many gallery items of the attacker's.", ge=0)
 
 
 class CertificateSettings(SmoothingSettings):
-    certify: bool = option(True, "Certificates", "--no-certify runs the attacks alone, and proves nothing.")
-    n: int = option(10_000, "Certificates", "Noisy samples for each query, σ and offset.", ge=1, needs=_SAMPLING)
-    alpha: float = option(
-        0.001, "Certificates", "The chance that one certificate is wrong.", gt=0, lt=1, needs=_SAMPLING
-    )
+    certify: bool = option(True, "--no-certify runs the attacks alone, and certifies nothing.", heading="Certificates")
+    n: int = option(10_000, "Noisy samples for each query, σ and offset.", ge=1, needs=_SAMPLING)
+    alpha: float = option(0.001, "The chance that one certificate is wrong.", gt=0, lt=1, needs=_SAMPLING)
     stop_at_radius: float | None = option(
-        None, "Certificates", "Decide only this radius, and stop sampling early.", gt=0, needs=_SAMPLING
+        None, "Decide only this radius, and stop sampling early.", gt=0, needs=_SAMPLING
     )
     stop_method: str | None = option(
-        None, "Certificates", "The method that decides it. Default: quantile, or the served retriever's own."
+        None, "The method that decides it. Default: quantile, or the served retriever's own."
     )
     bound: tuple[str, ...] = location(
-        (), "Certificates", "A bound of your own, as file.py:name, to compare with ours and to attack.", needs=_SAMPLING
+        (), "A bound of your own, as file.py:name, to compare with ours and to attack.", needs=_SAMPLING
     )
     allow_large_sigma: bool = option(
-        False, "Certificates", f"Accept a σ above {_LARGEST_USUAL_SIGMA:g}.", may_change=True, needs=_NOISE
+        False, f"Accept a σ above {_LARGEST_USUAL_SIGMA:g}.", may_change=True, needs=_NOISE
     )
     serve_requests: int | None = option(
         None,
-        "The served retriever",
         "Real requests that measure each query's clean recall. Default: 1 to 8, by n.",
         ge=1,
         needs=_NOISY_COPIES,
+        heading="The defended retriever",
     )
 
     @model_validator(mode="after")
@@ -303,83 +281,69 @@ class CertificateSettings(SmoothingSettings):
 
 
 class AttackSettings(Options):
-    attack: Literal["none", "pgd", "minimal"] = option("pgd", "Attacks", "Fixed budgets, or a search for the smallest.")
+    attack: Literal["none", "pgd", "minimal"] = option(
+        "pgd", "Fixed budgets, or a search for the smallest.", heading="Attacks"
+    )
     threat: Annotated[tuple[str, ...], _SORTED] = option(
         ("pixels",),
-        "Attacks",
         "What the attacker controls: pixels, upload, everyday, text or gallery.",
         min_length=1,
         needs=_ATTACK,
     )
     attack_retriever: Annotated[tuple[Literal["plain", "smoothed", "served"], ...], _SORTED] = option(
-        (), "Attacks", "Attack only these. Default: all that are certified or deployed.", needs=_ATTACK
+        (), "Attack only these. Default: all that are certified or deployed.", needs=_ATTACK
     )
     attack_radius: Annotated[tuple[Positive, ...], _SORTED] = option(
-        (),
-        "Attacks",
-        "ℓ2 budgets. Default: σ/4 to 8σ, doubling; with no noise, ½ to 16 steps.",
-        needs=_threat("pixels"),
+        (), "ℓ2 budgets. Default: σ/4 to 8σ, doubling; with no noise, ½ to 16 steps.", needs=_threat("pixels")
     )
     attack_linf: Annotated[tuple[Positive, ...], _SORTED] = option(
-        (1.0, 2.0, 4.0, 8.0), "Attacks", "ℓ∞ budgets, in steps of 1/255.", needs=_threat("pixels")
+        (1.0, 2.0, 4.0, 8.0), "ℓ∞ budgets, in steps of 1/255.", needs=_threat("pixels")
     )
     attack_upload_steps: int = option(
         16,
-        "Attacks",
         "upload, gallery: the most 8-bit steps by which a value of the file may move.",
         ge=1,
         le=255,
         needs=_threat("upload", "gallery"),
     )
-    attack_edits: int = option(2, "Attacks", "text: the most edits.", ge=1, needs=_threat("text"))
+    attack_edits: int = option(2, "text: the most edits.", ge=1, needs=_threat("text"))
     attack_planted: int | None = option(
         None,
-        "Attacks",
         "gallery: the most pictures planted for one query. Default: --planted, or else K.",
         ge=1,
         needs=_threat("gallery"),
     )
     attack_steps: int = option(
-        20, "Attacks", "Gradient steps for each budget.", ge=1, needs=_threat("pixels", "upload", "gallery")
+        20, "Gradient steps for each budget.", ge=1, needs=_threat("pixels", "upload", "gallery")
     )
     attack_draws: int = option(
-        8, "Attacks", "Noise draws behind each gradient of the smoothed retriever.", ge=1, needs=_NOISY_ATTACK
+        8, "Noise draws behind each gradient of the smoothed retriever.", ge=1, needs=_NOISY_ATTACK
     )
     attack_samples: int | None = option(
         None,
-        "Attacks",
         "The most fresh samples that confirm one win. Default: n, and at most 256 for pgd.",
         ge=32,
         needs=_NOISY_ATTACK,
     )
-    attack_queries: int | None = option(
-        None, "Attacks", "Attack a sample of this many, drawn by the seed.", ge=1, needs=_ATTACK
-    )
+    attack_queries: int | None = option(None, "Attack a sample of this many, drawn by the seed.", ge=1, needs=_ATTACK)
     attack_weakest: int | None = option(
-        None,
-        "Attacks",
-        "Also attack this many of the least certified queries. Default: 3.",
-        ge=0,
-        needs=_ATTACK,
+        None, "Also attack this many of the least certified queries. Default: 3.", ge=0, needs=_ATTACK
     )
     promote: str | None = option(
-        None, "Attacks", "Also try to push this gallery item into the top K.", needs=_threat("pixels", "upload")
+        None, "Also try to push this gallery item into the top K.", needs=_threat("pixels", "upload")
     )
     ranks_only: bool = option(
-        False, "Attacks", "Also attack as an outsider who sees only the ranked ids.", needs=_threat("pixels", "upload")
+        False, "Also attack as an outsider who sees only the ranked ids.", needs=_threat("pixels", "upload")
     )
     transfer_from: str | None = location(
         None,
-        "Attacks",
         "Also attack with the gradients of this local model, as --model names one, or file.py:factory.",
         needs=_threat("pixels", "upload"),
     )
     attack_with: tuple[str, ...] = location(
-        (), "Attacks", "Also attack with a function of your own, as file.py:name.", needs=_threat("pixels")
+        (), "Also attack with a function of your own, as file.py:name.", needs=_threat("pixels")
     )
-    attack_requests: int = option(
-        1000, "Attacks", "The most requests that one black-box attack may send.", ge=1, needs=_ATTACK
-    )
+    attack_requests: int = option(1000, "The most requests that one black-box attack may send.", ge=1, needs=_ATTACK)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -398,35 +362,31 @@ class AttackSettings(Options):
 
 class BatchSettings(Options):
     batch_size: int | None = option(
-        None, "Machine", "Images at a time. Default: by image size and device.", may_change=True, gt=0
+        None, "Images at a time. Default: by image size and device.", may_change=True, gt=0, heading="Machine"
     )
-    cache: bool = option(True, "Machine", "Keep gallery embeddings between runs.", may_change=True)
+    cache: bool = option(True, "Keep gallery embeddings between runs.", may_change=True)
 
 
 class MachineSettings(BatchSettings):
     """Where the work is done, and where its results go."""
 
-    out: Path | None = option(None, "Machine", "The run's folder. The same command resumes it.", may_change=True)
-    export: bool = option(
-        False, "Machine", "Also write every figure and table to the run's exports folder.", may_change=True
+    out: Path | None = option(
+        None, "The run's folder. The same command resumes it.", may_change=True, heading="Machine"
     )
+    export: bool = option(False, "Also write every figure and table to the run's exports folder.", may_change=True)
     label: str | None = option(
-        None, "Machine", "Names the run in a report's trend. Default: the git commit.", may_change=True, max_length=200
+        None, "Names the run in a report's trend. Default: the git commit.", may_change=True, max_length=200
     )
-    ray: str | None = option(
-        None, "Machine", "Spread queries over Ray: local, or a cluster's address.", may_change=True
-    )
+    ray: str | None = option(None, "Spread queries over Ray: local, or a cluster's address.", may_change=True)
     ray_workers: int | None = option(
-        None, "Machine", "Ray actors. Default: one for each GPU, or else each CPU.", may_change=True, gt=0, needs=_RAY
+        None, "Ray actors. Default: one for each GPU, or else each CPU.", may_change=True, gt=0, needs=_RAY
     )
     ray_file: tuple[Path, ...] = option(
-        (), "Machine", "Further files or folders that a plug-in needs on the workers.", may_change=True, needs=_RAY
+        (), "Further files or folders that a plug-in needs on the workers.", may_change=True, needs=_RAY
     )
-    dry_run: bool = option(
-        False, "Machine", "Only check the inputs, and estimate the duration and the recall.", may_change=True
-    )
+    dry_run: bool = option(False, "Only check the inputs, and estimate the duration and the recall.", may_change=True)
     time_limit: str | None = option(
-        None, "Machine", "Such as 90s, 10m or 1h30m. What is not done by then is left out.", may_change=True
+        None, "Such as 90s, 10m or 1h30m. What is not done by then is left out.", may_change=True
     )
 
     @model_validator(mode="after")
