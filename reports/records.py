@@ -242,6 +242,11 @@ class PipelineRecord(Record):
     takes_requests: bool = False  # `serve` runs it, and RankingRecord.served has its clean results
     keeps: int | None = None  # a guard: how many of the plain retriever's first results it keeps
 
+    @property
+    def defended(self) -> bool:
+        """Whether some method can certify it. Otherwise it is the user's retriever as it is."""
+        return self.sampled or self.takes_requests
+
 
 class StudentRecord(Record):
     """The small network that replaces the image tower on the smoothed side of a hardened run."""

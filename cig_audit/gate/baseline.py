@@ -316,7 +316,7 @@ class _Comparison:
         detail = f"{len(worse)} got worse and {test.better} got better"
         if blind := len(test.worse) - len(worse):
             detail = f"{blind} could not be attacked and count as lost, {detail}"
-        detail += f"; McNemar's p = {test.p:.3g}. {reason}{found.remarks}"
+        detail += f"; McNemar's p = {test.p:.3g}. {reason}{outcomes.untried_remark(found.untried)}{found.remark}"
         return Check(name, passed, detail, test.p, test.significance, worse, change=change)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from cig_audit.gate import outcomes
 from cig_audit.gate.baseline import against_baseline, compares_certificates
 from cig_audit.gate.freshness import require_fresh
-from cig_audit.gate.outcomes import Outcomes, Selection, is_plain
+from cig_audit.gate.outcomes import Outcomes, Selection
 from cig_audit.gate.rules import Rule
 from cig_core.errors import InputError
 from reports.details import tables
@@ -26,8 +26,10 @@ def judge(run: Run, rules: Sequence[Rule], config: Path | None = None) -> GateVe
         return GateVerdict.unjudged(run.name, problem)
     doubts = require_fresh(run, config)
     of_rules = (each for rule in rules for each in checks(Selection(run, rule)))
-    found = dict.fromkeys([*doubts, *of_rules, *_left_out_of_recall(run, rules), *_notes(run)])
+    found = dict.fromkeys([*doubts, *of_rules, *_left_out_of_recall(run, rules), *alarms(run), *cautions(run)])
     notes = [each for each in found if isinstance(each, Note)]
+    if not run.options.certify:
+        notes.append("Nothing is certified: the run was made with --no-certify, and a stronger attack could do more.")
     made = [each for each in found if isinstance(each, Check)]
     scorecards = [tables.scorecard(Scorecard(Trials(view))) for view in views(run)]
     return GateVerdict(run.name, sorted(made, key=lambda check: check.name != UNATTACKABLE), notes, scorecards)
@@ -44,13 +46,6 @@ def _left_out_of_recall(run: Run, rules: Sequence[Rule]) -> Iterator[Check]:
             "--min-certified-stability or --min-attacked-stability, or accept that with --allow-missing-targets."
         )
         yield Check("every query has a target", False, detail)
-
-
-def _notes(run: Run) -> Iterator[Note]:
-    yield from alarms(run)
-    yield from cautions(run)
-    if not run.options.certify:
-        yield "Nothing was proved: the run was made with --no-certify, and a stronger attack could do more."
 
 
 def checks(chosen: Selection) -> Iterator[Check | Note]:
@@ -113,7 +108,7 @@ def _not_deployed(chosen: Selection) -> Iterator[Note]:
 def _judges_only_plain(chosen: Selection) -> bool:
     rule = chosen.rule
     of_certificates = rule.least("certified") or rule.max_abstention is not None or compares_certificates(chosen)
-    return is_plain(chosen.judged) and not of_certificates
+    return not chosen.judged.defended and not of_certificates
 
 
 def _unconditional(chosen: Selection) -> Iterator[Check]:
@@ -165,16 +160,7 @@ def _abstention(chosen: Selection, view: View, most: float) -> Check:
         raise InputError(f"{chosen.run.name} stopped at radius {view.stop_radius:g}, and says nothing of abstention")
     which = "" if view.word == "recall" else ", queries with no target"
     name = f"abstention at K = {chosen.k}{which} ({chosen.certificate_label})"
-    tried = view.abstention(chosen.smoothing, chosen.k, chosen.method)
-    share = Share(tried.count + tried.untried, tried.total + tried.untried)
-    if share.value is None:
-        return Check(name, False, "No query counts towards it.", threshold=most)
-    value, detail = share.value, f"{share.in_words()} ({share})"
-    if chosen.rule.lower_limit:
-        value = share.interval()[1]
-        detail += f", upper limit {value:.1%}"
-    detail += f"; needs at most {100 * most:g}%.{outcomes.untried_remark(tried.untried)}"
-    return Check(name, value <= most, detail, value, most)
+    return _within(name, view.abstention(chosen.smoothing, chosen.k, chosen.method), chosen.rule, most, at_most=True)
 
 
 def _clean(chosen: Selection, view: View, least: float) -> Iterator[Check]:
@@ -185,7 +171,7 @@ def _clean(chosen: Selection, view: View, least: float) -> Iterator[Check]:
     if run.provenance.student or guard_keeps(run) is not None:
         retrievers.append(run.pipeline("served"))
     if view.word == "stability":
-        retrievers = [each for each in retrievers if not is_plain(each)]
+        retrievers = [each for each in retrievers if each.defended]
     if not retrievers:
         raise InputError(
             f"{run.name} deploys the plain retriever, which always agrees with itself; use --min-attacked-stability"
@@ -204,11 +190,19 @@ def _attacked(chosen: Selection, view: View, least: float) -> list[Check]:
 
 
 def _at_least(found: Outcomes, least: float, rule: Rule) -> Check:
-    name, share = found.name, found.share
-    if share.value is None:
-        return Check(name, False, "No query counts towards it.", threshold=least)
-    value, detail = share.value, f"{share.in_words()} ({share})"
+    return _within(found.name, found.share, rule, least, remark=found.remark)
+
+
+def _within(name: str, tried: Share, rule: Rule, limit: float, at_most: bool = False, remark: str = "") -> Check:
+    """What a time limit left out counts on the side that fails."""
+    share = Share(tried.count + (tried.untried if at_most else 0), tried.total + tried.untried)
+    if (value := share.value) is None:
+        return Check(name, False, "No query counts towards it.", threshold=limit)
+    detail = f"{share.in_words()} ({share})"
     if rule.lower_limit:
-        value = share.interval()[0]
-        detail += f", lower limit {value:.1%}"
-    return Check(name, value >= least, f"{detail}; needs at least {100 * least:g}%.{found.remarks}", value, least)
+        low, high = share.interval()
+        value = high if at_most else low
+        detail += f", {'upper' if at_most else 'lower'} limit {value:.1%}"
+    detail += f"; needs at {'most' if at_most else 'least'} {100 * limit:g}%."
+    passed = value <= limit if at_most else value >= limit
+    return Check(name, passed, detail + outcomes.untried_remark(tried.untried) + remark, value, limit)

@@ -85,7 +85,7 @@ def _other_files(run: Run, settings: Settings) -> tuple[list[str], list[str]]:
     if data_is_here and not data.database and not any(map(is_object, places)):
         changed += _other_data(run, settings)
     else:
-        unknown.append("the database and the queries" if data.database else "the gallery and queries, not being here")
+        unknown.append("the database" if data.database else "the gallery and queries, which are not here")
     if settings.retriever.service:
         unknown.append("the service")
     named = model_locations(settings)

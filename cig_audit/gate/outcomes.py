@@ -72,7 +72,7 @@ class Selection:
     @property
     def asks_for_proof(self) -> bool:
         """Whether certificates are about what the rule judges. Of a plain deployment they say nothing."""
-        return self.rule.method is not None or not is_plain(self.run.deployed)
+        return self.rule.method is not None or self.run.deployed.defended
 
     @cached_property
     def method(self) -> str:
@@ -87,7 +87,7 @@ class Selection:
         """The run's first method that certifies it. The order was fixed before any sampling."""
         provenance = self.run.provenance
         in_order = [provenance.headline_method, *provenance.methods]
-        found = [name for name in in_order if is_plain(retriever) or self.certified_by(name).name == retriever.name]
+        found = [name for name in in_order if not retriever.defended or self.certified_by(name).name == retriever.name]
         if not found:
             raise InputError(f"no method of {self.run.name} certifies {retriever.words}; name one with --method")
         return found[0]
@@ -97,11 +97,11 @@ class Selection:
         return self.run.pipeline(self.run.provenance.method(method).retriever)
 
     def key(self, retriever: PipelineRecord) -> RetrieverKey:
-        return RetrieverKey(retriever.name, None if is_plain(retriever) else self.smoothing)
+        return RetrieverKey(retriever.name, self.smoothing if retriever.defended else None)
 
     def label(self, retriever: PipelineRecord, name: str | None = None) -> str:
         """Tells its results from the run's others. `name` may be that of one of its methods."""
-        if is_plain(retriever):
+        if not retriever.defended:
             return self.views[0].label(None)
         parts = [name or retriever.name]
         if retriever.sampled:
@@ -123,11 +123,6 @@ class Selection:
         return present[0] if given is None else given
 
 
-def is_plain(retriever: PipelineRecord) -> bool:
-    """The user's retriever as it is, which no method certifies."""
-    return not retriever.sampled and not retriever.takes_requests
-
-
 @dataclass(frozen=True)
 class Outcomes:
     measure: str  # such as "certified recall@5 at 1 step"
@@ -139,11 +134,7 @@ class Outcomes:
 
     @property
     def share(self) -> Share:
-        return Share(sum(self.kept.values()), len(self.kept), self.untried).at_worst()
-
-    @property
-    def remarks(self) -> str:
-        return untried_remark(self.untried) + self.remark
+        return Share(sum(self.kept.values()), len(self.kept), self.untried)
 
 
 class NoAttackOfThatSize(InputError):
@@ -186,12 +177,12 @@ def certified(chosen: Selection, view: View) -> Outcomes:
     kept: dict[str, float] = {result.query.id: flag for result, flag in zip(view.results, flags, strict=True)}
     measure = f"certified {view.word}@{chosen.k} at {chosen.size}"
     found = Outcomes(measure, f"{measure} ({chosen.certificate_label})", kept, view.untried, remark)
-    return _of_the_plain_first_result(found, view, {row.query: row.target for row in rows if row})
+    return _of_the_plain_first_result(found, view, chosen.smoothing)
 
 
 def clean(chosen: Selection, view: View, retriever: PipelineRecord) -> Outcomes:
     key, k, rule = chosen.key(retriever), chosen.k, chosen.rule
-    view = view if is_plain(retriever) else view.defended
+    view = view.defended if retriever.defended else view
     each_alone = [replace(view, results=[result]) for result in view.results]
     if rule.method and chosen.certified_by(rule.method) == retriever:
         shares = [one.smoothed_recall(chosen.smoothing, k, rule.method) for one in each_alone]
@@ -200,7 +191,7 @@ def clean(chosen: Selection, view: View, retriever: PipelineRecord) -> Outcomes:
     kept = {result.query.id: share.count for result, share in zip(view.results, shares, strict=True)}
     measure = f"clean {view.word}@{k}"
     found = Outcomes(measure, f"{measure}, {chosen.label(retriever)}", kept, view.untried)
-    return _of_the_plain_first_result(found, view, _targets_of(chosen, view, retriever))
+    return _of_the_plain_first_result(found, view, key.smoothing)
 
 
 def attacked(chosen: Selection, view: View, trial: Trial) -> Outcomes:
@@ -210,7 +201,7 @@ def attacked(chosen: Selection, view: View, trial: Trial) -> Outcomes:
     blind = tuple(row.query for row in blind_attacks(chosen, view) if standings.get(row.query) == "not tried")
     measure = attack_measure(chosen, view) + size
     found = Outcomes(measure, f"{measure}, {chosen.label(chosen.judged)}", kept, trial.unattacked, blind=blind)
-    return _of_the_plain_first_result(found, view, _targets_of(chosen, view, chosen.judged))
+    return _of_the_plain_first_result(found, view, trial.retriever.smoothing)
 
 
 def attack_measure(chosen: Selection, view: View) -> str:
@@ -253,9 +244,7 @@ def budget_of(chosen: Selection, trial: Trial) -> tuple[float, str]:
     if trial.norm == "none":
         return 0, " in each query's worst case"
     if not trial.in_steps:
-        asked = run.settings.get("attack_edits", 1) if trial.norm == "edits" else 1
-        largest = max(asked, *trial.budgets)
-        return largest, f" within {change_size(trial, largest)}"
+        return max(trial.budgets), f" within {change_size(trial, max(trial.budgets))}"
     unit = trial.unit if rule.steps is None else 1  # the rule's own measure of one step
     asked = (rule.steps or rule.radius or 0) / unit
     budget = trial.budget_for(asked)
@@ -267,18 +256,11 @@ def budget_of(chosen: Selection, trial: Trial) -> tuple[float, str]:
     return budget, f" at {chosen.size} (judged at {budget * unit:g})"
 
 
-def _targets_of(chosen: Selection, view: View, retriever: PipelineRecord) -> dict[str, str]:
-    rankings = view.rankings(None if is_plain(retriever) else chosen.smoothing)
-    return {each.query: each.target for each in rankings if each}
-
-
-def _of_the_plain_first_result(found: Outcomes, view: View, protected: dict[str, str]) -> Outcomes:
+def _of_the_plain_first_result(found: Outcomes, view: View, smoothing: SmoothingKey | None) -> Outcomes:
     """With no target, keeping any other item proves nothing: a retriever with one answer for all would do that."""
-    if view.word == "recall":
-        return found
-    first = {each.query: each.target for each in view.rankings(None) if each}
-    others = [name for name in found.kept if name in protected and protected[name] != first.get(name)]
-    if not others:
+    pairs = zip(view.rankings(None), view.rankings(smoothing), strict=True)
+    others = [own.query for plain, own in pairs if plain and own and own.target != plain.target]
+    if view.word == "recall" or not (others := [name for name in others if name in found.kept]):
         return found
     remark = f" These count against it, as their result is not the plain retriever's first: {listed(others)}."
     return replace(found, kept=found.kept | dict.fromkeys(others, 0), remark=found.remark + remark)

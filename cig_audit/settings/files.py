@@ -20,7 +20,7 @@ from cig_core.objects import is_object
 ABSOLUTE_PATH = re.compile(r"(?:^|(?<=[:@]))/[^@]*?(?=:\w+$|@|$)")  # settings hold them alone, or inside a name
 WEIGHTS = {".safetensors", ".pt", ".pth", ".bin", ".onnx", ".npy", ".npz"}
 _READ_BY_CODE = WEIGHTS | {".ckpt", ".pkl", ".json", ".yaml", ".yml"}
-_OF_DATA = {*locations(DataSettings), "pseudo_targets"}  # their content is hashed as it is read
+_OF_DATA = {*locations(DataSettings), "pseudo_targets"}  # a gate reads them again, unless that would call a database
 
 
 def file_digests(settings: Settings) -> dict[str, str]:
@@ -35,7 +35,8 @@ def file_digests(settings: Settings) -> dict[str, str]:
 def model_locations(settings: Settings) -> dict[str, list[str]]:
     """What the settings say of where models and code are, by flag. A guard's own are included."""
     given = settings.given()
-    named = {key: given.get(key) for key in locations(Settings) if key not in _OF_DATA and key != "service"}
+    others = {"service", *(["index"] if settings.data.database else _OF_DATA)}
+    named = {key: given.get(key) for key in locations(Settings) if key not in others}
     if (file := settings.retriever.guard) and file.is_file():
         own = read_guard(file, settings.retriever).model_dump(exclude_unset=True)
         named |= {f"guard's {key}": own.get(key) for key in named}

@@ -20,10 +20,6 @@ class Share:
         values = list(flags)
         return cls(sum(values), len(values), untried)
 
-    def at_worst(self) -> "Share":
-        """As a gate counts it: what was not tried is lost."""
-        return Share(self.count, self.total + self.untried)
-
     @property
     def value(self) -> float | None:
         return self.count / self.total if self.total else None
