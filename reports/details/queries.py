@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from math import inf
+from operator import attrgetter
 from typing import NamedTuple
 
 from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, Win, certified_by, clean_recall, deployed
@@ -79,19 +80,19 @@ def _in_a_file(win: Win, variant: str, saved: str, survives: bool) -> str:
     """One change that fails in a format says nothing of the attack that was made for that format."""
     if survives:
         return f"{saved}, it still wins."
-    case = {"scope", "retriever", "sigma", "offset", "k", "goal", "outcome"}
-    alike = (
-        each for each in win.result.attacks if each.model_dump(include=case) == win.attack.model_dump(include=case)
-    )
+    case = attrgetter("scope", "retriever", "sigma", "offset", "k", "goal", "outcome")
+    alike = (each for each in win.result.attacks if case(each) == case(win.attack))
     if steps := [each.steps for each in alike if each.threat == "upload" and each.variant == variant and each.steps]:
         return f"{saved}, another change of {steps_of(min(steps))} wins."
     return f"{saved}, this change no longer wins."
 
 
 class Cell(NamedTuple):
+    """It sorts by its group, and then by its size."""
+
+    group: int
+    size: float
     text: str
-    group: int = 0
-    value: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -158,10 +159,8 @@ def _sheet(trials: Trials, smoothing: SmoothingKey | None, k: int) -> Sheet:
     rows = []
     for i, result in enumerate(view.results):
         own = certificates[view.method][i] if view.methods else None
-        attacks = [(trial, attack) for trial in shown if (attack := trial.attacks[i])]
         cells = [_certified(view, own)] if view.methods else []
-        cells += [min((_broken_at(trial, i) for trial in each), key=_order) for each in attacked.values()]
-        wins = [Win(trial.size(a) or 0, result, a, trial) for trial, a in attacks if a.outcome == "broken"]
+        cells += [min(_broken_at(trial, i) for trial in each) for each in attacked.values()]
         rows.append(
             QueryRow(
                 index=i,
@@ -175,7 +174,7 @@ def _sheet(trials: Trials, smoothing: SmoothingKey | None, k: int) -> Sheet:
                 results={
                     name: found for each, name in names.items() if (found := clean_results(view, result, each, k))
                 },
-                wins=[evidence(win) for win in _smallest_of_each(wins)],
+                wins=[evidence(win) for trial in shown if (win := trial.win(i))],
             )
         )
     columns = [f"{names[defended]} certified below"] if view.methods else []
@@ -184,21 +183,10 @@ def _sheet(trials: Trials, smoothing: SmoothingKey | None, k: int) -> Sheet:
     return Sheet(k, view.label(smoothing), columns, rows)
 
 
-def _order(cell: Cell) -> tuple[int, float]:
-    return cell.group, cell.value
-
-
 def _of_size(trials: list[Trial], retriever: RetrieverKey) -> list[Trial]:
     """The attacks on the picture, whose sizes are in steps. Those on the file itself say most."""
     own = [trial for trial in trials if trial.retriever == retriever and trial.goal == "evict" and trial.ran]
     return [trial for trial in own if trial.threat == "upload"] or [trial for trial in own if trial.threat == "pixels"]
-
-
-def _smallest_of_each(wins: list[Win]) -> list[Win]:
-    chosen: dict[tuple[RetrieverKey, str, str], Win] = {}
-    for win in sorted(wins, key=lambda win: (not win.attack.picture, win.size)):
-        chosen.setdefault((win.trial.retriever, win.attack.threat, win.attack.goal), win)
-    return list(chosen.values())
 
 
 def _status(
@@ -214,7 +202,8 @@ def _status(
     standings = [(trial, trial.standing(query, trial.reach(query))) for trial in on_judged]
     for name, (place, retriever) in product(("broken", "unconfirmed"), enumerate(judged)):
         if lost := [trial for trial, standing in standings if standing == name and trial.retriever == retriever]:
-            return Status(name, _cause(lost), (place, min(_size_lost(trial, query) for trial in lost)))
+            sizes = (round(win.size, 4) for trial in lost if trial.in_steps and (win := trial.win(query)))
+            return Status(name, _cause(lost), (place, min(sizes, default=inf)))
     for retriever in judged:
         clean = clean_recall(replace(view, results=[result]), retriever, k)
         own_trials = (trial for trial in on_judged if trial.retriever == retriever and trial.goal == "evict")
@@ -231,16 +220,12 @@ def _cause(trials: list[Trial]) -> str:
     return f"{retriever_name(trials[0].view, trials[0].retriever)}, by {joined(list(threats))}"
 
 
-def _size_lost(trial: Trial, query: int) -> float:
-    """In steps. A win that has no such size comes after those that have."""
-    attack = trial.attacks[query]
-    size = trial.size(attack) if attack and trial.in_steps else None
-    return inf if size is None else round(size, 4)
+def _certified_steps(view: View, row: CertificateRecord) -> float:
+    return covered_steps(row) if view.covers_uploads else row.radius / step_size(view.run)
 
 
 def _of_certificate(view: View, own: CertificateRecord) -> Status:
-    steps = covered_steps(own) if view.covers_uploads else own.radius / step_size(view.run)
-    if not steps:
+    if not (steps := _certified_steps(view, own)):
         return Status("no certificate", "right with no attacker", (0,))
     name = "certified" if steps >= 1 or view.stop_radius else "under 1 step"
     return Status("in doubt" if view.run.discredited else name, "conditional" if own.conditional else "", (steps,))
@@ -248,32 +233,27 @@ def _of_certificate(view: View, own: CertificateRecord) -> Status:
 
 def _certified(view: View, row: CertificateRecord | None) -> Cell:
     if row is None:
-        return Cell("not tried", _NOT_ATTACKED)
-    if not row.radius:
-        return Cell("nothing")
-    if view.covers_uploads and row.upload_steps is None:
-        return Cell("resize not covered")
-    step = step_size(view.run)
-    steps = row.radius / step if row.upload_steps is None else row.upload_steps
+        return Cell(_NOT_ATTACKED, 0, "not tried")
+    if not (steps := _certified_steps(view, row)):
+        return Cell(0, 0, "resize not covered" if row.radius else "nothing")
     if view.stop_radius:
-        steps = min(steps, view.stop_radius / step)
-        return Cell(f"at least {in_steps(floor(steps))}", value=steps)
-    return Cell(in_steps(floor(steps)), value=steps)
+        steps = min(steps, view.stop_radius / step_size(view.run))
+    return Cell(0, steps, f"{'at least ' if view.stop_radius else ''}{in_steps(floor(steps))}")
 
 
 def _broken_at(trial: Trial, query: int) -> Cell:
     attack, rows = trial.attacks[query], trial.rows[query]
     if attack is None:
-        return Cell("not attacked", _NOT_ATTACKED)
+        return Cell(_NOT_ATTACKED, 0, "not attacked")
     if attack.outcome == "already":
-        return Cell("wrong with no attacker", _WRONG)
-    doubted = min((size for row in rows if (size := trial.doubted_at(row)) is not None), default=None)
-    if (steps := trial.size(attack)) is not None:
-        remark = "" if doubted is None or doubted >= steps else f"; unconfirmed at {change_size(trial, doubted)}"
-        return Cell(change_size(trial, steps) + remark, value=round(steps, 4))
-    if doubted is not None:
-        return Cell(f"unconfirmed at {change_size(trial, doubted)}", _UNCONFIRMED, doubted)
+        return Cell(_WRONG, 0, "wrong with no attacker")
+    doubted = min((size for row in rows if (size := trial.doubted_at(row)) is not None), default=inf)
+    if win := trial.win(query):
+        remark = f"; unconfirmed at {change_size(trial, doubted)}" if doubted < win.size else ""
+        return Cell(0, round(win.size, 4), change_size(trial, win.size) + remark)
+    if doubted < inf:
+        return Cell(_UNCONFIRMED, doubted, f"unconfirmed at {change_size(trial, doubted)}")
     steps = min(row.largest_budget for row in rows) / trial.unit
     if trial.standing(query, steps) != "held":
-        return Cell("attack had no gradient" if any(row.bad_gradient for row in rows) else "not tried", _UNTRIED)
-    return Cell(f"held to {in_steps(floor(float(f'{steps:.6g}')))}", _HELD, -steps)
+        return Cell(_UNTRIED, 0, "attack had no gradient" if any(row.bad_gradient for row in rows) else "not tried")
+    return Cell(_HELD, -steps, f"held to {in_steps(floor(float(f'{steps:.6g}')))}")

@@ -180,9 +180,13 @@ class Trial:
 
     def wins(self) -> Iterator[Win]:
         """The smallest of each query."""
-        for result, attack in zip(self.view.results, self.attacks, strict=True):
-            if attack and attack.outcome == "broken":
-                yield Win(self.size(attack) or 0.0, result, attack, self)
+        return filter(None, map(self.win, range(len(self.rows))))
+
+    def win(self, query: int) -> Win | None:
+        attack = self.attacks[query]
+        if attack is None or attack.outcome != "broken":
+            return None
+        return Win(self.size(attack) or 0.0, self.view.results[query], attack, self)
 
     def records(self) -> Iterator[AttackRecord]:
         return (row for rows in self.rows for row in rows)

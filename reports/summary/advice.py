@@ -208,7 +208,7 @@ def _attack(card: Scorecard) -> Advice:
     flags = ["--attack", "pgd", "--threat", "upload"]
     if not run.provenance.student and card.deployed == PLAIN:
         flags.append("--no-certify")
-    if not _has_embeddings(run):
+    if not _has_embeddings(run) or (run.provenance.guard and run.settings.get("service")):
         flags.append("--ranks-only")
     if run.settings.get("attack_retriever"):
         flags += [word for each in (PLAIN, card.deployed) for word in ("--attack-retriever", each.kind)]
@@ -253,8 +253,10 @@ def _certify_more(card: Scorecard) -> Advice:
 
 
 def _has_embeddings(run: Run) -> bool:
-    """Of a service that returns only ranks, no mean can be taken."""
-    return guard_keeps(run) is not None or any(each.certifies == "mean" for each in run.provenance.method_properties)
+    """Of a service that returns only ranks, no mean can be taken. A student or a guard brings its own."""
+    provenance = run.provenance
+    has_a_mean = any(each.certifies == "mean" for each in provenance.method_properties)
+    return bool(has_a_mean or provenance.student or provenance.guard)
 
 
 def _naming_its_code(run: Run) -> list[str]:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from math import ceil
 
 from reports.measures.attacks import Trials
 from reports.measures.frequent_winners import frequent_winners
@@ -188,9 +187,8 @@ def assumptions(run: Run) -> Iterator[str]:
         yield f"Radii are not given in steps of the upload: {provenance.resize_not_covered}."
     else:
         yield "The resize is linear, so a radius in steps covers any upload of the same width and height."
-    for name in dict.fromkeys(provenance.method(method).retriever for method in provenance.methods):
-        yield from _of_pipeline(run, run.pipeline(name))
     if is_sampled(run):
+        yield "The mean and the majority are exact over the noise. A deployment that samples only approximates them."
         yield (
             f"Each certificate is wrong with probability at most α = {options.alpha:g}. Picking the best σ, method, "
             "offset, n, K, target or seed for each query afterwards voids that."
@@ -203,20 +201,6 @@ def assumptions(run: Run) -> Iterator[str]:
     else:
         yield "Each certificate is computed outright, and leaves nothing to chance. It assumes exact search."
     yield from _conditions(run)
-
-
-def _of_pipeline(run: Run, pipeline: PipelineRecord) -> Iterator[str]:
-    options = run.options
-    if not pipeline.takes_requests:
-        yield "The mean and the majority are exact over the noise. A deployment that samples only approximates them."
-    if pipeline.votes:
-        places = {k: k - (pipeline.keeps or 0) for k in options.k}
-        votes = ", ".join(f"{min(options.serve_votes or ceil(own / 2), own)} at K = {k}" for k, own in places.items())
-        yield (
-            f"The vote takes up to m = {options.serve_samples} fresh noisy copies, each voting for its best j items "
-            f"(j is {votes}). Inside the radius, a request loses the target with probability at most "
-            f"β = {options.beta:g}."
-        )
 
 
 def _conditions(run: Run) -> Iterator[str]:

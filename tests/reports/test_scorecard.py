@@ -53,7 +53,7 @@ def test_smoothing_is_tabled_in_its_own_norm_and_a_column_shares_its_queries():
     ]
     assert cells(run)["Defended retriever"][1:5] == ["1 of 1", "2 of 2", "1 of 1", "1 of 2"]
     assert cells(run)["The text alone"][:3] == ["1 of 2", "1 of 1", "1 of 2"]
-    assert "certified against 0.576 steps (ℓ2 = 0.25) for 1 of 2 queries" in part_of(run).verdict.detail
+    assert "certified against 0.144 steps (ℓ2 = 0.0625) for 2 of 2 queries" in part_of(run).verdict.detail
 
 
 def test_certificates_that_end_below_every_budget_still_get_a_column():
@@ -203,6 +203,7 @@ def test_serving_is_advised_where_all_three_conditions_hold():
     part = part_of(shop())
     assert part.advice.commands[0] == "cig-audit serve run --k 5"
     assert part.verdict.tone == "good"
+    assert not shortfalls(part_of(stories.of_kind(shop(), "bounded")).card)
     assert not shortfalls(part_of(shop(plain_breaks=2)).card)  # at two steps, though not at one
 
 
@@ -240,8 +241,9 @@ def test_otherwise_the_condition_that_fails_is_named_with_what_might_mend_it(run
 
 def test_a_service_whose_text_alone_is_unknown_is_not_advised():
     run = with_no_targets([0, 1, 2, 3, 4])
-    only_ranks = run.provenance.model_copy(update={"method_properties": METHODS[1:], "methods": ("vote", "served")})
-    assert "does not tell what the text alone gets" in part_of(replace(run, provenance=only_ranks)).advice.reasons[0]
+    only_ranks = run.provenance.model_copy(update={"method_properties": METHODS[1:], "student": None})
+    run = replace(run, provenance=only_ranks.model_copy(update={"methods": ("vote", "served")}))
+    assert "does not tell what the text alone gets" in part_of(run).advice.reasons[0]
 
 
 def test_queries_that_were_trained_on_do_not_count_towards_the_advice():

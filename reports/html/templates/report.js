@@ -68,8 +68,8 @@ class QueryTable {
   columns() {
     const collator = new Intl.Collator(undefined, { numeric: true });
     const byText = (text) => (a, b, sign) => sign * collator.compare(text(a), text(b));
-    // A cell is [text, group, size]. Those with no size keep to the end, whichever way the sizes run.
-    const bySize = (i) => (a, b, sign) => a.cells[i][1] - b.cells[i][1] || sign * (a.cells[i][2] - b.cells[i][2]);
+    // A cell is [group, size, text]. Those with no size keep to the end, whichever way the sizes run.
+    const bySize = (i) => (a, b, sign) => a.cells[i][0] - b.cells[i][0] || sign * (a.cells[i][1] - b.cells[i][1]);
     return [
       { name: "Query", compare: byText((row) => this.data.queries[row.query].id) },
       { name: "Picture" },
@@ -114,7 +114,7 @@ class QueryTable {
       element("td", { class: "text" }, query.text),
       element("td", {}, query.wanted.slice(0, 1).map((item) => this.thumbnail(item, this.data.items[item]))),
       element("td", {}, element("span", { class: `badge ${row.status.split(" ")[0]}` }, row.status), element("small", {}, row.cause)),
-      row.cells.map(([text]) => element("td", {}, text)),
+      row.cells.map(([, , text]) => element("td", {}, text)),
     );
     button.addEventListener("click", () => {
       const open = button.ariaExpanded !== "true";
