@@ -1,14 +1,15 @@
-"""Matrix products by the fastest means that the processor offers, for frozen weights, with the input's gradient."""
+"""What a processor is good at, and faster operators for any network where torch's own choice is slow."""
 
-from functools import cached_property
+import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-SMALLEST_TUNED_WEIGHT = 256 * 256  # below this many entries, calling oneDNN costs more than it saves
+_SMALLEST_TUNED_WEIGHT = 256 * 256  # below this many entries, calling oneDNN costs more than it saves
 
 
 def prefers_onednn() -> bool:
@@ -33,79 +34,57 @@ def arithmetic_details(device: torch.device) -> dict[str, str]:
     return {"TF32": "on: float32 products are rounded to fewer bits"}
 
 
-def _onednn(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), weight, bias, "none", [], "")
+def has_large_products(module: nn.Module) -> bool:
+    layers = (layer for layer in module.modules() if isinstance(layer, nn.Linear))
+    return any(layer.weight.numel() >= _SMALLEST_TUNED_WEIGHT for layer in layers)
 
 
-class Linear:
-    """scale_out · (scale_in · x Wᵀ + b), with W laid out once as oneDNN likes it."""
-
-    def __init__(
-        self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, scale_in: float = 1, scale_out: float = 1
-    ) -> None:
-        self.dtype, self.scale = dtype, scale_in * scale_out
-        self.bias = (weight.new_zeros(len(weight)) if bias is None else scale_out * bias).to(dtype)
-        supported = dtype == torch.float32 or (prefers_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
-        self.on_onednn = weight.device.type == "cpu" and prefers_onednn() and supported
-        self.weight = weight if self.on_onednn else weight.to(dtype)
-
-    @cached_property
-    def packed(self) -> Tensor:
-        return self._pack(self.weight)
-
-    @cached_property
-    def packed_transpose(self) -> Tensor:
-        return self._pack(self.weight.T)
-
-    def _pack(self, weight: Tensor) -> Tensor:
-        scaled = weight if self.scale == 1 else self.scale * weight
-        return torch.ops.mkldnn._reorder_linear_weight(scaled.to(self.dtype).contiguous())
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if not self.on_onednn and self.scale == 1:
-            return F.linear(x.to(self.dtype), self.weight, self.bias)
-        rows = x.reshape(-1, x.shape[-1]).to(self.dtype)
-        if not self.on_onednn:
-            out = torch.addmm(self.bias, rows, self.weight.T, alpha=self.scale)
-        elif rows.requires_grad:
-            out = _Product.apply(rows, self.packed, self.packed_transpose, self.bias)
-        else:
-            out = _onednn(rows, self.packed, self.bias)
-        return out.view(*x.shape[:-1], -1)
-
-    def then_gelu(self, x: Tensor, approximate: str) -> Tensor:
-        """GELU of the output. oneDNN applies it while each tile is still in the registers."""
-        if not self.on_onednn or x.requires_grad:
-            return F.gelu(self(x), approximate=approximate)
-        rows = x.reshape(-1, x.shape[-1]).to(self.dtype).contiguous()
-        out = torch.ops.mkldnn._linear_pointwise(rows, self.packed, self.bias, "gelu", [], approximate)
-        return out.view(*x.shape[:-1], -1)
+def tuned_for_cpu(precision: str) -> AbstractContextManager[object]:
+    """Within it, this thread runs on the faster operators. In bfloat16, torch multiplies through oneDNN by itself."""
+    if precision == "bf16":
+        return _AttentionByProducts()
+    return _OneDnnProducts() if prefers_onednn() else nullcontext()
 
 
 class _Product(torch.autograd.Function):
     """oneDNN's operator has no gradient of its own, and only warns. The gradient is the product with the transpose."""
 
     @staticmethod
-    def forward(context: Any, rows: Tensor, weight: Tensor, transpose: Tensor, bias: Tensor | None) -> Tensor:
-        context.weight, context.transpose = weight, transpose
-        return _onednn(rows, weight, bias)
+    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.weight = weight
+        return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), weight, bias, "none", [], "")
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Product.apply(gradient, context.transpose, context.weight, None), None, None, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Product.apply(gradient, context.weight.T, None), None, None
 
 
-class OneDnnProducts(TorchFunctionMode):
-    """Within it, this thread's large float32 linear layers with frozen weights run on oneDNN, in any architecture."""
+class _OneDnnProducts(TorchFunctionMode):
+    """Runs large float32 linear layers with frozen weights on oneDNN."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is F.linear and len(args) == 3 and self._suits(*args):
             x, weight, bias = args
-            return _Product.apply(x.reshape(-1, x.shape[-1]), weight, weight.T, bias).view(*x.shape[:-1], -1)
+            return _Product.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
         return function(*args, **(kwargs or {}))
 
     @staticmethod
     def _suits(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
-        large = weight.ndim == 2 and weight.numel() >= SMALLEST_TUNED_WEIGHT and x.numel() > 0
+        large = weight.ndim == 2 and weight.numel() >= _SMALLEST_TUNED_WEIGHT and x.numel() > 0
         return frozen and large and x.is_cpu and x.dtype == weight.dtype == torch.float32
+
+
+class _AttentionByProducts(TorchFunctionMode):
+    """In bfloat16 on a CPU, two products are twice as fast as torch's fused attention. Only unmasked attention with no
+    other option is replaced, which is that of a vision tower."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = kwargs or {}
+        if function is F.scaled_dot_product_attention and len(args) == 3:
+            given = {name for name, value in options.items() if isinstance(value, Tensor) or value}
+            if given <= {"scale"}:
+                queries, keys, values = args
+                scale = options.get("scale") or 1 / math.sqrt(queries.shape[-1])
+                return ((scale * queries) @ keys.mT).softmax(dim=-1) @ values
+        return function(*args, **options)

@@ -19,7 +19,6 @@ from cig_core.demo import FILES
 from cig_core.digests import digest, module_digest
 from cig_core.errors import InputError, refusing
 from cig_core.models import kernels
-from cig_core.models.encoders.blocks import Layer, if_faithful
 from cig_core.models.inversion import TextTower
 
 _FLAGS = {"pretrained": "--pretrained", "pooling": "--pooling", "output": "--onnx-output"}
@@ -79,12 +78,10 @@ class Encoder:
         self.module = module.eval().requires_grad_(False).to(device)
         self.preprocessing, self.device, self.precision = preprocessing, device, precision
         self.set_normalisation(mean, std)
-        self.shortcut: Layer | None = None  # a faster form of `forward`
         self.variant = ""  # tells apart two functions of the same weights, such as two poolings
         self.facts: dict[str, str] = {}  # what the loader settled on, for the report
         self._forward = forward
-        sizes = (layer.weight.numel() for layer in module.modules() if isinstance(layer, nn.Linear))
-        self._has_large_products = max(sizes, default=0) >= kernels.SMALLEST_TUNED_WEIGHT
+        self._is_worth_tuning = device.type == "cpu" and kernels.has_large_products(module)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -98,17 +95,13 @@ class Encoder:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
 
     def tuned(self) -> AbstractContextManager[object]:
-        """For the library's own code. In bfloat16, torch chooses oneDNN by itself."""
-        gains = self._has_large_products and self.precision == "float32" and self.device.type == "cpu"
-        return kernels.OneDnnProducts() if gains and kernels.prefers_onednn() else nullcontext()
+        return kernels.tuned_for_cpu(self.precision) if self._is_worth_tuning else nullcontext()
 
     def normalise(self, images: Tensor) -> Tensor:
         return torch.addcmul(-self.mean / self.std, images, 1 / self.std)
 
     def encode_image(self, images: Tensor) -> Tensor:
         """(B, 3, S, S) -> (B, d) float32, not normalised."""
-        if self.shortcut:
-            return self.shortcut(self.normalise(images))
         with self.autocast(), self.tuned():
             return self._forward(self.normalise(images)).float()
 
@@ -123,17 +116,10 @@ class Encoder:
         return False
 
     def in_float32(self) -> Self:
-        """The same weights, run by the library's own code in float32."""
+        """The same weights, run in float32."""
         twin = copy.copy(self)
-        twin.precision, twin.shortcut = "float32", None
+        twin.precision = "float32"
         return twin
-
-    def try_shortcut(self, make: Callable[[], Layer]) -> None:
-        """Keeps it only if it can be made, and agrees with the library's code."""
-        size = self.preprocessing.size
-        probe = torch.rand(1, 3, size, size, generator=torch.Generator().manual_seed(0)).to(self.device)
-        expected, normalised = self.in_float32().encode_image(probe), self.normalise(probe)
-        self.shortcut = if_faithful(make, lambda shortcut: shortcut(normalised), expected, self.dtype)
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
         self.module.load_state_dict(weights)

@@ -17,7 +17,6 @@ from cig_core.data.preprocessing import Preprocessing
 from cig_core.errors import InputError, did_you_mean, refusing
 from cig_core.models import checkpoints
 from cig_core.models.encoders import PROBE_TEXT, Embeddings, Encoder, EncoderSpec, Reference, require_faithful
-from cig_core.models.encoders.shortcuts import VisionShortcut
 from cig_core.models.inversion.open_clip_tower import OpenClipTower
 
 _OPENAIS_MARKS = {"input_resolution", "context_length", "vocab_size"}  # numbers among the weights of its archives
@@ -36,11 +35,6 @@ class ClipEncoder(Encoder):
         preprocessing = Preprocessing(height, config["resize_mode"], config["interpolation"])
         super().__init__(model, model.encode_image, preprocessing, config["mean"], config["std"], device, precision)
         self.model, self.tokenizer = model, tokenizer
-        self.try_shortcut(partial(VisionShortcut, model.visual, self.dtype))
-
-    def load_weights(self, weights: dict[str, Tensor]) -> None:
-        super().load_weights(weights)
-        self.try_shortcut(partial(VisionShortcut, self.model.visual, self.dtype))
 
     def encode_text(self, texts: Sequence[str]) -> Tensor:
         with self.autocast(), self.tuned():

@@ -18,7 +18,6 @@ from cig_core.models.checkpoints import require_exact_fit
 from cig_core.models.encoders import PROBE_TEXT, Embeddings, Encoder, EncoderSpec, Reference, require_faithful
 from cig_core.models.encoders import transformers_pooling as poolings
 from cig_core.models.encoders.transformers_processors import ImageProcessor
-from cig_core.models.encoders.transformers_shortcuts import vision_shortcut
 from cig_core.models.inversion.transformers_tower import TransformersTower
 from cig_core.registry import ModelFiles
 
@@ -102,10 +101,7 @@ def load(spec: EncoderSpec, subfolder: str = "") -> Encoder:
     size = spec.size or encoder.preprocessing.size
     encoder.preprocessing = replace(encoder.preprocessing, size=size)
     with refusing(f"{spec.name} cannot take pictures of {size} × {size}"):
-        if spec.pooling is None:
-            encoder.try_shortcut(partial(vision_shortcut, model, size, encoder.dtype))
-        else:
-            encoder.encode_image(torch.zeros(1, 3, size, size, device=spec.device))
+        encoder.encode_image(torch.zeros(1, 3, size, size, device=spec.device))
     return encoder
 
 

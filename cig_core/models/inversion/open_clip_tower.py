@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from open_clip import SimpleTokenizer
 from torch import Tensor, nn
 
 from cig_core.errors import InputError
 from cig_core.models.encoders import Encoder
-from cig_core.models.encoders.blocks import KeysAndValues, if_faithful
-from cig_core.models.encoders.shortcuts import TextShortcut
 from cig_core.models.inversion import PREFIX, Prompts
+
+_AGREEMENT = {"float32": 1e-4, "bf16": 1e-1}  # of the shortcut with open_clip's own code in float32, relatively
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,6 @@ class OpenClipTower:
         if pooling != "argmax" or not causal or not isinstance(self.tokenizer, SimpleTokenizer):
             raise InputError("inversion needs CLIP's text tower in open_clip; load SigLIP through transformers")
         self.width: int = self.tower.token_embedding.embedding_dim
-        self._prefix: list[KeysAndValues] = []
 
     def prompts(self, captions: Sequence[str], joint: str = "that", pad: int = 0, length: int = 0) -> Prompts:
         """`length` is the tokens to cut or pad to, if not the tower's own number."""
@@ -60,23 +60,49 @@ class OpenClipTower:
 
     def pooled(self, prompts: Prompts, words: Tensor) -> Tensor:
         """The mask is causal, so what follows the last end token need not be computed."""
-        length = int(prompts.ends.max()) + 1
-        if len(prompts.tokens) > 1 or self.shortcut is None:
-            return self.states(prompts, words, length).pooled
-        return self._by_shortcut(self.shortcut, prompts, words)
+        if len(prompts.tokens) == 1 and self.has_shortcut:
+            return self._by_shortcut(prompts, words)
+        return self.states(prompts, words, int(prompts.ends.max()) + 1).pooled
 
     @cached_property
-    def shortcut(self) -> TextShortcut | None:
-        prompts, dtype = self.prompts(["is red"]), self.encoder.dtype
+    def has_shortcut(self) -> bool:
+        """Whether the tower is made of the blocks that the shortcut knows, which only a comparison can show."""
+        prompts = self.prompts(["is red"])
         word = self.tower.token_embedding(prompts.tokens[:, prompts.slot])
         expected = self.model.encode_text(prompts.tokens)
-        make = partial(TextShortcut, self.tower.transformer, dtype)
-        return if_faithful(make, lambda shortcut: self._by_shortcut(shortcut, prompts, word), expected, dtype)
+        try:
+            error = (self._by_shortcut(prompts, word) - expected).norm() / expected.norm()
+        except (TypeError, AttributeError, RuntimeError):
+            return False
+        return bool(error < _AGREEMENT[self.encoder.precision])
 
-    def _by_shortcut(self, shortcut: TextShortcut, prompts: Prompts, words: Tensor) -> Tensor:
+    def _by_shortcut(self, prompts: Prompts, words: Tensor) -> Tensor:
+        """The tokens before the word are the same for the whole batch, so their keys and values are computed once.
+        Of the last block, only the end token's state is read."""
         x = self._embedded(prompts, words, int(prompts.ends[0]) + 1)
-        self._prefix = self._prefix or shortcut.prefix(x[:1, : prompts.slot].detach())  # every prompt begins alike
-        return self._project(self.tower.ln_final(shortcut.last(x[:, prompts.slot :], self._prefix)))
+        mask = self.tower.attn_mask[prompts.slot : x.shape[1], : x.shape[1]]
+        x, blocks = x[:, prompts.slot :], self.tower.transformer.resblocks
+        with self.encoder.autocast(), self.encoder.tuned():
+            for block, of_prefix in zip(blocks, self._prefix, strict=True):
+                own = _queries_keys_and_values(block, x)
+                keys, values = torch.cat([of_prefix.expand(-1, len(x), -1, -1, -1).to(own.dtype), own[1:]], dim=3)
+                wanted = slice(-1, None) if block is blocks[-1] else slice(None)
+                attended = F.scaled_dot_product_attention(own[0, :, :, wanted], keys, values, mask[wanted])
+                x = x[:, wanted] + block.attn.out_proj(attended.transpose(1, 2).flatten(2))
+                x = x + block.mlp(block.ln_2(x))
+        return self._project(self.tower.ln_final(x[:, 0]))
+
+    @cached_property
+    def _prefix(self) -> list[Tensor]:
+        """For each block, the keys and values of the tokens with which every prompt begins."""
+        prompts = self.prompts([""])
+        length = prompts.slot
+        x = self.tower.token_embedding(prompts.tokens[:, :length]) + self.tower.positional_embedding[:length]
+        found = []
+        for block in self.tower.transformer.resblocks:
+            found.append(_queries_keys_and_values(block, x)[1:])
+            x = block(x, attn_mask=self.tower.attn_mask[:length, :length])
+        return found
 
     def _embedded(self, prompts: Prompts, words: Tensor, length: int) -> Tensor:
         x = self.tower.token_embedding(prompts.tokens[:, :length]).expand(len(words), -1, -1)
@@ -86,7 +112,7 @@ class OpenClipTower:
     def states(self, prompts: Prompts, words: Tensor, length: int | None = None) -> TextStates:
         tower, length = self.tower, length or prompts.tokens.shape[1]
         penultimate = x = self._embedded(prompts, words, length)
-        with self.encoder.autocast():
+        with self.encoder.autocast(), self.encoder.tuned():
             for block in tower.transformer.resblocks:
                 penultimate, x = x, block(x, attn_mask=tower.attn_mask[:length, :length])
             last = tower.ln_final(x)
@@ -96,3 +122,10 @@ class OpenClipTower:
     def _project(self, x: Tensor) -> Tensor:
         projection = self.tower.text_projection
         return projection(x) if isinstance(projection, nn.Module) else x if projection is None else x @ projection
+
+
+def _queries_keys_and_values(block: Any, x: Tensor) -> Tensor:
+    """(B, L, width) -> (3, B, heads, L, width / heads)."""
+    attention = block.attn
+    projected = F.linear(block.ln_1(x), attention.in_proj_weight, attention.in_proj_bias)
+    return projected.unflatten(2, (3, attention.num_heads, -1)).permute(2, 0, 3, 1, 4)

@@ -11,9 +11,8 @@ from safetensors.torch import save_file
 
 from cig_core.data.preprocessing import Preprocessing, to_tensor
 from cig_core.errors import InputError
-from cig_core.models import kernels
 from cig_core.models.composers.simple import Sum, TextOnly
-from cig_core.models.encoders import blocks, load_encoder
+from cig_core.models.encoders import load_encoder
 from cig_core.retriever import Request
 from tests.support import tiny
 
@@ -62,38 +61,24 @@ def test_targetpad_pads_long_images_only():
     assert Preprocessing(80, pad_ratio=1.25)(Image.new("RGB", (100, 90), "white")).min() == 1
 
 
-@pytest.mark.parametrize("onednn", [False, True])
-@pytest.mark.parametrize("quick_gelu", [False, True])
-def test_shortcuts_equal_the_stock_model_and_its_gradient(tmp_path, monkeypatch, quick_gelu, onednn):
-    monkeypatch.setattr(kernels, "prefers_onednn", lambda: onednn and torch.backends.mkldnn.is_available())
-    model = tiny.clip(tmp_path / "clip", quick_gelu=quick_gelu)
-    encoder = load_encoder(str(tmp_path / "clip"), None, CPU)
-    assert encoder.shortcut
-    assert encoder.text_tower().shortcut
-    images = torch.rand(5, 3, 16, 16)
-    torch.testing.assert_close(encoder.encode_image(images), stock(model, images))
-    images.requires_grad_()
-    ours, theirs = (
-        torch.autograd.grad(f.sum(), images)[0] for f in (encoder.encode_image(images), stock(model, images))
-    )
-    torch.testing.assert_close(ours, theirs)
-
-
-@pytest.mark.parametrize(
-    "vision", [{"pool_type": "avg"}, {"ls_init_value": 0.5}, {"layers": (1, 1, 1, 1), "image_size": 32}]
-)
-def test_other_architectures_keep_the_stock_code(tmp_path, vision):
+@pytest.mark.parametrize("vision", [{}, {"quick_gelu": True}, {"layers": (1, 1, 1, 1), "image_size": 32}])
+def test_an_embedding_and_its_gradient_are_open_clips(tmp_path, vision):
     model = tiny.clip(tmp_path / "clip", **vision)
     encoder = load_encoder(str(tmp_path / "clip"), None, CPU)
-    assert encoder.shortcut is None
-    images = torch.rand(2, 3, *[vision.get("image_size", 16)] * 2)
-    torch.testing.assert_close(encoder.encode_image(images), stock(model, images))
+    images = torch.rand(5, 3, *[vision.get("image_size", 16)] * 2, requires_grad=True)
+    ours, theirs = encoder.encode_image(images), stock(model, images)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), images)[0] for each in (ours, theirs)))
 
 
-def test_a_shortcut_that_disagrees_is_dropped(tmp_path, monkeypatch):
-    tiny.clip(tmp_path / "clip", quick_gelu=True)
-    monkeypatch.setattr(blocks, "_QUICK", 1.6)
-    assert load_encoder(str(tmp_path / "clip"), None, CPU).shortcut is None
+def test_a_text_tower_that_the_shortcut_does_not_match_keeps_open_clips_code(tmp_path):
+    tiny.clip(tmp_path / "clip")
+    encoder = load_encoder(str(tmp_path / "clip"), None, CPU)
+    encoder.model.transformer.resblocks[0].ls_2 = torch.nn.Tanh()
+    tower, dog = encoder.text_tower(), encoder.model.token_embedding(open_clip.tokenize("dog")[:, 1])
+    assert not tower.has_shortcut
+    expected = encoder.encode_text(["a photo of dog that is red"])
+    torch.testing.assert_close(tower.pooled(tower.prompts(["is red"]), dog), expected)
 
 
 def test_bf16_is_close_but_is_another_function(tmp_path):
@@ -109,7 +94,6 @@ def test_openais_tag_gets_quick_gelu_on_the_real_architecture(tmp_path, monkeypa
     images = torch.rand(1, 3, 224, 224)
     for name, weights in (("ViT-B/32", None), ("ViT-B-32-quickgelu", str(checkpoint))):
         encoder = load_encoder(name, weights, CPU)
-        assert encoder.shortcut
         torch.testing.assert_close(encoder.encode_image(images), stock(model, images), atol=1e-4, rtol=1e-4)
 
 

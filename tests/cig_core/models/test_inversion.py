@@ -49,8 +49,8 @@ def test_a_real_words_embedding_gives_open_clips_own_encoding(inverter, preset, 
     model = inverter.encoder.model
     dog = model.token_embedding(open_clip.tokenize("dog")[:, 1])
     inverter.words = lambda images: dog.expand(len(images), -1)
-    if not shortcut:
-        inverter.tower.shortcut = None
+    assert inverter.tower.has_shortcut
+    inverter.tower.has_shortcut = shortcut
     bound = Inversion(inverter, STYLES[preset]).bind(Request(texts, IMAGES[0]))
     expected = F.normalize(model.encode_text(open_clip.tokenize(sentences), normalize=True).mean(0, keepdim=True))
     torch.testing.assert_close(bound.vectors(IMAGES), expected.expand(2, -1))

@@ -75,14 +75,11 @@ def test_a_whole_two_tower_folder_is_the_sum_of_the_librarys_embeddings(two_towe
     assert "was cut" in model.bind(Request(("red " * 12,), image)).notice
 
 
-@pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("size", [16, 24])
 @pytest.mark.parametrize("kind", ["siglip", "clip"])
-def test_shortcuts_equal_the_stock_tower_and_its_gradient(two_towers, monkeypatch, kind, size, onednn):
-    monkeypatch.setattr(kernels, "prefers_onednn", lambda: onednn and torch.backends.mkldnn.is_available())
+def test_an_embedding_and_its_gradient_are_the_librarys_at_any_size(two_towers, kind, size):
     folder, theirs, _ = two_towers[kind]
     encoder, images = load(folder, size=size), torch.rand(60, 3, size, size, requires_grad=True)
-    assert encoder.shortcut
     expected = theirs.get_image_features((images - encoder.mean) / encoder.std, interpolate_pos_encoding=True)
     torch.testing.assert_close(encoder.encode_image(images.detach()), expected.pooler_output)
     slopes = torch.randn_like(expected.pooler_output)
@@ -104,19 +101,36 @@ def test_a_real_words_vector_in_a_prompt_gives_the_librarys_embedding_of_the_sen
 
 def test_bf16_is_close_and_keeps_the_digest(two_towers):
     exact, rough = (load(two_towers["siglip"][0], precision=precision) for precision in ("float32", "bf16"))
-    assert rough.shortcut
     assert 1e-4 < (embedded(rough) - embedded(exact)).norm() / embedded(exact).norm() < 3e-2
     assert rough.digest() == exact.digest()
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-def test_any_models_large_products_and_their_gradient_can_run_on_onednn():
+def test_any_models_large_products_and_their_gradient_can_run_on_onednn(monkeypatch):
+    monkeypatch.setattr(kernels, "prefers_onednn", lambda: True)
     layer, x = torch.nn.Linear(256, 300).requires_grad_(False), torch.randn(2, 5, 256, requires_grad=True)
-    with kernels.OneDnnProducts():
+    with kernels.tuned_for_cpu("float32"):
         ours = layer(x)
     assert "_Product" in ours.grad_fn.next_functions[0][0].name()
     torch.testing.assert_close(ours, layer(x))
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (ours, layer(x))))
+
+
+@pytest.mark.parametrize(
+    ("options", "replaced"),
+    [
+        ({}, True),
+        ({"scale": 0.3, "attn_mask": None, "dropout_p": 0.0, "is_causal": False}, True),
+        ({"is_causal": True}, False),
+        ({"attn_mask": torch.eye(5)}, False),
+    ],
+)
+def test_attention_by_products_is_torchs_attention(options, replaced):
+    attention, inputs = torch.nn.functional.scaled_dot_product_attention, torch.randn(3, 2, 4, 5, 8, requires_grad=True)
+    with kernels.tuned_for_cpu("bf16"):
+        ours = attention(*inputs, **options)
+    assert ("ScaledDotProduct" not in ours.grad_fn.name()) == replaced
+    torch.testing.assert_close(ours, attention(*inputs, **options))
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
