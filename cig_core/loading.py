@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,12 +12,12 @@ from cig_core import registry
 from cig_core.demo import FILES
 from cig_core.errors import InputError
 from cig_core.models.encoders import Encoder, load_encoder
+from cig_core.models.inversion import Inverter
 from cig_core.retriever import Model
 from cig_core.spec import PREPROCESSING_FLAGS, ModelSpec
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # it imports diffusers, which takes seconds
     from cig_core.models.generator import Pipeline
-    from cig_core.models.inversion.inverter import Inverter
 
 
 def load_model(spec: ModelSpec) -> Model:
@@ -48,7 +47,7 @@ def usual_torch_modes() -> Iterator[None]:
 
 
 class Parts:
-    """The parts that a spec names, each loaded once."""
+    """The parts that a spec names, for a composer's loader to ask for. Each is loaded when it is first asked for."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec, self.device = spec, choose_device(spec.device)
@@ -81,23 +80,20 @@ class Parts:
     @cached_property
     def encoder(self) -> Encoder:
         spec = self.spec
-        choices = (spec.precision, spec.image_size, spec.pooling, spec.onnx_output)
-        encoder = load_encoder(spec.model, spec.pretrained, self.device, *choices)
+        choices = {"size": spec.image_size, "pooling": spec.pooling, "output": spec.onnx_output}
+        encoder = load_encoder(spec.model, spec.pretrained, self.device, spec.precision, **choices)
         _apply_preprocessing_flags(spec, encoder)
         return encoder
 
     @cached_property
-    def inverter(self) -> "Inverter":
-        weights = self.spec.inversion_weights or (
-            FILES / "inversion.safetensors" if self.spec.model == "demo" else None
-        )
-        if weights is None:
+    def inverter(self) -> Inverter:
+        if self.spec.inversion_weights is None and self.spec.model != "demo":
             raise InputError("textual inversion needs --inversion-weights: a SEARLE, LinCIR or Pic2Word checkpoint")
-        return _inverter(self.encoder, weights)
+        return Inverter.load(self.encoder, self.spec.inversion_weights or FILES / "inversion.safetensors")
 
     @cached_property
     def pipeline(self) -> "Pipeline":
-        from cig_core.models.generator_loading import defaults_of, load_pipeline
+        from cig_core.models.generator import defaults_of, load_pipeline
 
         spec = self.spec
         names = spec.prompt_model or defaults_of(spec).prompt_models
@@ -110,7 +106,7 @@ class Parts:
         inverters = []
         for name, file in zip(names, files, strict=True):
             model, _, weights = name.partition("@")
-            inverters.append(_inverter(load_encoder(model, weights or None, self.device, spec.precision), file))
+            inverters.append(Inverter.load(load_encoder(model, weights or None, self.device, spec.precision), file))
         return load_pipeline(spec, inverters)
 
 
@@ -126,9 +122,3 @@ def _apply_preprocessing_flags(spec: ModelSpec, encoder: Encoder) -> None:
     encoder.set_normalisation(spec.image_mean or own_mean, spec.image_std or own_std)
     if given := [name for name in PREPROCESSING_FLAGS if getattr(spec, name)]:
         encoder.facts["set by hand"] = ", ".join(name.removeprefix("image_").replace("_", " ") for name in given)
-
-
-def _inverter(encoder: Encoder, weights: Path) -> "Inverter":
-    from cig_core.models.inversion.inverter import Inverter
-
-    return Inverter.load(encoder, weights)

@@ -11,8 +11,8 @@ from cig_core.errors import in_brief
 
 # What a loader takes, and what it returns:
 #   encoder    EncoderSpec -> Encoder
-#   composer   ComposerParts -> Model
-#   wrapper    (ComposerParts, the retriever that it adds to) -> Model; it too is chosen by --composer
+#   composer   Parts -> Model
+#   wrapper    (Parts, the retriever that it adds to) -> Model; it too is chosen by --composer
 #   retriever  (name or ServiceSpec, device) -> Model
 #   denoiser   (name, device) -> Denoiser
 Role = Literal["encoder", "composer", "wrapper", "retriever", "denoiser"]

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from cig_core.errors import InputError, in_brief
+from cig_core.errors import InputError, in_brief, some_of
 
 Weights = dict[str, Tensor]
 
@@ -116,5 +116,4 @@ def require_same_sizes(source: object, weights: Weights, model: nn.Module, excep
 
 
 def _some(keys: Collection[str]) -> str:
-    first = ", ".join(key[:100] for key in sorted(keys)[:3])
-    return f"{first} and {len(keys) - 3} more" if len(keys) > 3 else first or "none"
+    return some_of(sorted(key[:100] for key in keys), 3) or "none"

@@ -24,7 +24,8 @@ from torch import Tensor
 
 from cig_core.digests import digest
 from cig_core.errors import InputError
-from cig_core.models.inversion import PREFIX, InversionNetwork, TextTower
+from cig_core.models.encoders import PREFIX, TextTower
+from cig_core.models.inversion import InversionNetwork
 from cig_core.retriever import unit
 from cig_core.training import TrainingPlan, optimise
 

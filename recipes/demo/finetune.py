@@ -3,7 +3,7 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from cig_core.models.generator_loading import load_pipeline
+from cig_core.models.generator import load_pipeline
 from cig_core.spec import ModelSpec
 from cig_core.training import TrainingPlan
 from cig_core.training.generator import train_generator

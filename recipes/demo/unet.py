@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cig_core.models.encoders import load_encoder
 from cig_core.models.generator import Pipeline
-from cig_core.models.inversion.inverter import Inverter
+from cig_core.models.inversion import Inverter
 from cig_core.training.generator import denoising_loss, latents_of
 from recipes.demo.data import Garments, with_noise
 from recipes.demo.wardrobe import CHANGES, SIZE, dye

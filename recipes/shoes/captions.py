@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cig_core.models.inversion import PREFIX, TextTower
+from cig_core.models.encoders import PREFIX, TextTower
 from cig_core.retriever import unit
 from recipes.shoes.pictures import COLOURS
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from cig_core.data.pictures import Picture
 from cig_core.models.generator import Condition, Pipeline, tower_of
-from cig_core.models.inversion.inverter import Inverter
+from cig_core.models.inversion import Inverter
 from cig_core.training.generator import denoising_loss, latents_of
 from recipes.loop import fit
 from recipes.shoes.captions import Labels, labelled

@@ -1,36 +1,13 @@
 """Ways to combine an image and a text into one query vector, and what those that stand on one encoder share."""
 
-from typing import TYPE_CHECKING, Protocol
-
-import torch
 from PIL import Image
 from torch import Tensor
 
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.models.encoders import Encoder
 from cig_core.retriever import Embedder, phrasings, unit
-from cig_core.spec import ModelSpec
 
-if TYPE_CHECKING:
-    from cig_core.models.generator import Pipeline
-    from cig_core.models.inversion.inverter import Inverter
 TRUNCATED = "The text is longer than the model reads, and was cut."
-
-
-class ComposerParts(Protocol):
-    """What a composer's loader may ask for. A part is loaded when it is first asked for."""
-
-    spec: ModelSpec
-    device: torch.device
-
-    @property
-    def encoder(self) -> Encoder: ...
-
-    @property
-    def inverter(self) -> "Inverter": ...
-
-    @property
-    def pipeline(self) -> "Pipeline": ...
 
 
 class EncoderModel(Embedder):

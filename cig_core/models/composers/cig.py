@@ -11,7 +11,7 @@ from torch import Tensor
 from cig_core.data.preprocessing import resized
 from cig_core.digests import digest
 from cig_core.errors import InputError
-from cig_core.models.composers import ComposerParts
+from cig_core.loading import Parts
 from cig_core.models.composers.inversion import Inversion
 from cig_core.retriever import (
     BoundQuery,
@@ -127,7 +127,7 @@ def _composed(query: BoundQuery) -> _Part:
     return lambda images, generators: unit(query.vectors(images, generators))
 
 
-def load(parts: ComposerParts, base: Model) -> Cig:
+def load(parts: Parts, base: Model) -> Cig:
     if not isinstance(base, Embedder):
         raise InputError("CIG adds to a query vector, and this retriever returns only ranked ids")
     spec = parts.spec

@@ -14,8 +14,9 @@ from torch import Tensor
 
 from cig_core.data.preprocessing import to_image
 from cig_core.digests import digest, module_digest
-from cig_core.errors import InputError, QueryError
-from cig_core.models.composers import ComposerParts, EncoderModel, text_direction
+from cig_core.errors import InputError, QueryError, refusing
+from cig_core.loading import Parts
+from cig_core.models.composers import EncoderModel, text_direction
 from cig_core.models.encoders import Encoder
 from cig_core.models.encoders.transformers_models import load_whole
 from cig_core.retriever import BoundQuery, Generators, Request, phrasings
@@ -61,10 +62,8 @@ class Captioner:
 
 class Rewriter:
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
-        try:
+        with refusing(f"could not load the transformers model {name}"):
             self.continues = not transformers.AutoConfig.from_pretrained(name).is_encoder_decoder
-        except (OSError, ValueError) as error:
-            raise InputError(f"could not load the transformers model {name}: {error}") from error
         kind = transformers.AutoModelForCausalLM if self.continues else transformers.AutoModelForSeq2SeqLM
         self.network = load_whole(kind, name, dtype).to(device)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -153,5 +152,5 @@ class Cirevl(EncoderModel):
         return BoundQuery(h, guide=text_direction(self.encoder, request.texts), explain=explain)
 
 
-def load(parts: ComposerParts) -> Cirevl:
+def load(parts: Parts) -> Cirevl:
     return Cirevl(parts.encoder, parts.spec.captioner, parts.spec.rewriter)

@@ -8,7 +8,7 @@ from torch import Tensor
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.digests import digest, module_digest
 from cig_core.errors import InputError
-from cig_core.models.composers import ComposerParts
+from cig_core.loading import Parts
 from cig_core.models.encoders.transformers_models import load_whole
 from cig_core.retriever import BoundQuery, Embedder, Request, phrasings
 
@@ -83,7 +83,7 @@ class Gme(Embedder):
         return output.last_hidden_state[:, -1].float()
 
 
-def load(parts: ComposerParts) -> Gme:
+def load(parts: Parts) -> Gme:
     spec = parts.spec
     if spec.pretrained:
         raise InputError(f"{spec.model} carries its own weights; leave out --pretrained")

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from cig_core.models.composers import TRUNCATED, ComposerParts, EncoderModel, text_direction
-from cig_core.models.encoders import ImageTower
-from cig_core.models.inversion import Prompts
-from cig_core.models.inversion.inverter import Inverter
+from cig_core.loading import Parts
+from cig_core.models.composers import TRUNCATED, EncoderModel, text_direction
+from cig_core.models.encoders import ImageTower, Prompts
+from cig_core.models.inversion import Inverter
 from cig_core.retriever import BoundQuery, Request, Staged, phrasings, unit
 
 
@@ -55,5 +55,5 @@ class Inversion(EncoderModel):
         return self.inverter.digest()
 
 
-def load(parts: ComposerParts) -> Inversion:
+def load(parts: Parts) -> Inversion:
     return Inversion(parts.inverter, STYLES[parts.spec.inversion])

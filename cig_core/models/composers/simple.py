@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from cig_core.errors import InputError
-from cig_core.models.composers import TRUNCATED, ComposerParts, EncoderModel, text_direction
+from cig_core.loading import Parts
+from cig_core.models.composers import TRUNCATED, EncoderModel, text_direction
 from cig_core.models.encoders import Encoder, ImageTower
 from cig_core.retriever import BoundQuery, Request, Staged, phrasings
 
@@ -52,13 +53,13 @@ class TextOnly(Sum):
         return replace(super().bind(request), h=None)
 
 
-def load_image(parts: ComposerParts) -> ImageOnly:
+def load_image(parts: Parts) -> ImageOnly:
     return ImageOnly(parts.encoder)
 
 
-def load_sum(parts: ComposerParts) -> Sum:
+def load_sum(parts: Parts) -> Sum:
     return Sum(parts.encoder, parts.spec.text_weight)
 
 
-def load_text(parts: ComposerParts) -> TextOnly:
+def load_text(parts: Parts) -> TextOnly:
     return TextOnly(parts.encoder)

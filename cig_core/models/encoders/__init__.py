@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -19,9 +19,9 @@ from cig_core.demo import FILES
 from cig_core.digests import digest, module_digest
 from cig_core.errors import InputError, refusing
 from cig_core.models import kernels
-from cig_core.models.inversion import TextTower
 
 _FLAGS = {"pretrained": "--pretrained", "pooling": "--pooling", "output": "--onnx-output"}
+PREFIX = "a photo of"  # begins each prompt that holds a picture as a word
 PROBE_TEXT = "a photo of two dogs on a red sofa"
 
 _PROBE_SIZES = ((301, 230), (413, 300), (131, 640), (97, 45), (500, 499))  # wide, tall, small, with uneven margins
@@ -44,6 +44,29 @@ class EncoderSpec:
         """A loader names the choices that it cannot follow, so that none is ignored."""
         if given := [_FLAGS[field] for field in fields if getattr(self, field) is not None]:
             raise InputError(f"{self.name} has its own weights and output; leave out {' and '.join(given)}")
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """One row for all images, or one for each."""
+
+    tokens: Tensor  # (1 or B, context length)
+    slot: int  # where the pseudo-word goes. It is found by position, so a "$" or "*" in a caption stays text
+    ends: Tensor  # (1 or B,), the position that is pooled
+    truncated: bool
+
+
+class TextTower(Protocol):
+    width: int  # of a word
+
+    def prompts(self, captions: Sequence[str], joint: str = "that") -> Prompts:
+        """Each is "a photo of <word> <joint> <caption>", cut to fit, or "a photo of <word>" for a blank caption."""
+
+    def pooled(self, prompts: Prompts, words: Tensor) -> Tensor:
+        """(B, width) -> (B, d), the prompts' embeddings."""
+
+    def embed(self, texts: Sequence[str]) -> Tensor:
+        """The embeddings of ordinary texts, with no work spent on padding that cannot change them."""
 
 
 class ImageTower(Protocol):
@@ -142,14 +165,9 @@ class Encoder:
 
 
 def load_encoder(
-    name: str,
-    pretrained: str | None,
-    device: torch.device,
-    precision: str = "float32",
-    size: int | None = None,
-    pooling: str | None = None,
-    output: str | None = None,
+    name: str, pretrained: str | None, device: torch.device, precision: str = "float32", **choices: Any
 ) -> Encoder:
+    """`choices` are the further fields of an EncoderSpec."""
     loader, files = registry.identify("encoder", str(FILES / "clip") if name == "demo" else name)
     name = files.name
     if Path(name).is_file() and (loader is None or loader.kind == "open_clip"):  # it claims any bare name
@@ -158,7 +176,7 @@ def load_encoder(
         raise InputError(f'model "{name}" is not a folder, and {files.failures[-1]}')
     if loader is None:
         raise InputError(f"{name}: has neither open_clip_config.json nor a config.json of timm or transformers")
-    return loader(EncoderSpec(name, device, pretrained, precision, size, pooling, output))
+    return loader(EncoderSpec(name, device, pretrained, precision, **choices))
 
 
 @dataclass(frozen=True)
@@ -211,6 +229,13 @@ def _require_same_pixels(name: str, encoder: Encoder, reference: Reference, pict
             f"{name}: {reference.processor} does something that cig-audit cannot follow: its pixels differ from ours "
             f"({encoder.preprocessing.in_words()}) by up to {levels:.0f} levels. {_REMEDY}"
         )
+
+
+def agree(ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
+    """Whether two ways to compute the same vectors differ by at most that share of each one's length."""
+    if ours.shape != theirs.shape:
+        return False
+    return bool(((ours.to(theirs.device) - theirs).norm(dim=-1) <= tolerance * theirs.norm(dim=-1)).all())
 
 
 def _require_same_direction(name: str, what: str, ours: Tensor, theirs: Tensor) -> None:

@@ -17,7 +17,7 @@ from cig_core.data.preprocessing import Preprocessing
 from cig_core.errors import InputError, did_you_mean, refusing
 from cig_core.models import checkpoints
 from cig_core.models.encoders import PROBE_TEXT, Embeddings, Encoder, EncoderSpec, Reference, require_faithful
-from cig_core.models.inversion.open_clip_tower import OpenClipTower
+from cig_core.models.encoders.clip_text import OpenClipTower
 
 _OPENAIS_MARKS = {"input_resolution", "context_length", "vocab_size"}  # numbers among the weights of its archives
 _IMAGE_POSITIONS = ("visual.positional_embedding",)
@@ -34,7 +34,8 @@ class ClipEncoder(Encoder):
             raise InputError(f"the model takes {height}×{width} images; only square inputs are supported")
         preprocessing = Preprocessing(height, config["resize_mode"], config["interpolation"])
         super().__init__(model, model.encode_image, preprocessing, config["mean"], config["std"], device, precision)
-        self.model, self.tokenizer = model, tokenizer
+        self.model = model
+        self.tokenizer = tokenizer
 
     def encode_text(self, texts: Sequence[str]) -> Tensor:
         with self.autocast(), self.tuned():

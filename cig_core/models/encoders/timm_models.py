@@ -30,10 +30,8 @@ def load(spec: EncoderSpec) -> Encoder:
         mode = "squash" if config["crop_mode"] == "squash" else "shortest"
         preprocessing = Preprocessing(config["input_size"][-1], mode, config["interpolation"], config["crop_pct"])
         encoder = Encoder(model, model, preprocessing, config["mean"], config["std"], spec.device, spec.precision)
-        transform, described = (
-            timm.data.create_transform(**config),
-            f'its transform (crop_mode "{config["crop_mode"]}")',
-        )
+        transform = timm.data.create_transform(**config)
+        described = f'its transform (crop_mode "{config["crop_mode"]}")'
         require_faithful(spec.name, encoder, Reference(described, transform, lambda pixels: Embeddings(model(pixels))))
     pooling = _pooling(model)
     encoder.variant = "" if pooling == own_pooling else pooling

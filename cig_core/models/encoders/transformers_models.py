@@ -15,11 +15,30 @@ from torch import Tensor, nn
 
 from cig_core.errors import InputError, in_brief, refusing
 from cig_core.models.checkpoints import require_exact_fit
-from cig_core.models.encoders import PROBE_TEXT, Embeddings, Encoder, EncoderSpec, Reference, require_faithful
-from cig_core.models.encoders import transformers_pooling as poolings
+from cig_core.models.encoders import (
+    PREFIX,
+    PROBE_TEXT,
+    Embeddings,
+    Encoder,
+    EncoderSpec,
+    Prompts,
+    Reference,
+    agree,
+    require_faithful,
+)
 from cig_core.models.encoders.transformers_processors import ImageProcessor
-from cig_core.models.inversion.transformers_tower import TransformersTower
 from cig_core.registry import ModelFiles
+
+_PLACEHOLDER, _OTHER_WORD = "red", "blue"  # each is one token in every published vocabulary
+_ROUNDING = {"float32": 1e-3, "bf16": 1e-1}
+_POOLINGS = {
+    "projection": "the projection (image_embeds)",
+    "pooler": "the model's pooler (pooler_output)",
+    "cls": "the class token",
+    "classifier": "the classifier's input",
+    "mean": "the mean of the patches",
+    "max": "the maximum over the patches",
+}
 
 
 class Tokenizer:
@@ -59,11 +78,55 @@ class TwoTowerEncoder(Encoder):
         with self.autocast(), self.tuned():
             return self.module.get_text_features(**tokens).pooler_output.float()
 
-    def text_tower(self) -> TransformersTower:
+    def text_tower(self) -> "TransformersTower":
         return TransformersTower(self)
 
     def truncates(self, text: str) -> bool:
         return self.tokenizer.truncates(text)
+
+
+class TransformersTower:
+    def __init__(self, encoder: TwoTowerEncoder) -> None:
+        kind = encoder.module.config.model_type
+        if kind not in ("clip", "siglip"):
+            raise InputError(f"textual inversion needs a CLIP or SigLIP text tower, and this model is {kind}")
+        self.encoder, self.tower, self.is_causal = encoder, encoder.module.text_model, kind == "clip"
+        self.projection = encoder.module.text_projection if kind == "clip" else self.tower.head
+        self.width: int = self.tower.embeddings.token_embedding.embedding_dim
+        first, second = encoder.tokenizer([f"{PREFIX} {_PLACEHOLDER}", f"{PREFIX} {_OTHER_WORD}"]).input_ids
+        self.slot = int((first != second).int().argmax())
+        self._require_faithful(second[self.slot])
+
+    def prompts(self, captions: Sequence[str], joint: str = "that") -> Prompts:
+        texts = [f"{PREFIX} {_PLACEHOLDER}" + (f" {joint} {text}" if text.strip() else "") for text in captions]
+        tokens = self.encoder.tokenizer(texts).input_ids.to(self.encoder.device)
+        if self.is_causal:
+            ends = (tokens == self.encoder.tokenizer.own.eos_token_id).int().argmax(dim=1)
+        else:  # SigLIP reads the last position, which is mostly padding
+            ends = tokens.new_full([len(tokens)], tokens.shape[1] - 1)
+        return Prompts(tokens, self.slot, ends, any(map(self.encoder.truncates, texts)))
+
+    def pooled(self, prompts: Prompts, words: Tensor) -> Tensor:
+        x = self.tower.embeddings.token_embedding(prompts.tokens).expand(len(words), -1, -1)
+        x = torch.cat([x[:, : prompts.slot], words[:, None].to(x.dtype), x[:, prompts.slot + 1 :]], dim=1)
+        length = x.shape[1]
+        mask = x.new_full((1, 1, length, length), -torch.inf).triu(1) if self.is_causal else None
+        with self.encoder.autocast():
+            states = self.tower.encoder(inputs_embeds=self.tower.embeddings(inputs_embeds=x), attention_mask=mask)
+            last = self.tower.final_layer_norm(states.last_hidden_state[torch.arange(len(x)), prompts.ends])
+            return self.projection(last).float()
+
+    def embed(self, texts: Sequence[str]) -> Tensor:
+        return self.encoder.encode_text(texts)
+
+    @torch.no_grad()
+    def _require_faithful(self, token: Tensor) -> None:
+        """With a real word's vector in the slot, the embedding must be the library's own of that sentence."""
+        word = self.tower.embeddings.token_embedding(token[None].to(self.encoder.device))
+        ours = self.pooled(self.prompts(["is on a sofa"]), word)
+        theirs = self.encoder.encode_text([f"{PREFIX} {_OTHER_WORD} that is on a sofa"])
+        if not agree(ours, theirs, _ROUNDING[self.encoder.precision]):
+            raise InputError("textual inversion cannot follow this text tower: its embeddings differ from ours")
 
 
 def load_whole(kind: Any, name: str, dtype: torch.dtype, subfolder: str = "") -> Any:
@@ -176,21 +239,21 @@ def _one_tower(
     has_task_head = re.search("For[A-Z][a-z]", type(model).__name__)  # such as ViTForImageClassification
     network = model.base_model if has_task_head else model
     blank = torch.zeros(1, 3, preprocessing.size, preprocessing.size, device=spec.device)
-    available = poolings.available_poolings(network, _at_any_size(network.forward, model.config)(blank))
+    available = _available_poolings(network, _at_any_size(network.forward, model.config)(blank))
     if spec.pooling not in (None, *available):
         choices = ", ".join(each for each in available if each != "projection")
         raise InputError(f'{spec.name} has no pooling "{spec.pooling}"; it offers {choices or "only its own"}')
-    pooling = spec.pooling or poolings.own_pooling(model, network, available)
+    pooling = spec.pooling or _own_pooling(model, network, available)
     if pooling == "classifier":
         network, model.classifier = model, nn.Identity()
     run = _at_any_size(network.forward, model.config)
 
     def forward(pixels: Tensor) -> Tensor:
-        return poolings.pooled(network, run(pixels), pooling, pixels.shape[-1])
+        return _pooled(network, run(pixels), pooling, pixels.shape[-1])
 
     encoder = Encoder(network, forward, preprocessing, *processor.normalisation(), spec.device, spec.precision)
     is_usual = pooling in ("pooler", "cls") and pooling == available[0]
-    encoder.variant, encoder.facts = "" if is_usual else pooling, {"pooling": poolings.IN_WORDS[pooling]}
+    encoder.variant, encoder.facts = "" if is_usual else pooling, {"pooling": _POOLINGS[pooling]}
     return encoder, lambda pixels: Embeddings(forward(pixels))
 
 
@@ -213,3 +276,50 @@ def load_sentence_model(spec: EncoderSpec) -> Encoder:
             "Wrap it in a --retriever"
         )
     return load(spec, subfolder)
+
+
+def _available_poolings(network: Any, output: Any) -> list[str]:
+    """Those that the network offers, the library's first."""
+    states = getattr(output, "last_hidden_state", None)
+    offered = {
+        "projection": getattr(output, "image_embeds", None) is not None,
+        "pooler": getattr(output, "pooler_output", None) is not None,
+        "cls": states is not None and states.ndim == 3 and _has_class_token(network),
+        "mean": states is not None,
+        "max": states is not None,
+    }
+    return [pooling for pooling, is_offered in offered.items() if is_offered]
+
+
+def _own_pooling(model: Any, network: Any, available: list[str]) -> str:
+    """The one that the model was trained with. ViT's tanh pooler is not: its classifiers read the class token."""
+    tanh_pooler = isinstance(getattr(getattr(network, "pooler", None), "dense", None), nn.Linear)
+    for pooling in ("projection", "cls") if tanh_pooler else ("projection", "pooler", "cls"):
+        if pooling in available:
+            return pooling
+    if type(model).__name__.endswith("ForImageClassification") and type(model.classifier) is nn.Linear:
+        return "classifier"
+    if "mean" not in available:
+        raise InputError(f"a {type(model).__name__} gives no embedding of a picture; wrap it in a --retriever")
+    return "mean"
+
+
+def _pooled(network: Any, output: Any, pooling: str, size: int) -> Tensor:
+    if pooling == "projection":
+        return output.image_embeds
+    if pooling == "pooler":
+        return output.pooler_output.flatten(1)
+    if pooling == "classifier":
+        return output.logits  # the loader took the classifier out
+    if pooling == "cls":
+        return output.last_hidden_state[:, 0]
+    patches = output.last_hidden_state
+    if patches.ndim == 4:
+        patches = patches.flatten(2).transpose(1, 2)
+    elif _has_class_token(network):  # it and any registers come first
+        patches = patches[:, -((size // network.config.patch_size) ** 2) :]
+    return patches.mean(dim=1) if pooling == "mean" else patches.amax(dim=1)
+
+
+def _has_class_token(network: Any) -> bool:
+    return any(name.endswith(("cls_token", "class_embedding")) for name, _ in network.named_parameters())

@@ -6,8 +6,7 @@ import torch.nn.functional as F
 from cig_core.errors import InputError
 from cig_core.models.composers.inversion import STYLES, Inversion
 from cig_core.models.encoders import load_encoder
-from cig_core.models.inversion import InversionNetwork, load_network
-from cig_core.models.inversion.inverter import Inverter
+from cig_core.models.inversion import InversionNetwork, Inverter, load_network
 from cig_core.retriever import Request
 from tests.support import tiny
 

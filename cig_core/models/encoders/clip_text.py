@@ -11,10 +11,9 @@ from open_clip import SimpleTokenizer
 from torch import Tensor, nn
 
 from cig_core.errors import InputError
-from cig_core.models.encoders import Encoder
-from cig_core.models.inversion import PREFIX, Prompts
+from cig_core.models.encoders import PREFIX, Encoder, Prompts, agree
 
-_AGREEMENT = {"float32": 1e-4, "bf16": 1e-1}  # of the shortcut with open_clip's own code in float32, relatively
+_ROUNDING = {"float32": 1e-4, "bf16": 1e-1}
 
 
 @dataclass(frozen=True)
@@ -71,10 +70,9 @@ class OpenClipTower:
         word = self.tower.token_embedding(prompts.tokens[:, prompts.slot])
         expected = self.model.encode_text(prompts.tokens)
         try:
-            error = (self._by_shortcut(prompts, word) - expected).norm() / expected.norm()
+            return agree(self._by_shortcut(prompts, word), expected, _ROUNDING[self.encoder.precision])
         except (TypeError, AttributeError, RuntimeError):
             return False
-        return bool(error < _AGREEMENT[self.encoder.precision])
 
     def _by_shortcut(self, prompts: Prompts, words: Tensor) -> Tensor:
         """The tokens before the word are the same for the whole batch, so their keys and values are computed once.

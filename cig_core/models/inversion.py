@@ -1,44 +1,22 @@
-"""Textual inversion: the network that turns a picture into a word, and the prompts that hold it."""
+"""Textual inversion: the network that turns a picture into a word, joined to the two towers that it fits."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
 
+import torch
 from torch import Tensor, nn
 
-from cig_core.errors import InputError, in_brief
+from cig_core.data.preprocessing import resized
+from cig_core.digests import digest, module_digest
+from cig_core.errors import InputError, refusing
 from cig_core.models.checkpoints import read_checkpoint, unwrapped
+from cig_core.models.encoders import Encoder, ImageTower, TextTower
 
-PREFIX = "a photo of"
 # The names of the three linear layers, and the activation between them.
 _LAYOUTS: dict[tuple[str, str, str], type[nn.Module]] = {
     ("layers.0", "layers.3", "layers.6"): nn.GELU,  # SEARLE, LinCIR and ours
     ("layers.0.0", "layers.1.0", "fc_out"): nn.ReLU,  # Pic2Word
 }
-
-
-@dataclass(frozen=True)
-class Prompts:
-    """One row for all images, or one for each."""
-
-    tokens: Tensor  # (1 or B, context length)
-    slot: int  # where the pseudo-word goes. It is found by position, so a "$" or "*" in a caption stays text
-    ends: Tensor  # (1 or B,), the position that is pooled
-    truncated: bool
-
-
-class TextTower(Protocol):
-    width: int  # of a word
-
-    def prompts(self, captions: Sequence[str], joint: str = "that") -> Prompts:
-        """Each is "a photo of <word> <joint> <caption>", cut to fit, or "a photo of <word>" for a blank caption."""
-
-    def pooled(self, prompts: Prompts, words: Tensor) -> Tensor:
-        """(B, width) -> (B, d), the prompts' embeddings."""
-
-    def embed(self, texts: Sequence[str]) -> Tensor:
-        """The embeddings of ordinary texts, with no work spent on padding that cannot change them."""
 
 
 class InversionNetwork(nn.Module):
@@ -71,10 +49,43 @@ def load_network(path: Path) -> tuple[InversionNetwork, dict[str, Tensor] | None
         ours = {
             f"layers.{3 * i}.{k}": weights[f"{name}.{k}"] for i, name in enumerate(names) for k in ("weight", "bias")
         }
-        try:
+        with refusing(f"{path}: its layers do not fit one another"):
             network.load_state_dict(ours)
-        except RuntimeError as error:
-            raise InputError(f"{path}: its layers do not fit one another ({in_brief(error)})") from error
         clip = saved.get("state_dict") if "state_dict_img2text" in saved else None
         return network.eval().requires_grad_(False), unwrapped(clip) if clip else None
     raise InputError(f"{path}: not a SEARLE, LinCIR or Pic2Word checkpoint; its keys begin {list(weights)[:4]}")
+
+
+@dataclass
+class Inverter:
+    encoder: Encoder
+    tower: TextTower
+    network: InversionNetwork
+    image_tower: ImageTower | None = None  # reads pictures in the encoder's place
+
+    @classmethod
+    def load(cls, encoder: Encoder, path: Path) -> "Inverter":
+        network, clip = load_network(path)
+        tower, size = encoder.text_tower(), encoder.preprocessing.size
+        with torch.no_grad():
+            feature = encoder.encode_image(torch.zeros(1, 3, size, size, device=encoder.device)).shape[1]
+        if network.widths != (feature, tower.width):
+            raise InputError(
+                f"{path} maps {network.widths[0]} → {network.widths[1]}, but the backbone needs "
+                f"{feature} → {tower.width}; choose the model that it was trained on"
+            )
+        if clip:  # Pic2Word evaluates with the CLIP weights in its checkpoint
+            with refusing(f"{path}: the CLIP weights inside do not fit the backbone"):
+                encoder.load_weights(clip)
+        return cls(encoder, tower, network.to(encoder.device))
+
+    def with_image_tower(self, tower: ImageTower) -> "Inverter":
+        return replace(self, image_tower=tower)
+
+    def words(self, images: Tensor) -> Tensor:
+        if self.image_tower is None:
+            return self.network(self.encoder.encode_image(resized(images, self.encoder.preprocessing.size)))
+        return self.network(self.image_tower(resized(images, self.image_tower.size)))
+
+    def digest(self) -> str:
+        return digest(self.encoder.digest(), module_digest(self.network))
