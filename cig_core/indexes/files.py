@@ -150,7 +150,7 @@ def _from_parquet(path: Path, column: str | None) -> Any:
         cells = table.read(found).column(0).to_numpy()
     if not len(cells):
         raise InputError(f"{path}: has no rows")
-    vectors = []
+    vectors: list[Any] = []
     for number, cell in enumerate(cells, 1):
         with refusing(f'{path}, row {number}: "{found[0]}" holds no vector'):
             vector = np.asarray(json.loads(cell) if isinstance(cell, str) else cell, np.float32)
