@@ -20,7 +20,7 @@ from cig_core.data.queries import Rows
 from cig_core.data.text import prepared
 from cig_core.errors import InputError, PictureError
 from cig_core.indexes import SearchIndex, UnknownRow
-from cig_core.retriever import BoundQuery, Generators, Ranker
+from cig_core.retriever import BoundQuery, Generators, Model
 
 Texts = tuple[str, ...]
 Lists = list[list[int]]  # for each copy, gallery rows, best first. An item that the gallery lacks has a negative number
@@ -152,7 +152,7 @@ class VectorRanker(QueryRanker):
 class ServiceRanker(QueryRanker):
     """A ranking service, made to speak in gallery rows."""
 
-    service: Ranker
+    service: Model
     gallery: Gallery
     images: Sequence[str] | None = None  # equal where two items have the same picture
 

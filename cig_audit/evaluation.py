@@ -41,7 +41,7 @@ from cig_core.data.queries import Query, Rows, Task
 from cig_core.errors import InputError, QueryError, RunError, did_you_mean
 from cig_core.loading import usual_torch_modes
 from cig_core.models.composers.cig import Cig
-from cig_core.retriever import BoundQuery, Embedder, Request, unit
+from cig_core.retriever import BoundQuery, Request, unit
 from reports.measures.numbers import Share
 
 _RECALL_AT, _PRECISION_AT = (1, 5, 10, 50), (5, 10, 25, 50)
@@ -86,7 +86,7 @@ class _Searcher:
         spec = PipelineSpec.of(settings)
         check_before_loading(spec.retriever, task)
         self.models = Models.load(spec, settings.machine.batch_size)
-        if not isinstance(self.models.plain, Embedder):
+        if not self.models.plain.embeds:
             raise InputError("this command needs embeddings, and the retriever returns only ranked ids")
         self.model = self.models.plain
         catalogue = Catalogue.of(spec, self.models, source, settings.machine.cache)

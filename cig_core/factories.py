@@ -1,5 +1,6 @@
 """Finds a user's code, runs a factory, and looks into what it makes."""
 
+import dis
 import hashlib
 import importlib
 import inspect
@@ -26,6 +27,7 @@ from cig_core.objects import is_object, object_at
 
 PLUGIN_PREFIX = "cig_audit_plugin_"  # of the modules that are made of users' files
 _OUR_NAMES = ("attacks", "certify", "reports")
+_PLACES = ("__module__", "__file__", "__firstlineno__")  # code is the same wherever it lies
 _SEARCH_DEPTH = 4
 
 
@@ -115,7 +117,7 @@ def _function_digest(function: Callable[..., Any]) -> str:
             return None
         seen[id(value)] = value
         if isinstance(value, dict):
-            return described(tuple(value.items()))
+            return described(tuple(item for item in value.items() if item[0] not in _PLACES))
         if isinstance(value, nn.Module | Tensor | np.ndarray):
             return None if getattr(value, "size", 1) == 0 else holdings_digest(value)
         if isinstance(value, partial):
@@ -127,15 +129,16 @@ def _function_digest(function: Callable[..., Any]) -> str:
         if not isinstance(value := inspect.unwrap(value), FunctionType):  # a class, or an instance of one
             return described((type(value), dict(getattr(value, "__dict__", {}))))
         cells = tuple(cell.cell_contents for cell in value.__closure__ or ())
-        used = tuple(value.__globals__.get(name) for name in _names(value.__code__))
+        used = tuple(value.__globals__.get(name) for name in _global_names(value.__code__))
         return _instructions(value.__code__), described((value.__defaults__, value.__kwdefaults__, cells, used))
 
     return digest(described(function))
 
 
-def _names(code: CodeType) -> list[str]:
-    inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in _names(each))
-    return [*code.co_names, *inner]
+def _global_names(code: CodeType) -> list[str]:
+    own = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
+    inner = [name for each in code.co_consts if isinstance(each, CodeType) for name in _global_names(each)]
+    return [name for name in own + inner if name not in _PLACES]
 
 
 def _instructions(code: CodeType) -> list[Any]:

@@ -30,7 +30,7 @@ from cig_core.digests import digest, tensor_digest
 from cig_core.embeddings import Cache, embed, entry_of, probe_images
 from cig_core.errors import InputError, NoDirectionError
 from cig_core.loading import load_model
-from cig_core.retriever import Embedder, Request
+from cig_core.retriever import Request
 from cig_core.students import Thumbnails, picture_hash, thumbnail
 from cig_core.students.examples import Example
 from cig_core.students.teacher import teacher_of
@@ -156,7 +156,6 @@ class Teaching:
         with seeded(Stream.of("load")):  # as an audit loads it, so that random weights are the same ones
             model = load_model(spec)
         self.teacher = teacher_of(model)
-        assert isinstance(model, Embedder)
         self.model = model
         self.bounded = bounded
         self.name = re.split(r"[/\\]", spec.retriever or spec.model)[-1]

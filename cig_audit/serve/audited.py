@@ -22,7 +22,7 @@ from cig_audit.settings.spec import PipelineSpec, spec_of
 from cig_core.digests import digest
 from cig_core.embeddings import probe_images
 from cig_core.errors import InputError, QueryError, RunError, did_you_mean
-from cig_core.retriever import Embedder, Model, Ranker, unit
+from cig_core.retriever import Model, unit
 from reports.measures.views import SmoothingKey, View, views
 from reports.records import CertificateRecord, Run
 
@@ -139,7 +139,7 @@ class AuditedModels:
         self.models = models = replace(Models.load(spec, batch_size), one_at_a_time=self._turn)
         if differences := digest_differences(spec, models, run.provenance):
             raise InputError(self._has_changed(differences[0]))
-        if isinstance(models.proved, Embedder) and not self._answers_as_before():
+        if models.proved.embeds and not self._answers_as_before():
             raise InputError(self._has_changed(OTHER_ANSWERS))
         if models.may_change and models.student is None:
             # Only up to this size did the audit check that no copy's answer depends on the others in its batch.
@@ -159,14 +159,14 @@ class AuditedModels:
     def require_the_same_embedders(self) -> None:
         """Only a plug-in or a service can change while it runs."""
         models = self.models
-        if isinstance(models.proved, Embedder) and models.may_change and not self._answers_as_before():
+        if models.proved.embeds and models.may_change and not self._answers_as_before():
             raise NotAsAudited(self._has_changed(OTHER_ANSWERS))
         if not self._deployed_embeds_as_before():
             raise NotAsAudited("the deployed model has changed since it embedded the gallery; audit it again")
 
     def require_the_same_ranker(self, same_gallery: bool) -> None:
         """One that returns only ids answers otherwise once its gallery has changed. Nothing is then claimed."""
-        if isinstance(self.models.proved, Ranker) and same_gallery and not self._answers_as_before():
+        if not self.models.proved.embeds and same_gallery and not self._answers_as_before():
             raise NotAsAudited(self._has_changed(OTHER_ANSWERS))
 
     def _has_changed(self, how: str) -> str:
@@ -185,7 +185,7 @@ class AuditedModels:
         """No proof depends on a guard's deployed side, but its queries must fit the vectors that it gave the gallery.
         While it is down or busy, the guard answers alone, and that is no change."""
         model = self.models.plain
-        if self._spec.guard is None or not (isinstance(model, Embedder) and model.may_change):
+        if self._spec.guard is None or not (model.embeds and model.may_change):
             return True
         turn = GLOBAL_GENERATORS if self.sides_take_turns else self._deployed_turn
         if not turn.acquire(timeout=1):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import cig_audit
+from cig_core.factories import UsersFunction
 from tests.support import researcher
 from tests.support.manual import follow
 from tests.support.researcher import TRUE_LINF, TRUE_RADIUS, Plane, hoeffding, one_step, overspending, twice
@@ -161,6 +162,19 @@ def test_an_attack_of_the_user_s_can_contradict_our_own_certificate(tmp_path, in
         "quantile"
         in select(cig_audit.results(tmp_path)["attacks"], variant="one_step", retriever="smoothed")[0]["contradicts"]
     )
+
+
+def test_a_digest_follows_what_a_function_uses_and_not_where_it_lies(tmp_path):
+    source = "CONFIG = {'factor': 1}\nsize = 1\nclass Rule:\n  def __call__(self, n): return CONFIG['factor'] / n\n"
+    source += "def mine(samples, *given, **keys): return Rule()(samples.size)"
+
+    def digest(name, text):
+        (tmp_path / name).write_text(text)
+        return UsersFunction.load("bound", f"{tmp_path / name}:mine").digest
+
+    assert digest("a.py", source) == digest("b.py", "\n" + source.replace("size = 1", "size = 2"))
+    changes = [("'factor': 1", "'factor': 2"), ("/ n", "* n"), ("samples.size", "len(samples)")]
+    assert digest("a.py", source) not in [digest("a.py", source.replace(*change)) for change in changes]
 
 
 def quantile(*given, **keys):
