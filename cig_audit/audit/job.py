@@ -48,6 +48,11 @@ class RunContext:
         """The one that decides when to stop early."""
         return self.settings.certificates.stop_method or self.default_method
 
+    @property
+    def keeps_vectors(self) -> bool:
+        """Whether the run stores the defended retriever's vectors, for a server and for its own resumption."""
+        return self.settings.serves or self.spec.proved_model.precision == "bf16"
+
     def with_effort(self, **changes: Any) -> "RunContext":
         """The same pipelines, with more or less work on them."""
         return replace(self, settings=self.settings.changed(**changes))

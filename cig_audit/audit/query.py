@@ -22,6 +22,7 @@ from cig_audit.audit.job import Done, Job, RunContext, failed, offset_name, quer
 from cig_audit.audit.recorder import Recorder, Variant
 from cig_audit.pipeline import Parts, served_pipeline
 from cig_audit.pipeline.base import ProvedBound, ProvedPipeline, Sampling, Smoothing
+from cig_audit.pipeline.gallery import text_blob
 from cig_audit.pipeline.models import Models
 from cig_audit.pipeline.parts import Question, TextReader, offset_search
 from cig_audit.pipeline.plain import Plain, PlainBound
@@ -121,6 +122,8 @@ class QueryAudit:
                 questions = questions | {scope: replace(question, targets=(row,))}
         ranker = self.pipeline.bind(next(iter(questions.values())), Smoothing(sigma)).ranker
         frozen = isinstance(ranker, VectorRanker) and ranker.query.conditional
+        if ranker.scored and (w := ranker.scored.query.w) is not None and recorder.context.keeps_vectors and not frozen:
+            recorder.blobs |= text_blob(self.job.position, ranker.prepared_texts, w)
         variant = Variant(sigma, offset, conditional=frozen or offset == "query")
         smoothing = Smoothing(sigma, self._offset(ranker, x, variant))
         bound = {scope: self.pipeline.bind(question, smoothing) for scope, question in questions.items()}

@@ -16,6 +16,7 @@ from cig_audit.audit.prepared import PreparedRun
 from cig_audit.audit.provenance import resumed
 from cig_audit.audit.query import Auditor, work_for
 from cig_audit.checks.fingerprint import answers_as_before
+from cig_audit.pipeline.gallery import gallery_blobs
 from cig_audit.pipeline.inputs import read_inputs
 from cig_audit.progress import Progress, say
 from cig_audit.settings.files import file_digests
@@ -62,6 +63,8 @@ def audit(asked: Settings, command: Command | None = None, report: bool = True) 
     with Store(folder) as store:
         if earlier := store.run():
             run, record = resumed(asked, inputs, earlier)
+            if catalogue := run.context.catalogue.as_audited(earlier):
+                run = replace(run, context=replace(run.context, catalogue=catalogue))
         else:
             run = PreparedRun.open(settings, inputs)
             record = provenance.with_fingerprint(run, provenance.describe(run))
@@ -190,8 +193,11 @@ class _Driver:
         with suppress(InputError):  # by this, a gate tells whether a baseline was asked the same
             digest = self.run.inputs.task.queries[query.position].reference.digest()
             query = query.model_copy(update={"reference_digest": digest})
+        blobs = dict(done.blobs)
+        if self.run.context.keeps_vectors and not self.results:
+            blobs |= gallery_blobs(self.run.context.catalogue, self.run.inputs.source.index)
         result = self.results[query.position] = done.result.model_copy(update={"query": query})
-        self.store.save(result, done.blobs | self.pictures.of(result))
+        self.store.save(result, blobs | self.pictures.of(result))
         if query.error:
             self.failed_now.add(query.position)
             say(f'Query "{query.id}" failed: {query.error}')

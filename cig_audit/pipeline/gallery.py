@@ -1,14 +1,20 @@
 """One state of the gallery as the pipelines search it, and the builder that makes it for an audit and for a server."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import count, takewhile
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
 from torch import Tensor
 
+from certify.rankers import Texts
+from cig_audit.checks.fingerprint import TOLERANCE
 from cig_audit.checks.index import check_compressed, spot_check
 from cig_audit.pipeline.inputs import GallerySource
 from cig_audit.pipeline.models import Models
@@ -21,8 +27,13 @@ from cig_core.data.pictures import Picture
 from cig_core.embeddings import Cache, Embedded, embed
 from cig_core.errors import InputError, QueryError, refuse
 from cig_core.indexes import Index, SearchIndex, lengths
+from reports.records import Run
 
 Problems = Mapping[int, str]  # why each of these rows has no vector
+
+_GALLERY_PART = "gallery vectors {}"  # the names of a run's blobs
+_TEXT_VECTOR = "text vector {}"
+_PART_BYTES = 2**28  # SQLite limits a blob's size
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,10 +50,33 @@ class Catalogue:
     lacking: Problems = field(default_factory=dict)
     proved_lacking: Problems = field(default_factory=dict)
     looks: NDArray[np.float32] | None = None  # of each item's picture, where the student's weighing counts them
+    text_vectors: Mapping[Texts, NDArray[np.floating]] = field(default_factory=dict)  # the audit's; see `as_audited`
 
     @property
     def problems(self) -> Problems:
         return {**self.lacking, **self.proved_lacking}
+
+    def as_audited(self, run: Run) -> "Catalogue | None":
+        """The run's own gallery, with the very vectors that its certificates are about. None if it did not keep them.
+
+        Another processor or batch size rounds otherwise, and in bf16 by enough to lose a certified target.
+        """
+        parts = list(takewhile(bool, (run.blob(_GALLERY_PART.format(number)) for number in count())))
+        if not parts:
+            return None
+        try:
+            kept = np.concatenate([load(part)["vectors"] for part in filter(None, parts)])
+            texts = filter(None, (run.blob(_TEXT_VECTOR.format(result.query.position)) for result in run.results))
+            known = {tuple(json.loads(key)): vector for blob in texts for key, vector in load(blob).items()}
+        except (SafetensorError, KeyError, ValueError) as error:
+            raise InputError(f"the vectors that {run.name} keeps are damaged ({error})") from error
+        own = self.proved_vectors
+        if own is None or not len(kept):
+            return replace(self, text_vectors=known)
+        if kept.shape != own.shape or not np.abs(kept - own).max() <= TOLERANCE["bf16"]:
+            raise InputError(f"the model gives the gallery other vectors than it did for {run.name}; audit it again")
+        vectors = kept if self.vectors is own else self.vectors
+        return replace(self, vectors=vectors, proved_vectors=kept, text_vectors=known)
 
     @classmethod
     def of(cls, spec: PipelineSpec, models: Models, source: GallerySource, cache: bool) -> "Catalogue":
@@ -57,6 +91,19 @@ class Catalogue:
         except QueryError as error:
             raise InputError(f"the gallery could not be embedded: {error}") from error
         return catalogue
+
+
+def gallery_blobs(catalogue: Catalogue, index: Index | None) -> dict[str, bytes]:
+    """For a run to keep. An empty part stands for the vectors of the user's index, which its digest covers."""
+    vectors = catalogue.proved_vectors
+    if vectors is None or (index and vectors is index.vectors):
+        vectors = np.empty((0, 0), np.float32)
+    parts = np.array_split(vectors, 1 + vectors.nbytes // _PART_BYTES)
+    return {_GALLERY_PART.format(number): save({"vectors": part}) for number, part in enumerate(parts)}
+
+
+def text_blob(position: int, texts: Texts, w: Tensor) -> dict[str, bytes]:
+    return {_TEXT_VECTOR.format(position): save({json.dumps(texts): w.contiguous().cpu().numpy()})}
 
 
 def plain_vectors(models: Models, pictures: Sequence[Picture]) -> Tensor:

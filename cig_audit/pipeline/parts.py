@@ -114,7 +114,12 @@ class Parts:
 
     def proved_ranker(self, question: Question, index: SearchIndex | None) -> QueryRanker:
         question = replace(question, excluded={*self.catalogue.proved_lacking, *question.excluded})
-        return self._ranker(question, self.models.smoothed, question.reader.smoothed, self.proved_vectors, index)
+
+        def bind(texts: Texts) -> BoundQuery:
+            query, audited = question.reader.smoothed(texts), self.catalogue.text_vectors.get(texts)
+            return query if audited is None or query.w is None else replace(query, w=query.w.new_tensor(audited))
+
+        return self._ranker(question, self.models.smoothed, bind, self.proved_vectors, index)
 
     def _ranker(
         self,

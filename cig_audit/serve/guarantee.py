@@ -14,8 +14,8 @@ from reports.summary.cautions import not_covered
 
 AuditState = Literal["current", "stale"]
 _STALE = (
-    "The gallery has changed since the audit, so the audit is stale: none of its certificates or figures applies. "
-    "A request's own proof is about the gallery that it searched, and still holds."
+    "{why}, so the audit is stale: none of its certificates or figures applies. "
+    "A request's own certificate is about the gallery that it searched, and still holds."
 )
 
 
@@ -105,13 +105,14 @@ class Guarantee(_Record):
 def guarantee_of(choice: Choice, gallery: LiveGallery) -> Guarantee:
     run, voting = choice.run, choice.voting
     pipeline = run.pipeline("served")
-    audit = _summary(choice, gallery.is_audited)
+    is_current = not gallery.why_stale
+    audit = _summary(choice, is_current)
     left_out = len(gallery.catalogue.problems)
     return Guarantee(
-        statement=" ".join(_statement(choice, audit)) if gallery.is_audited else _STALE,
+        statement=" ".join(_statement(choice, audit)) if is_current else _STALE.format(why=gallery.why_stale),
         request_proof=" ".join(_request_proof(choice)),
-        conditions=list(_conditions(choice)) if gallery.is_audited else [],
-        not_covered=list(not_covered(run, pipeline, gallery.is_audited)),
+        conditions=list(_conditions(choice)) if is_current else [],
+        not_covered=list(not_covered(run, pipeline, is_current)),
         kind=pipeline.kind,
         k=choice.k,
         keep=pipeline.keeps,

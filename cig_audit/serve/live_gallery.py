@@ -23,6 +23,8 @@ from reports.records import Run
 
 _UNREADABLE = "unreadable: "  # with a file's path, in place of its digest
 _ROWS_COMPARED = 64
+_CHANGED = "The gallery has changed since the audit"
+_NOT_KEPT = "This run is in bf16 and did not keep its vectors, which may round otherwise here"
 
 
 class LiveGallery:
@@ -30,12 +32,13 @@ class LiveGallery:
 
     catalogue: Catalogue
     digest: str
-    is_audited: bool  # the run's certificates are about this very gallery
+    why_stale: str  # empty where the run's certificates are about this very gallery
 
     def __init__(self, run: Run, settings: Settings, spec: PipelineSpec, models: Models) -> None:
         self._run = run
         self._data = settings.data
         self._models = models
+        self._rounds_coarsely = spec.proved_model.precision == "bf16"
         self._builder = GalleryBuilder(spec, models, settings.machine.cache, strict=False)
         self._benchmark = _benchmark_gallery(settings.data) if settings.data.dataset else None
         self._digests: dict[Picture, tuple[tuple[int, ...], str]] = {}  # each with its file's size and times
@@ -59,11 +62,16 @@ class LiveGallery:
         catalogue = self._builder.build(source)
         if same_source and catalogue.problems.keys() == self.catalogue.problems.keys():
             return
+        if same_as_audited and not catalogue.problems:
+            audited = catalogue.as_audited(self._run)
+            self.why_stale = _NOT_KEPT if audited is None and self._rounds_coarsely else ""
+            catalogue = audited or catalogue
+        else:
+            self.why_stale = _CHANGED
         self._source = source
         self._digests = {each: self._digests[each] for each in source.gallery.pictures or () if each in self._digests}
         self.catalogue = catalogue
         self.digest = digest(sorted(hashes.items()), sorted(catalogue.problems))
-        self.is_audited = same_as_audited and not catalogue.problems
 
     def _digest_of(self, picture: Picture) -> str:
         with suppress(OSError, InputError):

@@ -97,7 +97,7 @@ class ServedRetriever:
         try:
             self._gallery = LiveGallery(stored, settings, spec, models)
             self._state = self._present_state()
-            self._audited.require_the_same_ranker(self._gallery.is_audited)
+            self._audited.require_the_same_ranker(same_gallery=not self._gallery.why_stale)
         except NotAsAudited as error:
             raise InputError(str(error)) from error
 
@@ -190,7 +190,7 @@ class ServedRetriever:
                 self._gallery.look()
                 if self._gallery.catalogue is not self._state.pipeline.parts.catalogue:
                     self._state = self._present_state()
-                self._audited.require_the_same_ranker(self._gallery.is_audited)
+                self._audited.require_the_same_ranker(same_gallery=not self._gallery.why_stale)
             except NotAsAudited as error:
                 self._stopped = str(error)
                 raise

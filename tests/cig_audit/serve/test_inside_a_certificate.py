@@ -2,7 +2,10 @@
 
 import json
 import re
+import sqlite3
 import sys
+from contextlib import closing
+from dataclasses import replace
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
@@ -17,6 +20,8 @@ from certify.noise import Stream
 from certify.rankers import Scope, ServiceRanker
 from certify.voting import Copies
 from cig_audit.audit.prepared import TEXT_IGNORED
+from cig_audit.pipeline.parts import TextReader
+from cig_core import embeddings
 from cig_core.batches import Batches
 from cig_core.connectors.service import load_service
 from cig_core.data.gallery import Gallery
@@ -188,3 +193,58 @@ def test_a_small_file_of_many_pixels_is_held_in_memory_once(shared):
     served.answer(upload, certify=True)
     Preprocessing(8, pad_ratio=1.25)(Image.new("RGB", (20_000, 100)))  # padded whole, it takes 1.3 GB
     assert megabytes("VmHWM") - before < 2 * 256
+
+
+def round_otherwise(monkeypatch, size):
+    """As another processor does: every vector that is made from now on moves a little."""
+
+    def moved(vector):
+        noise = torch.randn(vector.shape, generator=torch.Generator().manual_seed(len(vector)))
+        return vector + size * vector.norm(dim=-1, keepdim=True) * noise / vector.shape[-1] ** 0.5
+
+    entry_of, bind = embeddings.entry_of, TextReader._bind
+
+    def bind_otherwise(*arguments):
+        query = bind(*arguments)
+        return replace(query, w=moved(query.w))
+
+    monkeypatch.setattr(embeddings, "entry_of", lambda pixels, embedding: entry_of(pixels, moved(embedding)))
+    monkeypatch.setattr(TextReader, "_bind", bind_otherwise)
+
+
+@pytest.mark.parametrize("side", ["hardened", "guard"])
+def test_another_processor_resumes_and_serves_the_vectors_that_were_audited(world, monkeypatch, side):
+    student = bounded_student(world, f"{TOYS}:with_text")
+    flags = {side: student if side == "hardened" else guard_file(world, f"{TOYS}:with_text", student)}
+    flags |= {"k": [3], "keep": 1, "cache": False}
+    world.ask("q0,ref-0.png,a text,item-00", "q1,ref-1.png,a text,item-01")
+    run, request = audited(world, **flags), (world.root / "ref-0.png", "a text")
+    certificates = final(world.results())
+
+    def vectors_of(served):
+        bound = served._bind(served._state, served._question(served._state, request[1], (), None)[0], None)
+        return bound.ranker.gallery.raw.tolist(), bound.ranker.query.w.tolist()
+
+    before = vectors_of(served_by(run))
+    round_otherwise(monkeypatch, 0.0025)
+    served = served_by(run)
+    assert (served.guarantee.audit.state, vectors_of(served)) == ("current", before)
+
+    with closing(sqlite3.connect(run / "run.sqlite")) as database, database:
+        database.execute("DELETE FROM results WHERE position = 1")
+    audited(world, **flags)
+    assert final(world.results()) == certificates
+
+    round_otherwise(monkeypatch, 0.3)
+    with pytest.raises(ValueError, match="other vectors"):
+        served_by(run)
+
+
+def test_a_run_in_bf16_that_kept_no_vectors_quotes_no_figures(world):
+    world.ask("q0,ref-0.png,red,item-00")
+    run = audited(world, None, model="demo", precision="bf16", n=16, k=[1], serve_samples=1)
+    assert served_by(run).guarantee.audit.queries == 1
+    with closing(sqlite3.connect(run / "run.sqlite")) as database, database:
+        database.execute("DELETE FROM blobs WHERE name LIKE '% vector%'")
+    guarantee = served_by(run).guarantee
+    assert (guarantee.audit.state, guarantee.audit.queries, "bf16" in guarantee.statement) == ("stale", None, True)
