@@ -1,6 +1,6 @@
 """What goes to a worker, and what comes back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
@@ -28,7 +28,6 @@ class RunContext:
     settings: Settings
     spec: PipelineSpec
     catalogue: Catalogue
-    methods: tuple[str, ...]
     default_method: str
     planned: int
     budgets: tuple[float, ...]  # the attacks' ℓ2 grid
@@ -84,8 +83,6 @@ class Job:
     work: frozenset[Work] = frozenset({"certificates"})
     earlier: QueryResult | None = None  # what has been done for it so far
     deadline: float | None = None  # by time.time()
-    # By scope, σ and offset: the target that a stored certificate is about, where `verify` checks one.
-    stored_targets: Mapping[tuple[str, float | None, str | None], int] = field(default_factory=dict)
 
 
 def query_record(query: Query, position: int, attacked: bool, ids: Sequence[str]) -> QueryRecord:

@@ -29,7 +29,7 @@ from cig_core.data.gallery import Gallery
 from cig_core.errors import InputError, QueryError, did_you_mean, refuse
 from cig_core.factories import UsersFunction
 from cig_core.retriever import BoundQuery, Model
-from reports.records import Provenance, Work
+from reports.records import Work
 
 _PREFLIGHT_QUERIES = 4
 TEXT_IGNORED = "This retriever ignores the text that it was given, and searches by the picture alone."
@@ -84,7 +84,6 @@ class PreparedRun:
             settings=settings,
             spec=spec,
             catalogue=catalogue,
-            methods=tuple(method.name for method in pipeline.methods),
             default_method=default_method(settings, pipeline.methods),
             planned=len(inputs.order),
             budgets=l2_budgets(settings, models.smoothed.image_size),
@@ -106,11 +105,6 @@ class PreparedRun:
     @property
     def settings(self) -> Settings:
         return self.context.settings
-
-    def continuing(self, stored: Provenance) -> "PreparedRun":
-        """A stored run keeps the methods that it began with."""
-        context = replace(self.context, methods=stored.methods, default_method=stored.headline_method)
-        return replace(self, context=context)
 
     def attacked(self, position: int) -> bool:
         attacks = self.settings.attacks

@@ -25,7 +25,7 @@ from cig_audit.pipeline.plain import Plain
 from cig_audit.pipeline.voted import SMOOTHED
 from cig_audit.settings.reading import validated
 from cig_audit.settings.run import RetrieverSettings, Settings, locations
-from cig_audit.settings.spec import PipelineSpec, with_student
+from cig_audit.settings.spec import with_student
 from cig_core.credentials import published
 from cig_core.errors import InputError
 from cig_core.models.kernels import arithmetic_details
@@ -71,7 +71,7 @@ def describe(run: PreparedRun) -> Provenance:
         gallery_digest=inputs.source.digest(),
         planned=len(inputs.order),
         keeps_reference=inputs.task.keeps_reference,
-        methods=run.context.methods,
+        methods=tuple(method.name for method in run.pipeline.methods),
         method_properties=tuple(map(_properties, (*methods, *map(users_method, run.context.users_bounds)))),
         users_bounds={each.name: each.digest for each in run.context.users_bounds},
         users_attacks={each.name: each.digest for each in run.context.users_attacks},
@@ -209,6 +209,8 @@ def hardware(device: torch.device) -> str:
 def content_differences(before: Provenance, now: Provenance, run: PreparedRun) -> list[str]:
     found = [f"the {name} changed" for name, value in before.hashes.items() if now.hashes.get(name) != value]
     found += _other_functions("bound", before.users_bounds, now.users_bounds)
+    if (before.methods, before.headline_method) != (now.methods, now.headline_method):
+        found.append(f"the methods were {', '.join(before.methods)}, led by {before.headline_method}")
     if before.device != now.device:
         found.append(f"the device was {before.device}, and is now {now.device}; they draw different noise")
     return found or pipeline_differences(run.context.spec, run.models, before, run.first_references)
@@ -225,7 +227,7 @@ def version_differences(before: Provenance, now: Provenance) -> list[str]:
 
 
 def resumed(asked: Settings, inputs: Inputs, earlier: Run) -> tuple[PreparedRun, Provenance]:
-    """It keeps its methods, its vote, and what a student or a time limit chose for it."""
+    """It keeps what a student or a time limit chose for it."""
     before = earlier.provenance
 
     def refuse_mixing(differences: list[str]) -> None:
@@ -233,10 +235,10 @@ def resumed(asked: Settings, inputs: Inputs, earlier: Run) -> tuple[PreparedRun,
             raise InputError(f"{asked.machine.out} holds another run: {'; '.join(differences)}. Choose another --out")
 
     refuse_mixing(asked.differences(validated(Settings, earlier.settings | before.asked_for)))
-    chosen = {*before.asked_for, "serve_samples"}.difference(locations(Settings))
-    settings = with_student(asked).changed(**{key: earlier.settings[key] for key in chosen & earlier.settings.keys()})
+    chosen = before.asked_for.keys() - locations(Settings)
+    settings = with_student(asked).changed(**{key: earlier.settings[key] for key in chosen})
     inputs = inputs.first(settings.data.subset)
-    run = PreparedRun.open(settings, inputs, PipelineSpec.of(settings).as_audited(before.spec))
+    run = PreparedRun.open(settings, inputs)
     now = describe(run)
     found = content_differences(before, now, run)
     found += _other_functions("attack", before.users_attacks, now.users_attacks)
@@ -245,4 +247,4 @@ def resumed(asked: Settings, inputs: Inputs, earlier: Run) -> tuple[PreparedRun,
     refuse_mixing(found + version_differences(before, now))
     planned = len(inputs.order)
     reopened = {"planned": planned, "untried": before.planned + before.untried - planned}
-    return run.continuing(before), before.model_copy(update=reopened)
+    return run, before.model_copy(update=reopened)

@@ -117,9 +117,6 @@ class QueryAudit:
 
     def _proved(self, questions: dict[str, Question], sigma: float, offset: str) -> None:
         recorder, x = self.recorder, self.models.smoothed_input(self.job.upload)
-        for scope, question in questions.items():
-            if (row := self.job.stored_targets.get((scope, sigma, offset))) is not None:
-                questions = questions | {scope: replace(question, targets=(row,))}
         ranker = self.pipeline.bind(next(iter(questions.values())), Smoothing(sigma)).ranker
         frozen = isinstance(ranker, VectorRanker) and ranker.query.conditional
         if ranker.scored and (w := ranker.scored.query.w) is not None and recorder.context.keeps_vectors and not frozen:
@@ -192,8 +189,7 @@ class Auditor:
     def __init__(self, models: Models, context: RunContext) -> None:
         self.models, self.context = models, context
         self.pipeline = served_pipeline(Parts(context.spec, models, context.catalogue, context.settings.seed))
-        self.methods = [method for method in self.pipeline.methods if method.name in context.methods]
-        self.methods += map(users_method, context.users_bounds)
+        self.methods = [*self.pipeline.methods, *map(users_method, context.users_bounds)]
         self.surrogate_gallery = None
         if context.surrogate_vectors is not None:
             self.surrogate_gallery = Vectors(torch.as_tensor(context.surrogate_vectors, device=models.plain.device))

@@ -35,10 +35,8 @@ def require_fresh(run: Run, config: Path | None) -> list[str]:
     if unknown:
         notes.append(f"These were not compared with what the run read: {'; '.join(unknown)}.")
     if differences:
-        raise InputError(
-            f"{run.name} is not the audit that {config.name} describes: {'; '.join(differences)}. Run it again, into "
-            "a new folder if it is refused"
-        )
+        why = "; ".join(differences)
+        raise InputError(f"{run.name} is not the audit that {config.name} describes: {why}. Audit into a new folder")
     return notes
 
 
@@ -81,7 +79,8 @@ def _other_files(run: Run, settings: Settings) -> tuple[list[str], list[str]]:
     data, then, now = settings.data, run.provenance.files, file_digests(settings)
     places = [place for place in (data.gallery, data.queries, data.data_root) if place]
     data_is_here = any(place.exists() for place in places)  # a later job of a build may have only the run
-    changed, unknown = [], []
+    changed: list[str] = []
+    unknown = []
     if data_is_here and not data.database and not any(map(is_object, places)):
         changed += _other_data(run, settings)
     else:

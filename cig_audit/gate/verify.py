@@ -1,15 +1,16 @@
-"""Recomputes a run's certificates from its seed, for a second party who has the same inputs."""
+"""Checks someone else's run: its store against its inputs, and its other files against its store."""
 
 import json
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from cig_audit.audit import provenance
-from cig_audit.audit.job import Job, query_record
+from cig_audit.audit.job import query_record
 from cig_audit.audit.prepared import PreparedRun
 from cig_audit.audit.query import Auditor
 from cig_audit.pipeline.inputs import read_inputs
@@ -18,14 +19,38 @@ from cig_audit.settings.reading import anchored
 from cig_audit.settings.run import Settings
 from cig_audit.settings.spec import spec_of
 from cig_audit.store import read_run
-from cig_audit.store.outputs import RESULTS
+from cig_audit.store.outputs import EXPORTS, REPORT, RESULTS, evidence_files, results_of
 from cig_core.errors import InputError, did_you_mean, refuse
 from cig_core.loading import usual_torch_modes
 from reports.export.gate import Check, GateVerdict
-from reports.records import CertificateRecord, QueryResult, Run
+from reports.export.paper import export_files
+from reports.html.report import render
+from reports.measures.numbers import counted, listed
+from reports.records import CertificateRecord, EstimateRecord, QueryResult, RankingRecord, Record, Run
+from reports.summary.cautions import why_void
 
 _TOLERANCE = {"float32": 2e-3, "bf16": 5e-2}  # in units of σ: rounding differs between machines and batch sizes
 
+_MARGIN_TOLERANCE = 10  # times that. Some margins count samples, and one of those may fall the other way
+_US = "cig-audit"
+_ASKED = {"id", "position", "reference", "text", "targets", "scopes", "excluded", "candidates", "group", "attacked"}
+_CASE = {
+    "query",
+    "scope",
+    "sigma",
+    "k",
+    "method",
+    "offset",
+    "n",
+    "conditional",
+    "target",
+    "alpha",
+    "drawn",
+    "projected",
+}
+_OF_FIGURES = (".csv", ".tsv", ".md", ".tex")
+# A page's pictures depend on the fonts at hand, and its commands on where the run's inputs lie.
+_OF_ITS_MACHINE = re.compile(r"data:image/[^\"']*|<pre\b.*?</pre>|<code\b.*?</code>", re.DOTALL)
 _SEARCH_TOLERANCE = 0.01  # where nothing is sampled, rounding can move a bisection by its last step
 _WITHOUT_ATTACKS: dict[str, Any] = {
     "attack": "none",
@@ -39,40 +64,38 @@ _WITHOUT_ATTACKS: dict[str, Any] = {
 @usual_torch_modes()
 def verify(folder: Path, names: Sequence[str], count: int, moved: Mapping[str, Any]) -> GateVerdict:
     """`moved` has the inputs that lie elsewhere on this machine."""
-    run = read_run(folder)
+    run = read_run(folder, to_recompute=True)
     chosen = _choose(run, names, count)
     if (used := ", ".join(run.provenance.users_bounds)) and not moved.get("bound"):
         raise InputError(f"this run used the bound {used}; to run that again, name your own with --bound")
     bounds = anchored(Settings, {"bound": moved.get("bound")}, Path())
     settings, spec = spec_of(run, {**moved, "bound": None}, **bounds, **_WITHOUT_ATTACKS, ray=None, cache=False)
     inputs = read_inputs(settings.data, settings.retriever.pseudo_targets)
-    prepared = PreparedRun.open(settings, inputs, spec).continuing(run.provenance)
+    prepared = PreparedRun.open(settings, inputs, spec)
     here, precision = provenance.describe(prepared), spec.proved_model.precision
     if differences := provenance.content_differences(run.provenance, here, prepared):
         raise InputError(f"these are not the run's inputs: {'; '.join(differences)}")
     auditor, tolerance = Auditor(prepared.models, prepared.context), _TOLERANCE[precision]
-    checks = [_queries_agree(run, prepared), *_files_agree(run, folder)]
+    # Another release words and draws its pages otherwise, so only the records of its results.json can be compared.
+    written_here = run.provenance.files is not None and run.provenance.versions.get(_US) == here.versions.get(_US)
+    problem = why_void(run)
+    checks = [
+        Check("the run", not problem, problem or "It ended, and no attack contradicts it."),
+        _queries_agree(run, prepared),
+        *_files_agree(run, folder, written_here),
+    ]
     for stored in chosen:
         say(f'Recomputing query "{stored.query.id}"')
-        done = auditor.audit(_job_for(run, prepared, stored))
+        done = auditor.audit(prepared.job(stored.query.position))
         assert done is not None  # it has no deadline
         checks.append(_compare(stored, done.result, tolerance))
     notes = [
-        f"{len(chosen)} of {len(run.results)} queries were recomputed.",
+        f"{len(chosen)} of {len(run.results)} queries were recomputed. No attack was repeated.",
+        *([] if written_here else ["Its pages come from another release; make them again with `cig-audit report`."]),
         *(f"An attack contradicts your bound {name}, whatever radii it gives." for name in run.contradicted_bounds),
         *provenance.version_differences(run.provenance, here),
     ]
     return GateVerdict(run.name, checks, notes)
-
-
-def _job_for(run: Run, prepared: PreparedRun, stored: QueryResult) -> Job:
-    job, rows = prepared.job(stored.query.position), prepared.inputs.source.gallery.rows
-    if stored.query.targets or run.provenance.unlabelled_target == "plain":
-        return job
-    targets = {
-        (each.scope, each.sigma, each.offset): rows[each.target] for each in stored.rankings if each.target in rows
-    }
-    return replace(job, stored_targets=targets)
 
 
 def _choose(run: Run, names: Sequence[str], count: int) -> list[QueryResult]:
@@ -91,65 +114,115 @@ def _choose(run: Run, names: Sequence[str], count: int) -> list[QueryResult]:
 
 
 def _queries_agree(run: Run, prepared: PreparedRun) -> Check:
-    """Recomputing a result proves little unless every query is there once, as the inputs have it."""
-    queries, named = prepared.inputs.task.queries, {"id", "position", "reference", "text", "targets", "scopes"}
-    asked = {
-        query_record(queries[position], position, False, prepared.context.ids).model_dump_json(include=named)
-        for position in prepared.inputs.order
-    }
-    stored = {result.query.model_dump_json(include=named) for result in run.results}
-    planned, untried = run.provenance.planned, run.provenance.untried
-    same = stored <= asked and len(stored) == len(run.results) and planned <= len(asked) <= planned + untried
-    return Check("the stored queries", same, f"They are {'' if same else 'not '}those of the inputs, each once.")
+    """Recomputing a result proves little unless none was dropped. A time limit can only cut the seeded order short."""
+    name, order, options = "the stored queries", prepared.inputs.order, run.options
+    stored = {result.query.position: result for result in run.results}
+    if len(stored) < len(run.results) or run.provenance.planned + run.provenance.untried != len(order):
+        return Check(name, False, f"They are not the {len(order):,} of the inputs, each once.")
+    problems, cut_short = [], False
+    for place, position in enumerate(order):
+        query, result = prepared.inputs.task.queries[position], stored.get(position)
+        attacked = options.attack != "none" and place < (options.attack_queries or len(order))
+        asked = query_record(query, position, attacked, prepared.context.ids)
+        if result is None or "certificates" in result.query.pending:
+            cut_short = True
+            if not run.provenance.given_up:
+                problems.append(f'"{query.id}" is missing')
+        elif cut_short and run.provenance.given_up and not result.query.error:
+            problems.append(f'"{query.id}" was certified, though an earlier one was passed over')
+        elif result.query.model_dump(include=_ASKED) != asked.model_dump(include=_ASKED):
+            problems.append(f'"{query.id}" is not as the inputs have it')
+        elif attacked and not (result.attacks or result.query.pending or result.query.error):
+            problems.append(f'"{query.id}" lacks its attacks')
+    return Check(name, not problems, f"{listed(problems, 5)}." if problems else "They are those of the inputs.")
 
 
-def _files_agree(run: Run, folder: Path) -> Iterator[Check]:
+def _files_agree(run: Run, folder: Path, written_here: bool) -> Iterator[Check]:
+    def check(name: str, same: bool) -> Check:
+        return Check(name, same, "The store bears it out." if same else "The store does not bear it out.")
+
     if (folder / RESULTS).exists():
-        try:
-            rows = json.loads((folder / RESULTS).read_bytes())["certificates"]
-            same = [CertificateRecord.model_validate(row) for row in rows] == [
-                c for r in run.results for c in r.certificates
-            ]
-        except (ValueError, KeyError, TypeError):
-            same = False
-        yield Check(RESULTS, same, f"Its certificates are {'' if same else 'not '}those of the store.")
+        yield check(RESULTS, _results_agree(run, (folder / RESULTS).read_bytes(), written_here))
+    if written_here and (folder / REPORT).exists():
+        page = (folder / REPORT).read_text(encoding="utf-8", errors="replace")
+        names = dict.fromkeys([Path(run.provenance.folder).name, run.name])  # its folder may have been renamed since
+        pages = (render([replace(run, name=name)]) for name in names)
+        yield check(REPORT, any(_OF_ITS_MACHINE.sub("", page) == _OF_ITS_MACHINE.sub("", own) for own in pages))
+    files: list[tuple[str, bytes | str]] = [*evidence_files(run)]
+    if written_here and (folder / EXPORTS).exists():
+        files += [(f"{EXPORTS}/{name}", data) for name, data in export_files([run]) if name.endswith(_OF_FIGURES)]
+    for name, data in files:
+        expected = data.encode() if isinstance(data, str) else data
+        if (folder / name).exists() and (folder / name).read_bytes() != expected:
+            yield check(name, False)
+
+
+def _results_agree(run: Run, written: bytes, whole: bool) -> bool:
+    stored = json.loads(json.dumps(results_of(run)))
+    try:
+        found = json.loads(written)
+        if whole:
+            return bool(found == stored)
+        kinds = ("queries", "rankings", "certificates", "attacks")
+        pairs = (pair for kind in kinds for pair in zip(found[kind], stored[kind], strict=True))
+        return all(row.items() <= own.items() for row, own in pairs)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return False
 
 
 def _compare(stored: QueryResult, fresh: QueryResult, tolerance: float) -> Check:
     name = f'query "{stored.query.id}"'
     if fresh.query.error:
         return Check(name, False, f"It failed here: {fresh.query.error}")
-    measured = {"radius", "upload_steps", "status", "margin", "margin_lower"}
-    again = {row.model_dump_json(exclude=measured): row for row in fresh.certificates}
-    largest = 0.0
-    for row in stored.certificates:
-        twin = again.pop(row.model_dump_json(exclude=measured), None)
+    if problem := next(_differences(stored, fresh, tolerance), None):
+        return Check(name, False, problem)
+    pairs = zip(stored.certificates, fresh.certificates, strict=True)
+    largest = max(abs(row.radius - twin.radius) for row, twin in pairs)
+    agreeing = counted(len(stored.certificates), "certificate agrees", "certificates agree")
+    return Check(name, True, f"{agreeing}; the largest difference in radius is {largest:.2g}.")
+
+
+def _differences(stored: QueryResult, fresh: QueryResult, tolerance: float) -> Iterator[str]:
+    if stored.query.trained_on != fresh.query.trained_on:
+        yield "It misstates whether the student was trained on its picture."
+    rows: list[CertificateRecord | EstimateRecord] = [*stored.certificates, *stored.estimates]
+    twins = [*fresh.certificates, *(fresh.estimates if stored.estimates else ())]
+    if [row.model_dump(include=_CASE) for row in rows] != [row.model_dump(include=_CASE) for row in twins]:
+        yield "The stored rows are not those that its settings give."
+        return
+    for row, twin in zip(rows, twins, strict=True):
         where = f"{row.method}, K = {row.k}" + (f", σ = {row.sigma:g}, n = {row.n}" if row.sigma else "")
-        if twin is None or len(fresh.certificates) != len(stored.certificates):
-            return Check(name, False, f"The stored rows are not those that its settings give ({where}).")
-        if row.upload_steps is not None and not _same_steps(row, twin):
-            return Check(
-                name, False, f"{where}: {row.upload_steps:.6g} steps of the upload is not what was found here."
-            )
-        largest = max(largest, abs(twin.radius - row.radius))
-        allowed = tolerance * row.sigma if row.sigma else _SEARCH_TOLERANCE * twin.radius
-        if abs(twin.radius - row.radius) > allowed or (twin.status != row.status and not twin.radius + row.radius):
-            return Check(
-                name,
-                False,
-                f"{where}: stored {row.status} {row.radius:.6g}, recomputed {twin.status} {twin.radius:.6g}.",
-            )
-    return Check(
-        name, True, f"{len(stored.certificates)} certificates agree; the largest difference in radius is {largest:.2g}."
-    )
+        for field, value in row:
+            if not _agrees(row, twin, field, tolerance):
+                yield f"{where}: the stored {field} is {value}, and the recomputed one {getattr(twin, field)}."
+    ks = {row.k for row in stored.certificates}
+    then, now = ([_hits(ranking, ks) for ranking in result.rankings] for result in (stored, fresh))
+    if then != now and tolerance == _TOLERANCE["float32"]:  # half precision swaps near ties
+        yield "Its results with no attacker are not those that were found here."
 
 
-def _same_steps(stored: CertificateRecord, fresh: CertificateRecord) -> bool:
-    """Where there is noise, both rows turn a radius into steps at the same rate."""
-    if stored.upload_steps is None or fresh.upload_steps is None:
-        return False
-    if not stored.sigma:
-        return math.isclose(stored.upload_steps, fresh.upload_steps, rel_tol=_SEARCH_TOLERANCE)
-    if not (stored.radius and fresh.radius):
-        return stored.upload_steps <= 255 * stored.radius
-    return math.isclose(stored.upload_steps / stored.radius, fresh.upload_steps / fresh.radius, rel_tol=1e-6)
+def _agrees(row: Record, twin: Record, field: str, tolerance: float) -> bool:
+    """The rows are two certificates, or two estimates."""
+    stored, fresh = dict(row), dict(twin)
+    then, now, sigma = stored[field], fresh[field], stored["sigma"]
+    if field == "status":  # a radius within the tolerance of 0 may be on either side of it
+        return then == now or stored["radius"] + fresh["radius"] > 0
+    if then == now or then is None or now is None:
+        return then == now or (then is None and field.startswith(("needed_n", "upload_steps")))
+    if field.startswith("needed_n"):  # it goes as the inverse square of the margin
+        return abs(then**-0.5 - now**-0.5) <= _MARGIN_TOLERANCE * tolerance
+    if field.startswith("margin"):
+        return abs(then - now) <= _MARGIN_TOLERANCE * tolerance
+    if not sigma:
+        return math.isclose(then, now, rel_tol=_SEARCH_TOLERANCE)
+    if field != "upload_steps":
+        return abs(then - now) <= tolerance * sigma
+    if not (stored["radius"] and fresh["radius"]):
+        return then <= 255 * stored["radius"]
+    return math.isclose(then / stored["radius"], now / fresh["radius"], rel_tol=1e-6)  # the same rate of exchange
+
+
+def _hits(ranking: RankingRecord, ks: Collection[int]) -> list[object]:
+    """What the figures with no attacker take from it."""
+    within = [rank is not None and rank <= k for rank in (ranking.rank, ranking.text_only_rank) for k in ks]
+    return [ranking.target, within, [(each.k, each.requests, each.hits) for each in ranking.served]]

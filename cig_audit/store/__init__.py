@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from cig_audit.settings.reading import read_toml
 from cig_audit.settings.run import Settings, applied
-from cig_audit.store.upgrade import from_version_1, with_deployed, with_newer_settings
+from cig_audit.store.upgrade import from_version_1, with_deployed, with_doubt_about_the_index, with_newer_settings
 from cig_core.errors import InputError, RunError
 from reports.records import FORMAT_VERSION, GALLERY_IDS, LOCAL_SETTINGS, Provenance, QueryRecord, QueryResult, Run
 
@@ -95,21 +95,16 @@ class Store:
 
     def run(self) -> Run | None:
         """The one that is already here, if one is."""
-        return _read(self.folder) if self.path.exists() else None
+        return _read(self.folder, to_recompute=True) if self.path.exists() else None
 
     def begin(
         self, settings: Mapping[str, Any], provenance: Provenance, ids: Sequence[str], local: dict[str, Any]
     ) -> None:
-        """A run of an earlier version is written again in this one."""
-        earlier = self.run()
         write_whole(self.folder / LOCAL_SETTINGS, as_toml(local))
         with self._transaction() as database:
-            if earlier is None:
-                for statement in _SCHEMA:
+            if _version(database) == 0:
+                for statement in (*_SCHEMA, f"PRAGMA user_version = {FORMAT_VERSION}"):
                     database.execute(statement)
-            elif _version(database) < FORMAT_VERSION:
-                database.executemany("INSERT OR REPLACE INTO results VALUES (?, ?, ?)", map(_row, earlier.results))
-            database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
             database.execute(
                 "INSERT OR REPLACE INTO blobs VALUES (?, ?)", (GALLERY_IDS, json.dumps(list(ids)).encode())
             )
@@ -139,14 +134,12 @@ class Store:
         """Takes back the results of `queries`, which a resumed run then does again."""
         failed = [QueryResult(query=query.model_copy(update={"error": error})) for query in queries]
         with self._transaction() as database:
-            rows = [(result.query.position, result.model_dump_json()) for result in failed]
-            database.executemany("INSERT OR REPLACE INTO results VALUES (?, 1, ?)", rows)
+            database.executemany("INSERT OR REPLACE INTO results VALUES (?, ?, ?)", map(_row, failed))
             database.execute("INSERT OR REPLACE INTO meta VALUES ('changed', ?)", (reason,))
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         with _writing(self.path), closing(sqlite3.connect(self.path, timeout=60, isolation_level=None)) as database:
-            database.execute("PRAGMA secure_delete = ON")  # what an upgrade replaces held paths
             database.execute("BEGIN IMMEDIATE")
             yield database
             database.execute("COMMIT")  # without it, closing rolls back
@@ -161,15 +154,15 @@ def _describe(database: sqlite3.Connection, settings: Mapping[str, Any], provena
     database.executemany("INSERT OR REPLACE INTO meta VALUES (?, ?)", rows)
 
 
-def read_run(folder: Path) -> Run:
+def read_run(folder: Path, to_recompute: bool = False) -> Run:
     if not (folder / STORE).is_file():
         raise InputError(f"{folder} is not a run: it has no {STORE}")
-    if (run := _read(folder)) is None:
+    if (run := _read(folder, to_recompute)) is None:
         raise InputError(f"{folder} holds a run that never started; run its command again")
     return run
 
 
-def _read(folder: Path) -> Run | None:
+def _read(folder: Path, to_recompute: bool) -> Run | None:
     path, local = folder / STORE, read_local_settings(folder)
 
     def blob(name: str) -> bytes | None:
@@ -180,6 +173,11 @@ def _read(folder: Path) -> Run | None:
     with _reading(path) as database:
         if (version := _version(database)) == 0:
             return None
+        if version == 1 and to_recompute:
+            raise InputError(
+                f"{folder} was stored in format version 1, whose methods, vote and targets were not today's. It can be "
+                "reported, gated and served, but neither resumed nor verified; audit again, into a new folder"
+            )
         meta = dict(database.execute("SELECT key, value FROM meta"))
         settings, described = json.loads(meta["settings"]), json.loads(meta["provenance"])
         rows = [json.loads(text) for (text,) in database.execute("SELECT json FROM results ORDER BY position")]
@@ -187,6 +185,7 @@ def _read(folder: Path) -> Run | None:
         if version == 1:  # which held the paths itself
             local = local or without_secrets(settings | described.get("asked_for", {}))
             settings, described, rows = from_version_1(settings, described, rows)
+        described = with_doubt_about_the_index(described)
         settings, described = with_deployed(settings, described, given or {})
         provenance = Provenance.model_validate(described)
         results = [QueryResult.model_validate(row) for row in rows]

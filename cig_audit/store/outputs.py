@@ -36,14 +36,19 @@ def results_of(run: Run) -> dict[str, Any]:
     return run.as_json() | {"findings": [finding.model_dump(mode="json") for finding in findings_of(run)]}
 
 
+def evidence_files(run: Run) -> Iterator[tuple[str, bytes]]:
+    for attack in (attack for result in run.results for attack in result.attacks):
+        # The pattern keeps a store from elsewhere from naming a file outside its folder.
+        if attack.file and re.fullmatch(EVIDENCE_FILE, attack.file) and (data := run.blob(attack.file)):
+            yield attack.file, data
+
+
 def write_outputs(run: Run, folder: Path, report: bool = True) -> None:
     write_whole(folder / RESULTS, json.dumps(results_of(run), ensure_ascii=False, allow_nan=False))
     if run.local and not (folder / LOCAL_SETTINGS).exists():
         write_whole(folder / LOCAL_SETTINGS, as_toml(run.local))
-    for attack in (attack for result in run.results for attack in result.attacks):
-        # The pattern keeps a store from elsewhere from naming a file outside its folder.
-        if attack.file and re.fullmatch(EVIDENCE_FILE, attack.file) and (data := run.blob(attack.file)):
-            write_whole(folder / attack.file, data)
+    for name, data in evidence_files(run):
+        write_whole(folder / name, data)
     if report:
         write_report([run], folder / REPORT, folder / EXPORTS if run.options.export else None)
 

@@ -34,6 +34,14 @@ def with_newer_settings(settings: Json) -> Json:
     return Settings.model_validate({}).stored() | settings
 
 
+def with_doubt_about_the_index(provenance: Json) -> Json:
+    """Until runs stored digests of their files, the plain retriever was ranked exactly, whatever its index did."""
+    if "files" in provenance or not provenance.get("serving_index"):
+        return provenance
+    notice = "This run ranked the plain retriever by exact search, so your index may find less. Audit it again."
+    return provenance | {"notices": [*provenance.get("notices", ()), notice]}
+
+
 def with_deployed(settings: Json, provenance: Json, given: Json) -> tuple[Json, Json]:
     """`deployed` used to be stored as plain unless it named another, and a run with a student or a guard was then
     judged by what it serves, even if plain was spelled out. `given` has the settings that were not left to default."""

@@ -3,8 +3,6 @@
 import inspect
 import json
 import shutil
-import sqlite3
-from contextlib import closing
 from functools import reduce
 from pathlib import Path
 
@@ -74,31 +72,24 @@ def assert_golden(folder, name, tolerance):
     assert {key: now.get(key) for key in released} == pytest.approx(released, abs=tolerance)
 
 
-def unfinished(name, folder):
-    """Resuming under other library versions is refused on purpose, so the copy forgets them."""
-    folder.mkdir()
-    shutil.copy(RELEASED / f"{name}.sqlite", folder / "run.sqlite")
-    with closing(sqlite3.connect(folder / "run.sqlite")) as database, database:
-        database.execute("UPDATE meta SET value = json_set(value, '$.versions', json('{}')) WHERE key = 'provenance'")
-
-
-@pytest.mark.parametrize("resumed", [False, True])
-def test_a_plugin_gets_the_same_certificates_from_the_start_or_resumed(cli, world, resumed):
+def test_a_plugin_gets_the_same_certificates(cli, world):
     world.ask(
         "q0,ref-0.png,a,item-00", "q1,ref-1.png,bb,item-05|item-01", "q2,ref-2.png,ccc,", "q3,ref-3.png,a,item-03"
     )
-    if resumed:
-        unfinished("plugin", world.root / "run")
     ran = cli("run", world.flags(f"{RELEASED / 'plugin.py'}:Waves")[:8], PLUGIN_FLAGS)
-    assert (ran.code, "1 are already done" in ran.err) == (0, resumed), ran.err
+    assert ran.code == 0, ran.err
     assert_golden(world.root / "run", "plugin", 1e-6)
-    assert any(row["method"] == "served" for row in world.results()["certificates"]) != resumed
 
 
-@pytest.mark.parametrize(("composer", "n", "resumed"), [("sum", 1000, True), ("cig", 50, False)])
-def test_the_demo_model_gets_the_same_certificates(cli, tmp_path, composer, n, resumed):
-    if resumed:
-        unfinished(composer, tmp_path / "run")
+@pytest.mark.parametrize("name", ["plugin", "sum"])
+def test_its_unfinished_runs_still_open(tmp_path, name):
+    shutil.copy(RELEASED / f"{name}.sqlite", tmp_path / "run.sqlite")
+    content = cig_audit.results(tmp_path)
+    assert (content["complete"], len(content["queries"])) == (False, 1)
+
+
+@pytest.mark.parametrize(("composer", "n"), [("sum", 1000), ("cig", 50)])
+def test_the_demo_model_gets_the_same_certificates(cli, tmp_path, composer, n):
     ran = cli(f"demo --composer {composer} --subset 2 --n {n} --attack none --out", tmp_path / "run")
     assert ran.code == 0, ran.err
     assert_golden(tmp_path / "run", composer, 1e-4)  # a network's float32 rounds differently on other processors

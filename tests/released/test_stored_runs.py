@@ -66,27 +66,22 @@ def test_two_items_and_references_outside_the_gallery_make_a_real_contest(cli, t
     assert ran.code == 0, ran.err
 
 
-def test_the_first_releases_probe_still_tells_a_changed_retriever(cli, world):
+def test_the_first_releases_probe_still_tells_a_changed_retriever(world):
     run = copied("v1-two-items", world.root)
     assert read_run(run).provenance.fingerprint.answers.keys() == {"gallery 0", "gallery 1", "text", "fixed 0"}
-    for picture in sorted(world.gallery.iterdir())[2:]:
-        picture.unlink()
-    world.ask("q0,ref-0.png,a,item-00", "q1,ref-1.png,bb,item-01")
-    flags = ["--retriever", PLUGIN, "--gallery", world.gallery, "--queries", world.queries]
-    assert cli("verify", run, flags).code == 0
+    cig_audit.SmoothedRetriever(run, retriever=PLUGIN)
     with closing(sqlite3.connect(run / "run.sqlite")) as database, database:
         database.execute("UPDATE meta SET value = json_set(value, '$.probe[60]', 9) WHERE key = 'provenance'")
-    assert "gives other answers" in cli("verify", run, flags).err
+    with pytest.raises((ValueError, RuntimeError), match="gives other answers"):
+        cig_audit.SmoothedRetriever(run, retriever=PLUGIN)
 
 
-def test_a_hardened_run_is_gated_verified_and_served_as_it_was_audited(cli, world, shop):
+def test_a_hardened_run_is_gated_and_served_as_it_was_audited(cli, world):
     run = copied("v1-hardened", world.root)
     rows = final(json.loads((run / "results.json").read_bytes()), method="served", k=5)
     proved = sum(row["upload_steps"] > 1 for row in rows if row["query"] != "q2")
     ran = cli("gate", run, "--k 5 --steps 1 --min-certified-recall 0.5 --allow-missing-targets")
     assert (ran.code, f"{proved} of 3" in ran.out) == (0, True)
-    ran = cli("verify", run, shop, "--hardened", run / "student", "--count 4")
-    assert ran.code == 0, ran.out + ran.err
     served = ServedRetriever(run, retriever=PLUGIN, gallery=world.gallery, hardened=run / "student")
     answer = served.answer(world.root / "ref-0.png", "a")
     assert (answer.results[0].id, answer.copies) == ("item-00.png", 32)  # with no earlier look
@@ -117,24 +112,27 @@ def test_a_guarded_run_of_the_last_release_is_gated_as_before_under_its_own_file
     assert ("clean recall@5, plain" in ran.out, "at 1 step, served" in ran.out) == (True, True)
 
 
-def test_resuming_writes_it_again_in_the_new_version(cli, world, shop):
-    run = copied("v1-hardened", world.root)
+def test_version_1_is_neither_resumed_nor_verified_and_says_why(cli, world, shop):
+    run = copied("v1-limited", world.root)
+    before = (run / "run.sqlite").read_bytes()
+    for ran in (cli("verify", run, shop), cli("run", shop, "--out", run)):
+        assert (ran.code, "reported, gated and served" in " ".join(ran.err.split())) == (2, True)
+    assert (run / "run.sqlite").read_bytes() == before
+
+
+def test_version_2_is_resumed(cli, world, shop):
+    run = copied("v2-guarded", world.root)
     before = final(cig_audit.results(run))
     with closing(sqlite3.connect(run / "run.sqlite")) as database, database:
         database.execute("UPDATE meta SET value = json_set(value, '$.versions', json('{}')) WHERE key = 'provenance'")
         database.execute("DELETE FROM results WHERE position = 3")
-    flags = (
-        "--deployed served --pixels 8bit --n 200 --attack-queries 2 --attack-steps 2 --attack-radius 1 --attack-linf 1"
-    )
-    ran = cli("run", shop, flags, "--hardened", run / "student", "--out", run)
-    assert ran.code == 0, ran.err
+    ran = cli("run", run / "local.toml", shop, "--hardened", run / "student", "--out", run)
+    assert (ran.code, "3 are already done" in ran.err) == (0, True), ran.err
     after = final(cig_audit.results(run))
     assert [row["radius"] for row in after] == pytest.approx([row["radius"] for row in before], abs=1e-5)
-    assert b"/srv/shop" not in (run / "run.sqlite").read_bytes()
 
 
-def test_a_run_whose_time_limit_dropped_its_attacks_is_verified_and_served(cli, world, shop):
+def test_a_run_whose_time_limit_dropped_its_attacks_is_served(world):
     run = copied("v1-limited", world.root)
-    assert cli("verify", run, shop).code == 0
     served = ServedRetriever(run, retriever=PLUGIN, gallery=world.gallery)
     assert "item-00.png" in served.search(world.root / "ref-0.png", "a")

@@ -9,11 +9,13 @@ import subprocess
 import sys
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 import cig_audit
 from cig_audit.cli import main
 from cig_audit.store import STORE, Store, read_run
+from cig_audit.store.outputs import write_outputs
 from tests.support.flags import last_of_each
 from tests.support.world import TOYS, World, save
 
@@ -166,3 +168,62 @@ def test_verify_confirms_a_run_and_catches_a_forged_radius(audit, cli, world):
     assert "FAIL  the stored queries" in cli("verify", run, own).out
     save([[[1, 2, 3]]], elsewhere / "item-11.png")
     assert "the gallery changed" in cli("verify", run, own).err
+
+
+def _edited(name, old, new):
+    def forge(run):
+        (file,) = sorted(run.glob(name))[:1]
+        assert old in file.read_bytes()
+        file.write_bytes(file.read_bytes().replace(old, new))
+
+    return forge
+
+
+def _in_the_store(*statements):
+    """The careful forger then writes the other files again."""
+
+    def forge(run):
+        with closing(sqlite3.connect(run / STORE)) as database, database:
+            assert all(database.execute(statement).rowcount for statement in statements)
+        write_outputs(read_run(run), run)
+
+    return forge
+
+
+def _set(path, value):
+    return _in_the_store(f"UPDATE results SET json = json_set(json, '$.{path}', json('{value}'))")
+
+
+def test_verify_fails_for_anything_that_the_inputs_and_the_store_do_not_bear_out(audit, cli, world):
+    audit("--k 1 --subset 3 --attack pgd --attack-retriever plain --attack-steps 2 --attack-radius 3 --attack-linf 1")
+    first = np.random.default_rng(0).permutation(4)[0]
+    dropped = f"DELETE FROM results WHERE position = {first}"
+    described = "UPDATE meta SET value = json_set(value, {}) WHERE key = 'provenance'"
+    as_if_cut_short = described.format("""'$.planned', 2, '$.untried', 1, '$.given_up', json('["Time."]')""")
+    forgeries = [
+        ("the run", _set("attacks[0].contradicts", '["quantile"]')),
+        ("the run", _in_the_store(dropped)),
+        ("the stored queries", _in_the_store(dropped, described.format("'$.planned', 2"))),
+        ("the stored queries", _in_the_store(dropped, as_if_cut_short)),
+        ("the stored queries", _set("attacks", "[]")),
+        ("the stored queries", _set("query.attacked", "false")),
+        ("query", _set("rankings[0].rank", "7")),
+        ("query", _set("rankings[1].served[0].hits", "0")),
+        ("query", _set("certificates[0].margin", "9")),
+        ("query", _set("estimates[#-1].radius_high", "9")),
+        ("results.json", _edited("results.json", b'"broken"', b'"held"')),
+        ("report.html", _edited("report.html", b"3 of 3", b"4 of 4")),
+        ("attacked/", _edited("attacked/*", b"NUMPY", b"NUMPI")),
+    ]
+
+    def verified(forge, name):
+        """A copy as it is published: under another name, and without its author's paths."""
+        run = shutil.copytree(world.root / "run", world.root / name, ignore=shutil.ignore_patterns("local.toml"))
+        forge(run)
+        return cli("verify", run, "--count 1", world.flags()[:4], "--retriever", f"{TOYS}:linear")
+
+    honest = verified(lambda run: None, "theirs")
+    assert honest.code == 0, honest.out + honest.err
+    for number, (check, forge) in enumerate(forgeries):
+        ran = verified(forge, f"forged-{number}")
+        assert (ran.code, f"FAIL  {check}" in ran.out) == (3, True), (number, ran.out, ran.err)
