@@ -189,9 +189,8 @@ class _Hardening:
         return trials
 
     def _small(self, picture: Picture) -> Tensor:
-        return LinearResize(self.teaching.teacher.framing, self.recipe.size)(picture.load()).to(
-            self.teaching.model.device
-        )
+        resize = LinearResize(self.teaching.teacher.framing, self.recipe.size)
+        return resize(picture.load()).to(self.teaching.model.device)
 
     def _small_pictures(self, gallery: GallerySample, wanted: bool) -> Tensor:
         try:

@@ -240,8 +240,8 @@ def scan_for(ids: Sequence[str], folder: Path, background: str = WHITE, strict: 
     notices = list(found.notices)
     if unlisted := sorted(set(found.ids) - set(names)):
         notices.append(
-            f"{len(unlisted):,} image(s) in {folder.name} are not among the index's ids, so they are not searched: "
-            f"{some_of(unlisted)}. If the index has more shards, give them all."
+            f"{len(unlisted):,} image(s) in {folder.name} are not among the ids given, so they are not searched: "
+            f"{some_of(unlisted)}. If an index has more shards, give them all."
         )
     by_file_name = Gallery(names, None, links=found.links) if shortened or found.links else None
     return Gallery(ids, pictures, background, tuple(notices), by_file_name)

@@ -20,6 +20,7 @@ from cig_core.data.preprocessing import LinearResize, Preprocessing
 _CELLS, _EDGE_PIXELS = 16, 32  # sides
 _FAINTEST_EDGE, _EDGE_RANGE = 0.06, 0.15  # flat areas and strong edges both stay as they are under a small change
 _LARGEST = 1e6
+_ITEMS_AT_ONCE = 4096
 
 
 class Weighing(BaseModel):
@@ -91,7 +92,9 @@ class Looks:
 
 def item_columns(looks: Tensor) -> Tensor:
     """The columns that follow the unit vectors of the items whose φ this is."""
-    return torch.cat([looks, looks.square().sum(dim=1, keepdim=True)], dim=1)
+    # A sum in float32 would differ from one processor to another, and a server must rank as its audit did.
+    squares = torch.cat([part.double().square().sum(dim=1, keepdim=True) for part in looks.split(_ITEMS_AT_ONCE)])
+    return torch.cat([looks, squares.to(looks)], dim=1)
 
 
 def _averaging(side: int, at_most: int) -> Tensor:
