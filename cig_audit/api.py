@@ -29,7 +29,7 @@ Folder = str | os.PathLike[str]
 Keys = dict[str, Any]
 
 
-def run(settings: Folder | Mapping[str, Any] | None = None, **keys: Any) -> Path | None:
+def run(settings: Folder | Mapping[str, Any] | None = None, **keys: Any) -> Path:
     """As `cig-audit run`. `settings` is an audit.toml or a dict of its keys, and further keys win over it:
 
         cig_audit.run("audit.toml", k=[1, 10], attack="none", out="runs/first")
@@ -48,7 +48,7 @@ def run(settings: Folder | Mapping[str, Any] | None = None, **keys: Any) -> Path
         if each.contradictions or not each.complete:
             problem = "an attack contradicts a certificate" if each.contradictions else "it is incomplete"
             raise RunError(f"{each.folder}: {problem}; see its report")
-    return plan.folder
+    return cast(Path, plan.folder)  # only a dry run may have none
 
 
 def evaluate(settings: Folder | Mapping[str, Any] | None = None, **keys: Any) -> dict[str, Any]:

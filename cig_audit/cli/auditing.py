@@ -64,7 +64,7 @@ def run(
 ) -> None:
     """Certify, attack and report. The same command resumes a run that was cut short.
 
-    Most audits need only the first dozen options. The rest follow by task, and each is also a key of audit.toml.
+    Most audits need only a dozen options. Every option is also a key of audit.toml.
     """
     _carry_out(run_plan(config, flags))
 

@@ -193,7 +193,8 @@ def _against_n(
 def abstention(trials: Trials) -> Chart:
     def of_the_right(projection: Projection, measured: Share) -> Projected:
         certified, right = projection.certified(), measured.total
-        return Projected(*(max(0, right - each) for each in (certified.count, certified.high, certified.low)), right)
+        likely, least, most = (max(0, right - each) for each in (certified.count, certified.high, certified.low))
+        return Projected(likely, least, most, right)
 
     caption = (
         "Of the queries that the method's retriever gets right, the share for which n samples certify no radius. A "

@@ -129,7 +129,7 @@ def trend(all_views: Sequence[View]) -> Chart:
     panels = []
     for k in sorted({k for view in labelled for k in view.ks}) if len(set(names)) > 1 else ():
         points = [(place, *point) for place, view in enumerate(labelled) for point in _at_one_step(view, k)]
-        lines = []
+        lines: list[Series] = []
         for name in _TREND_STYLES:
             own = [(place, conditions, share) for place, of, conditions, share in points if of == name and share]
             lines += _like_with_like(name, own)

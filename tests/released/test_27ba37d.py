@@ -44,11 +44,18 @@ def test_a_signature_gains_only_parameters_with_defaults(name):
     assert all(each in released or each[2] is not None or each[1] == "VAR_KEYWORD" for each in now)
 
 
+# `train` took these and did nothing with them, so it now refuses them.
+IGNORED_BY_TRAIN = {
+    *"--base --captioner --composer --fusion --fusion-weight --generator-gradient --generator-steps --guidance".split(),
+    *"--instruction --inversion --pixels --pseudo-targets --retriever --rewriter --text-weight".split(),
+}
+
+
 @pytest.mark.parametrize("command", INTERFACE["flags"])
 def test_no_flag_is_lost(command):
     parameters = typer.main.get_command(app).commands[command].params
     now = {flag for each in parameters for flag in (*each.opts, *each.secondary_opts)}
-    assert set(INTERFACE["flags"][command]) - now == set()
+    assert set(INTERFACE["flags"][command]) - now == (IGNORED_BY_TRAIN if command == "train" else set())
 
 
 def test_the_keys_of_settings_and_rules_keep_their_defaults():
