@@ -37,7 +37,7 @@ class Entry:
 @dataclass(frozen=True)
 class Embedded:
     vectors: Tensor  # (G, d) float32
-    images: list[str] | None  # equal where the pixels are
+    images: list[str]  # equal where the pixels are
 
 
 def probe_images(model: Model) -> Tensor:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from cig_core import registry
+from cig_core.connectors.plugins import load_plugin
+from cig_core.connectors.service import load_service
 from cig_core.demo import FILES
 from cig_core.errors import InputError
 from cig_core.models.encoders import Encoder, load_encoder
@@ -64,9 +66,9 @@ class Parts:
 
     def _retriever(self, composer: str | None) -> Model:
         if self.spec.service:
-            return registry.loader_of("retriever", "service")(self.spec.service, self.device)
+            return load_service(self.spec.service, self.device)
         if self.spec.retriever:
-            return registry.loader_of("retriever", "plugin")(self.spec.retriever, self.device)
+            return load_plugin(self.spec.retriever, self.device)
         if composer is None:
             composer = "sum" if self.encoder.reads_text or self.encoder.text_problem else "image"
         return registry.loader_of("composer", composer)(self)

@@ -13,9 +13,8 @@ from cig_core.errors import in_brief
 #   encoder    EncoderSpec -> Encoder
 #   composer   Parts -> Model
 #   wrapper    (Parts, the retriever that it adds to) -> Model; it too is chosen by --composer
-#   retriever  (name or ServiceSpec, device) -> Model
 #   denoiser   (name, device) -> Denoiser
-Role = Literal["encoder", "composer", "wrapper", "retriever", "denoiser"]
+Role = Literal["encoder", "composer", "wrapper", "denoiser"]
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class ModelFiles:
         path = self._path(file)
         return None if path is None else read_json(path)
 
-    def config(self, file: str) -> dict[str, Any]:
+    def config(self, file: str = "config.json") -> dict[str, Any]:
         """Empty where there is no such file, or it holds no JSON object."""
         config = self.json(file)
         return config if isinstance(config, dict) else {}
@@ -77,39 +76,27 @@ def _is_open_clip(files: ModelFiles) -> bool:
     return built_in or files.name.startswith(("hf-hub:", "local-dir:")) or files.has("open_clip_config.json")
 
 
-def _is_onnx(files: ModelFiles) -> bool:
-    return Path(files.name).suffix.lower() == ".onnx"
-
-
-def _has_file(name: str) -> Callable[[ModelFiles], bool]:
-    return lambda files: files.has(name)
-
-
-def _config_has(key: str) -> Callable[[ModelFiles], bool]:
-    return lambda files: key in files.config("config.json")
-
-
 LOADERS = [
-    Loader("encoder", "onnx", ".encoders.onnx_models:load", _is_onnx),
+    Loader("encoder", "onnx", ".encoders.onnx_models:load", lambda files: files.name.lower().endswith(".onnx")),
     Loader("encoder", "open_clip", ".encoders.clip:load", _is_open_clip),
     Loader(
         "encoder",
         "sentence-transformers",
         ".encoders.transformers_models:load_sentence_model",
-        _has_file("modules.json"),
+        lambda files: files.has("modules.json"),
     ),
-    Loader("encoder", "timm", ".encoders.timm_models:load", _config_has("architecture")),
-    Loader("encoder", "transformers", ".encoders.transformers_models:load", _config_has("model_type")),
-    Loader("composer", "image", ".composers.simple:load_image"),
-    Loader("composer", "text", ".composers.simple:load_text"),
-    Loader("composer", "sum", ".composers.simple:load_sum"),
+    Loader("encoder", "timm", ".encoders.timm_models:load", lambda files: "architecture" in files.config()),
+    Loader(
+        "encoder", "transformers", ".encoders.transformers_models:load", lambda files: "model_type" in files.config()
+    ),
+    Loader("composer", "image", ".composers:load_image"),
+    Loader("composer", "text", ".composers:load_text"),
+    Loader("composer", "sum", ".composers:load_sum"),
     Loader("composer", "inversion", ".composers.inversion:load"),
     Loader("composer", "gme", ".composers.gme:load"),
     Loader("composer", "cirevl", ".composers.cirevl:load"),
     Loader("wrapper", "cig", ".composers.cig:load"),
     Loader("wrapper", "cig-frozen", ".composers.cig:load"),
-    Loader("retriever", "plugin", "cig_core.connectors.plugins:load_plugin"),
-    Loader("retriever", "service", "cig_core.connectors.service:load_service"),
     Loader("denoiser", "diffusers", ".denoisers:load"),
 ]
 

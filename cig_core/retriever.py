@@ -143,14 +143,15 @@ class Model(ABC):
     image_size: int
     device: torch.device
     preprocessing: Preprocessing | None = None  # what `preprocess` does; None where that is the user's own code
-    pixels: str = "float"  # what the retriever accepts; see cig_core.data.pixels
+    pixels: str = "float"  # what the retriever accepts; see preprocessing.valid
     uses_text: bool = True
     one_tower: bool = False  # h is `embed_gallery`
     thread_safe: bool = False  # h may run in several threads at once
     may_change: bool = True  # it runs the user's code or calls a service, so it may not stay one function
 
-    @abstractmethod
-    def preprocess(self, image: Image.Image) -> Tensor: ...
+    def preprocess(self, image: Image.Image) -> Tensor:
+        assert self.preprocessing is not None
+        return self.preprocessing(image)
 
     @abstractmethod
     def weights_digest(self) -> str:

@@ -226,7 +226,6 @@ class _PictureVectors:
                     for row in rows:
                         attempt([row], models.batches)
                 return
-            assert found.images is not None
             for row, image, vector in zip(rows, found.images, found.vectors.cpu().numpy(), strict=True):
                 self._known[files[row]] = image, vector
 

@@ -15,7 +15,7 @@ from cig_core.connectors.plugins import EmbeddingPlugin
 from cig_core.data.preprocessing import LinearResize, Preprocessing, valid
 from cig_core.digests import digest
 from cig_core.loading import load_model
-from cig_core.models.composers.simple import ImageOnly
+from cig_core.models.composers import ImageOnly
 from cig_core.models.denoisers import Denoiser, load_denoiser
 from cig_core.retriever import Model
 from cig_core.students import Student, load_student

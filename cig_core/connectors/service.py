@@ -72,9 +72,6 @@ class Service(Model):
         self.uses_text = False  # a missing text column is no error: an empty text is sent
         self._path = jmespath.compile(spec.path) if spec.embedding else path_to_hits(spec.path)
 
-    def preprocess(self, image: Image.Image) -> Tensor:
-        return self.preprocessing(image)
-
     def weights_digest(self) -> str:
         """Not of its address, which may move. The run's fingerprint tells whether it still answers alike."""
         fixed = {"fields", "gallery_fields", "image_size", "batch", "version"}

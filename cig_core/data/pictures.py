@@ -93,21 +93,20 @@ class Picture:
             if decode:
                 self.load()
             else:
-                with _named_errors(self.path, MAX_PIXELS):
-                    self._opened()
+                self._opened()
         except InputError as error:
             return str(error)
         return None
 
     def is_transparent(self) -> bool:
         """Whether the background shows anywhere."""
-        with _named_errors(self.path, MAX_PIXELS):
-            if not self._opened().image.has_transparency_data:
-                return False
+        if not self._opened().image.has_transparency_data:
+            return False
         return replace(self, background=WHITE).load() != replace(self, background="black").load()
 
     def _opened(self) -> OpenedFile:
-        return opened(_content(self.path if self.content is None else self.content), MAX_PIXELS)
+        with _named_errors(self.path, MAX_PIXELS):
+            return opened(_content(self.path if self.content is None else self.content), MAX_PIXELS)
 
     def load(self) -> Image.Image:
         with _named_errors(self.path, MAX_PIXELS):

@@ -13,9 +13,9 @@ from cig_core.data.preprocessing import LinearResize, Preprocessing, resized
 from cig_core.digests import digest
 from cig_core.embeddings import probe_images
 from cig_core.errors import InputError, QueryError
+from cig_core.models.composers import ImageOnly, TextOnly
 from cig_core.models.composers.cig import Cig
 from cig_core.models.composers.inversion import Inversion
-from cig_core.models.composers.simple import ImageOnly, TextOnly
 from cig_core.retriever import BoundQuery, Embedder, Model, Request, Staged, unit
 from cig_core.students import Student, same_answers
 from cig_core.students.weighing import item_columns

@@ -1,11 +1,14 @@
-"""Ways to combine an image and a text into one query vector, and what those that stand on one encoder share."""
+"""Ways to combine an image and a text into one query vector, and the simplest three: image, text and sum."""
 
-from PIL import Image
+from dataclasses import replace
+
 from torch import Tensor
 
 from cig_core.data.preprocessing import Preprocessing
-from cig_core.models.encoders import Encoder
-from cig_core.retriever import Embedder, phrasings, unit
+from cig_core.errors import InputError
+from cig_core.loading import Parts
+from cig_core.models.encoders import Encoder, ImageTower
+from cig_core.retriever import BoundQuery, Embedder, Request, Staged, phrasings, unit
 
 TRUNCATED = "The text is longer than the model reads, and was cut."
 
@@ -15,11 +18,10 @@ class EncoderModel(Embedder):
     preprocessing: Preprocessing
 
     def __init__(self, encoder: Encoder) -> None:
-        self.encoder, self.preprocessing = encoder, encoder.preprocessing
-        self.image_size, self.device = encoder.preprocessing.size, encoder.device
-
-    def preprocess(self, image: Image.Image) -> Tensor:
-        return self.preprocessing(image)
+        self.encoder = encoder
+        self.preprocessing = encoder.preprocessing
+        self.image_size = encoder.preprocessing.size
+        self.device = encoder.device
 
     def embed_gallery(self, images: Tensor) -> Tensor:
         return self.encoder.encode_image(images)
@@ -37,3 +39,59 @@ class EncoderModel(Embedder):
 def text_direction(encoder: Encoder, texts: tuple[str, ...]) -> Tensor | None:
     """The unit text embedding, or None for a model with no text tower."""
     return unit(unit(encoder.encode_text(phrasings(texts))).mean(0)) if encoder.reads_text else None
+
+
+class ImageOnly(EncoderModel):
+    uses_text = False
+
+    def __init__(self, encoder: Encoder, image_tower: ImageTower | None = None) -> None:
+        super().__init__(encoder)
+        self.features = encoder.encode_image if image_tower is None else image_tower
+        self.one_tower = image_tower is None
+
+    def with_image_tower(self, tower: ImageTower) -> "ImageOnly":
+        return ImageOnly(self.encoder, tower)
+
+    def bind(self, request: Request) -> BoundQuery:
+        return BoundQuery(Staged(self.features), guide=text_direction(self.encoder, request.texts))
+
+
+class Sum(ImageOnly):
+    uses_text = True
+
+    def __init__(self, encoder: Encoder, text_weight: float = 1.0, image_tower: ImageTower | None = None) -> None:
+        if not encoder.reads_text:
+            problem = encoder.text_problem or "this model has no text tower"
+            raise InputError(f"{problem}; use --composer image to search by the picture alone")
+        super().__init__(encoder, image_tower)
+        self.text_weight = text_weight
+
+    def with_image_tower(self, tower: ImageTower) -> "Sum":
+        return Sum(self.encoder, self.text_weight, tower)
+
+    def bind(self, request: Request) -> BoundQuery:
+        bound = super().bind(request)
+        assert bound.guide is not None
+        notice = TRUNCATED if any(map(self.encoder.truncates, phrasings(request.texts))) else ""
+        return replace(bound, w=self.text_weight * bound.guide, notice=notice)
+
+
+class TextOnly(Sum):
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__(encoder)
+        self.one_tower = False
+
+    def bind(self, request: Request) -> BoundQuery:
+        return replace(super().bind(request), h=None)
+
+
+def load_image(parts: Parts) -> ImageOnly:
+    return ImageOnly(parts.encoder)
+
+
+def load_sum(parts: Parts) -> Sum:
+    return Sum(parts.encoder, parts.spec.text_weight)
+
+
+def load_text(parts: Parts) -> TextOnly:
+    return TextOnly(parts.encoder)

@@ -2,7 +2,6 @@
 
 import torch
 import transformers
-from PIL import Image
 from torch import Tensor
 
 from cig_core.data.preprocessing import Preprocessing
@@ -29,9 +28,6 @@ class Gme(Embedder):
         self.preprocessing: Preprocessing = Preprocessing(self.image_size)
         if self.image_size % (cell := self.processor.patch_size * self.processor.merge_size):
             raise InputError(f"{name} needs an --image-size that is a multiple of {cell}")
-
-    def preprocess(self, image: Image.Image) -> Tensor:
-        return self.preprocessing(image)
 
     def weights_digest(self) -> str:
         return digest(module_digest(self.network), self.processor.image_mean, self.processor.image_std, _POSITIONS)

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from cig_core.data.preprocessing import Preprocessing, to_tensor
 from cig_core.errors import InputError
-from cig_core.models.composers.simple import Sum, TextOnly
+from cig_core.models.composers import Sum, TextOnly
 from cig_core.models.encoders import load_encoder
 from cig_core.retriever import Request
 from tests.support import tiny
