@@ -1,6 +1,9 @@
-"""A certificate, and the way to one for those who bring their own samples or ranks."""
+"""A certificate, and the way to one for those who bring their own samples, ranks or bound."""
 
 from dataclasses import dataclass
+from functools import partial
+from math import isnan
+from numbers import Real
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -10,11 +13,15 @@ from torch import Tensor
 
 from certify.evidence import Evidence, Observed, Ranks
 from certify.methods import METHODS
-from certify.methods.method import Claim, RadiusBound
+from certify.methods.margins import retrieved_by_mean
+from certify.methods.method import Claim, Method, RadiusBound
 from certify.methods.votes import served_bound
+from certify.noise import Stream, seeded
+from certify.retrievers import MEAN
 from certify.rivals import Rivals, Vectors
 from certify.voting import Voting
 from cig_core.errors import InputError, QueryError
+from cig_core.factories import UsersFunction
 from cig_core.retriever import unit
 
 Status = Literal["certified", "abstain", "miss"]
@@ -124,6 +131,31 @@ def certify_ranks(
         raise InputError("ranks must be whole numbers from 1: the first place is 1, not 0")
     observed = Ranks(values.clip(max=k + 1).astype(np.intp))
     return Certificate.of(served_bound(observed, Claim(k, alpha, voting)), sigma)
+
+
+def users_method(function: UsersFunction) -> Method:
+    """A bound that a user wrote, for the mean retriever. It gets copies of what `certify_samples` takes."""
+    summary = "Your own bound. cig-audit has not checked its proof; it only tries to break it."
+    return Method(function.name, MEAN, "embeddings", partial(_users_bound, function), summary)
+
+
+def _users_bound(function: UsersFunction, evidence: Evidence, claim: Claim) -> RadiusBound:
+    """Its gallery has the target and the rivals, in their order. Each tied rival follows, as a copy of the target."""
+    rivals = evidence.rivals
+    rows = np.sort([rivals.target, *rivals.rows])
+    gallery = rivals.gallery.unit([*rows, *[rivals.target] * rivals.tied])
+    samples, vectors, text = (each.cpu().numpy().copy() for each in (evidence.samples, gallery, rivals.w))
+    target = int(np.searchsorted(rows, rivals.target))
+    with seeded(Stream.of("bound", evidence.n)):  # it may draw, and must neither vary nor move our own draws
+        radius = function(samples, vectors, target, text=text, sigma=claim.sigma, k=claim.k, alpha=claim.alpha)
+    if getattr(radius, "shape", None) == ():
+        radius = radius.item()
+    if not isinstance(radius, Real) or isinstance(radius, bool) or isnan(radius):
+        raise InputError(
+            f"your bound {function.name} returned {radius!r:.80} at n = {evidence.n}; return a radius, or 0 to abstain"
+        )
+    rho = max(0.0, float(radius)) / claim.sigma
+    return RadiusBound(rho, margin=None, margin_lower=None, retrieved=retrieved_by_mean(evidence, claim.k))
 
 
 def _tensor(value: Any, name: str, shape: str, ndim: int) -> Tensor:

@@ -57,6 +57,11 @@ class QueryRanker(ABC):
         return None
 
     @property
+    def surely_scored(self) -> "VectorRanker":
+        assert self.scored is not None
+        return self.scored
+
+    @property
     def reads_image(self) -> bool:
         return True
 

@@ -13,8 +13,8 @@ from typing import Literal
 
 import torch
 
+from certify.certificate import users_method
 from certify.methods.method import Method
-from certify.methods.users import users_method
 from cig_audit.audit.forecast import too_few_samples
 from cig_audit.audit.prepared import TEXT_IGNORED, PreparedRun
 from cig_audit.checks.fingerprint import Probe, pipeline_differences, take_fingerprint

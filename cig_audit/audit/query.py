@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from attacks.canvas import as_npy
+from certify.certificate import users_method
 from certify.estimates import agreement
 from certify.front import SharedStage
-from certify.methods.users import users_method
 from certify.noise import Stream, seeded
 from certify.rankers import QueryRanker, VectorRanker
 from certify.rivals import Rivals, Vectors
@@ -108,21 +108,21 @@ class QueryAudit:
         model = self.models.plain
         if self.parts.spec.guard is not None:
             model, ranker = self.models.proved, self.parts.proved_ranker(question, index=None)
-        if not (isinstance(ranker, VectorRanker) and question.targets and "".join(question.texts).strip()):
+        if not ((scored := ranker.scored) and question.targets and "".join(question.texts).strip()):
             return None
-        if (guide := ranker.query.guide) is None or not (model.uses_text or ranker.query.w is not None):
+        if (guide := scored.query.guide) is None or not (model.uses_text or scored.query.w is not None):
             return None
-        each = (Rivals(ranker.gallery, row, ranker.scope.rivals_of(row), guide) for row in question.targets)
+        each = (Rivals(scored.gallery, row, ranker.scope.rivals_of(row), guide) for row in question.targets)
         return min(rivals.rank(torch.zeros_like(guide)) for rivals in each)
 
     def _proved(self, questions: dict[str, Question], sigma: float, offset: str) -> None:
         recorder, x = self.recorder, self.models.smoothed_input(self.job.upload)
         ranker = self.pipeline.bind(next(iter(questions.values())), Smoothing(sigma)).ranker
-        frozen = isinstance(ranker, VectorRanker) and ranker.query.conditional
+        frozen = ranker.scored is not None and ranker.scored.query.conditional
         if ranker.scored and (w := ranker.scored.query.w) is not None and recorder.context.keeps_vectors and not frozen:
             recorder.blobs |= text_blob(self.job.position, ranker.prepared_texts, w)
         variant = Variant(sigma, offset, conditional=frozen or offset == "query")
-        smoothing = Smoothing(sigma, self._offset(ranker, x, variant))
+        smoothing = Smoothing(sigma, self._offset(ranker.scored, x, variant))
         bound = {scope: self.pipeline.bind(question, smoothing) for scope, question in questions.items()}
         samples, served = self._certified(bound, x, variant)
         for scope, each in bound.items():
@@ -156,8 +156,8 @@ class QueryAudit:
         recorder.sampling_seconds += self.shared.seconds_saved - saved_before
         return samples, served
 
-    def _offset(self, ranker: QueryRanker, x: Tensor, variant: Variant) -> Tensor | None:
-        if variant.offset == "none" or not isinstance(ranker, VectorRanker) or not ranker.reads_image:
+    def _offset(self, ranker: VectorRanker | None, x: Tensor, variant: Variant) -> Tensor | None:
+        if variant.offset == "none" or ranker is None or not ranker.reads_image:
             return None
         seed, texts = self.parts.seed, ranker.prepared_texts
         search, front = offset_search(self.parts.spec), self.models.front(variant.sigma, seed)

@@ -43,8 +43,7 @@ class BoundedBound(ProvedBound):
         return self._prover.at(x, self.ranker.query.w, self.ranker.scope.candidates)
 
     def searching(self, ranker: QueryRanker) -> "BoundedBound":
-        assert isinstance(ranker, VectorRanker)
-        return replace(self, ranker=ranker)
+        return replace(self, ranker=ranker.surely_scored)
 
     @property
     def _prover(self) -> Prover:
@@ -124,6 +123,5 @@ class Bounded(ProvedPipeline):
         return (METHODS["deterministic"],)
 
     def bind(self, question: Question, smoothing: Smoothing) -> BoundedBound:
-        ranker = self.parts.proved_ranker(question, index=None)
-        assert isinstance(ranker, VectorRanker)
+        ranker = self.parts.proved_ranker(question, index=None).surely_scored
         return BoundedBound(self.parts, ranker, self._prover)

@@ -22,7 +22,7 @@ from cig_audit.settings.spec import PipelineSpec
 from cig_core.data.queries import Rows
 from cig_core.errors import InputError, did_you_mean
 from cig_core.indexes import SearchIndex
-from cig_core.retriever import BoundQuery, Embedder, Model, Ranker, Request
+from cig_core.retriever import BoundQuery, Model, Request
 from cig_core.students.teacher import GalleryLooks
 from reports.records import PipelineRecord
 
@@ -59,7 +59,6 @@ class TextReader:
 
     @torch.no_grad()
     def _bind(self, model: Model, texts: Texts, read: Callable[[Image.Image], Tensor] | None) -> BoundQuery:
-        assert isinstance(model, Embedder)
         if self._upload is None or read is None:
             blank = torch.full((3, model.image_size, model.image_size), 0.5, device=model.device)
             request = Request(texts, blank, pseudo_target=blank)
@@ -132,7 +131,7 @@ class Parts:
         catalogue, depth = self.catalogue, self.spec.depth
         rows = np.arange(len(catalogue.gallery)) if question.among is None else question.among
         scope = Scope(rows[~np.isin(rows, list(question.excluded))], question.targets, question.excluded)
-        if isinstance(model, Ranker):
+        if not model.embeds:
             return ServiceRanker(question.texts, scope, depth, model, catalogue.gallery, catalogue.images)
         assert vectors is not None
         return VectorRanker(question.texts, scope, depth, bind, vectors, index if question.among is None else None)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from attacks.victims import Intake, PlainVictim
 from certify.noise import Stream
-from certify.rankers import VectorRanker
 from cig_audit.pipeline.base import Answer, AttackSetup, Bound, Pipeline, Result
 from cig_audit.pipeline.parts import Question
 from cig_core.data.preprocessing import levels_of
@@ -21,7 +20,7 @@ class PlainBound(Bound):
     @torch.no_grad()
     def answer(self, upload: Image.Image, k: int, noise: Stream | None = None) -> Answer:
         ranker, models = self.ranker, self.parts.models
-        if isinstance(ranker, VectorRanker):
+        if ranker.scored:
             rows = self.listed(self.image_part(upload))
         else:
             images = self._input(upload)
@@ -30,8 +29,7 @@ class PlainBound(Bound):
         return Answer(tuple(map(Result, rows[:k])))
 
     def listed(self, g: Tensor, depth: int | None = None) -> list[int]:
-        ranker = self.ranker.scored
-        assert ranker is not None
+        ranker = self.ranker.surely_scored
         ranker = replace(ranker, depth=depth) if depth else ranker
         return list(ranker.top(g.double())) if ranker.index is None else ranker.of_embeddings(g[None])[0]
 
@@ -39,23 +37,20 @@ class PlainBound(Bound):
     def image_part(self, upload: Image.Image) -> Tensor:
         """g, to which the ranker adds the text's vector."""
         models = self.parts.models
-        assert isinstance(self.ranker, VectorRanker)
         images = self._input(upload)
         with models.turn_of(models.plain):
-            return self.ranker.embed(images, fixed_generators(1))[0]
+            return self.ranker.surely_scored.embed(images, fixed_generators(1))[0]
 
     @torch.no_grad()
     def explanation(self, upload: Image.Image) -> dict[str, str]:
         """The texts, if any, that the retriever makes of the picture on the way to its vector."""
         models = self.parts.models
-        assert isinstance(self.ranker, VectorRanker)
         with models.turn_of(models.plain):
-            return self.ranker.query.explain(models.as_plain_input(models.plain_input(upload)[None])[0])
+            return self.ranker.surely_scored.query.explain(models.as_plain_input(models.plain_input(upload)[None])[0])
 
     def direction(self, g: Tensor) -> Tensor:
         """The query's unit vector, in float64."""
-        assert self.ranker.scored is not None
-        return unit(self.ranker.scored.vector(g.double()))
+        return unit(self.ranker.surely_scored.vector(g.double()))
 
     def _input(self, upload: Image.Image) -> Tensor:
         """A batch of one. A guard passes a service the whole picture, so that its results stay what they were."""

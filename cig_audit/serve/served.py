@@ -38,7 +38,7 @@ from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import Picture, PictureSource, read_picture
 from cig_core.errors import InputError, NoDirectionError, QueryError, RunError, in_brief
 from cig_core.indexes import UnknownRow
-from cig_core.retriever import Ranker
+from cig_core.objects import objects_named
 
 _log = logging.getLogger("cig_audit")
 _THREADS = 32
@@ -86,8 +86,9 @@ class ServedRetriever:
     ) -> None:
         self._run = stored = read_run(Path(run))
         self._choice = Choice.of(stored, k, sigma, offset)
-        self._settings, self._spec = settings, spec = spec_for_serving(stored, moved)
-        self._audited = AuditedModels(stored, spec, settings.machine.batch_size)
+        with objects_named({"retriever": moved.get("retriever")}) as named:
+            self._settings, self._spec = settings, spec = spec_for_serving(stored, moved | named)
+            self._audited = AuditedModels(stored, spec, settings.machine.batch_size)
         models = self._audited.models
         self._reader = TextReader(models)
         self._deployed = None
@@ -235,7 +236,7 @@ class ServedRetriever:
             """An id that the gallery lacks is a mistake, unless it may be an item that was just removed or added."""
             if (row := gallery.find(name)) is not None:
                 return row
-            if state.guarantee.audit.state == "current" and not isinstance(models.plain, Ranker):
+            if state.guarantee.audit.state == "current" and models.plain.embeds:
                 raise InputError(f'the {what} "{name}" is not in the gallery')
             notes.append(f'The {what} "{name}" is not in the gallery.')
             return UnknownRow(name)

@@ -27,6 +27,7 @@ from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import read_picture
 from cig_core.data.text import prepared
 from cig_core.errors import InputError
+from cig_core.objects import objects_named
 from cig_core.retriever import BoundQuery, unit
 from reports.records import Run
 
@@ -86,10 +87,11 @@ class SmoothedRetriever:
         require_sound(stored)
         if not any(method.certifies == "mean" for method in stored.provenance.method_properties):
             raise InputError("this run certifies no mean, so it has no query vector; use ServedRetriever")
-        settings, spec = spec_for_serving(stored, moved)
-        self._sigma, offset = smoothing_of(stored, sigma, offset)
+        with objects_named({"retriever": moved.get("retriever")}) as named:
+            settings, spec = spec_for_serving(stored, moved | named)
+            self._sigma, offset = smoothing_of(stored, sigma, offset)
+            self._models = AuditedModels(stored, spec, settings.machine.batch_size).models
         self._background = spec.background
-        self._models = AuditedModels(stored, spec, settings.machine.batch_size).models
         self._reader = TextReader(self._models)
         self._offsets = None
         if offset == "text":

@@ -40,6 +40,17 @@ def test_objects_give_the_results_of_files_and_the_run_is_like_any_other(world, 
         cig_audit.verify(folder, retriever=objects["retriever"])
 
 
+def test_an_object_is_served_when_it_is_given_again(world, objects):
+    folder = cig_audit.run(
+        SMALL | objects, gallery=world.gallery, deployed="served", sigma=0.05, out=world.root / "run"
+    )
+    picture = world.root / "ref-1.png"
+    assert "item-01.png" in str(cig_audit.ServedRetriever(folder, retriever=WithText()).search(picture, "text 1"))
+    assert cig_audit.SmoothedRetriever(folder, retriever=WithText).query_vector(picture).shape == (24,)
+    with pytest.raises(ValueError, match="the weights changed"):
+        cig_audit.ServedRetriever(folder, retriever=WithText(seed=1))
+
+
 def test_a_run_resumes_with_the_same_objects_and_with_no_others(world, objects):
     class Interrupted(Linear):
         stop_at = "text 1"
