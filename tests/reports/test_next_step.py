@@ -32,13 +32,14 @@ def mlp(world):
 def begin(cli, world, monkeypatch):
     """Audits as a user would, by relative paths, with a plug-in in a subfolder and settings that are not defaults."""
     monkeypatch.chdir(world.root)
+    (world.root / "small.toml").write_text("n = 200\nattack-steps = 2\nattack-upload-steps = 2\nattack-weakest = 0\n")
     (world.root / "my code").mkdir()
     shutil.copy(TOYS, world.root / "my code" / "toys.py")
 
     def run(flags, code=0):
         inputs = ["--retriever", "my code/toys.py:with_text", "--out", "runs/first run"]
-        common = "--gallery gallery --queries queries.csv --background black --k 2 --n 200 --subset 2 --attack-steps 2"
-        ran = cli("run", inputs, common, "--attack-upload-steps 2 --attack-weakest 0", flags)
+        common = "--gallery gallery --queries queries.csv --background black --k 2 --subset 2"
+        ran = cli("run small.toml", inputs, common, flags)
         assert ran.code == code, ran.err
         return read_run(world.root / "runs" / "first run")
 
