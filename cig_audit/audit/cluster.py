@@ -115,9 +115,10 @@ def kept_on_this_machine() -> Iterator[None]:
     switch when it imported Ray; the head's processes read it from the environment.
     """
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    home = _head_home(Path(os.path.expanduser("~")))  # Path.home() raises for a user who has none
     with (
         patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False, create=True),
-        patch.dict(os.environ, HOME=_head_home(Path.home()).name, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
+        patch.dict(os.environ, HOME=home.name, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
     ):
         yield
 

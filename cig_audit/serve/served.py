@@ -38,6 +38,7 @@ from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import Picture, PictureSource, read_picture
 from cig_core.errors import InputError, NoDirectionError, QueryError, RunError, in_brief
 from cig_core.indexes import UnknownRow
+from cig_core.loading import usual_torch_modes
 from cig_core.objects import objects_named
 
 _log = logging.getLogger("cig_audit")
@@ -74,6 +75,7 @@ class ServedRetriever:
     gallery may have. One object may be used from several threads.
     """
 
+    @usual_torch_modes()
     def __init__(
         self,
         run: str | os.PathLike[str],
@@ -127,6 +129,7 @@ class ServedRetriever:
         """As `search`, with each item's votes."""
         return [Match(found.id, found.votes) for found in self.answer(image, text, **named).results]
 
+    @usual_torch_modes()
     @torch.no_grad()
     def answer(
         self,

@@ -126,7 +126,7 @@ def levels_of(image: Image.Image) -> Tensor:
     """(3, height, width) in 8 bits."""
     levels = np.empty((image.height, image.width, 3), np.uint8)
     for rows, band in _bands(image):
-        levels[rows] = band
+        levels[rows] = np.asarray(band)
     return torch.from_numpy(levels).permute(2, 0, 1)
 
 

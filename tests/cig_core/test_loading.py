@@ -16,7 +16,9 @@ from cig_core.errors import InputError
 from cig_core.loading import load_model
 from cig_core.models import kernels
 from cig_core.models.encoders import load_encoder
+from cig_core.retriever import BoundQuery
 from cig_core.spec import ModelSpec
+from tests.support.serving import audited, served_by
 from tests.support.world import TOYS, radii
 
 NEW_LOADER = """
@@ -112,3 +114,13 @@ def test_the_callers_mode_of_torch_changes_no_result(world, mode):
     assert all(expected)
     with mode():
         assert found("within") == expected
+
+
+def test_the_callers_autocast_does_not_reach_a_served_search(world, monkeypatch):
+    run, embed, rounded = audited(world, subset=1), BoundQuery.embed, []
+    monkeypatch.setattr(
+        BoundQuery, "embed", lambda *given: rounded.append(torch.is_autocast_enabled("cpu")) or embed(*given)
+    )
+    with torch.autocast("cpu"):
+        served_by(run).search(world.root / "ref-0.png", "text 0")
+    assert set(rounded) == {False}
