@@ -123,7 +123,7 @@ def deed(trial: Trial) -> str:
     """What a win did, to follow its cause."""
     view = trial.view
     deeds = {"promote": f"put “{view.run.options.promote}” into", "hub": "came into"}
-    effect = deeds.get(trial.goal, f"pushed the {'right' if view.word == 'recall' else 'protected'} result out of")
+    effect = deeds.get(trial.goal, f"pushed the {'right' if view.word == 'recall' else 'wanted'} result out of")
     return f"{effect} {top(trial.k)} of the {retriever_name(view, trial.retriever)}"
 
 
