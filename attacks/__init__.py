@@ -1,5 +1,6 @@
 """Attacks on a run's retrievers. They check certificates; they prove nothing safe.
 
-A threat (`threats/`) says what an attacker controls. It proposes changes, with the help of `search/`, to a victim
-(`victims.py`): one retriever bound to one query. The referee (`referee.py`) alone says whether a change has won.
+A threat (`threats/`) says what an attacker controls. It proposes changes, with the help of an optimiser, to a victim
+(`victims.py`): one retriever bound to one query. The victim's true pipeline says whether a change has won, and the
+referee (`referee.py`) whether that contradicts a certificate.
 """

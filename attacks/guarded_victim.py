@@ -7,12 +7,10 @@ from typing import Self
 from PIL import Image
 from torch import Tensor
 
-from attacks.noisy_victims import NoisyVictim, best_of_three, confirmed_by_requests
 from attacks.objectives import Goal
 from attacks.victims import Verdict, Victim
 from certify.noise import Stream
 from certify.rankers import QueryRanker
-from certify.retrievers import CertifiedRetriever
 from cig_core.errors import PictureError
 
 # The two halves of the pipeline's own answer to an upload, at K: the deployed list, and the results given that list.
@@ -22,7 +20,7 @@ Request = Callable[[QueryRanker, Image.Image, list[int], int, Stream | None], Se
 
 @dataclass(frozen=True, eq=False)
 class GuardedVictim(Victim):
-    """Its intake, its ranker and its certificates are the guard's. Verdicts are about `upload`."""
+    """Its intake and its ranker are the guard's. Verdicts are about `upload`."""
 
     one_input = False
 
@@ -32,10 +30,6 @@ class GuardedVictim(Victim):
     upload: Image.Image
     deployed_list: DeployedList
     request: Request
-
-    @property
-    def certified_as(self) -> CertifiedRetriever | None:
-        return self.guard.certified_as
 
     @property
     def copies(self) -> int:
@@ -50,32 +44,22 @@ class GuardedVictim(Victim):
         guard = self.guard.reranked(change)
         return replace(self, ranker=guard.ranker, guard=guard, deployed=self.deployed.reranked(change))
 
-    def sent(self, upload: Image.Image) -> Self:
-        return replace(self, upload=upload)
+    def sent(self, upload: Image.Image | None) -> Self:
+        return replace(self, upload=upload or self.upload)
 
     def clean_part(self) -> Tensor:
         return self.guard.clean_part()
 
     def measure(self, image: Tensor, goal: Goal) -> Verdict:
-        request = self._requests(image, goal, "measured request")
-        return best_of_three(request) if self.guard.noisy else request(0)
+        return self.guard.by_requests(self._request(goal), image, picked=False)
 
     def confirm(self, image: Tensor, goal: Goal) -> Verdict:
-        request = self._requests(image, goal, "judged request")
-        if isinstance(self.guard, NoisyVictim):
-            return confirmed_by_requests(request, self.guard.most_samples)
-        return request(0)
+        return self.guard.by_requests(self._request(goal), image, picked=True)
 
-    def _requests(self, image: Tensor, goal: Goal, purpose: str) -> Callable[[int], Verdict]:
-        """The deployed side is asked once for them all."""
+    def _request(self, goal: Goal) -> Callable[[Stream | None], Verdict]:
+        """The deployed side is asked once, however often this is called."""
         try:
             listed = self.deployed_list(self.deployed.ranker, self.upload, goal.k)
         except PictureError:  # the attacker has knocked it out
             listed = []
-
-        def request(number: int) -> Verdict:
-            guard = self.guard
-            noise = guard.front.stream(image, purpose).child(number) if isinstance(guard, NoisyVictim) else None
-            return Verdict.of_answer(self.request(self.ranker, self.upload, listed, goal.k, noise), goal)
-
-        return request
+        return lambda noise: Verdict.of_answer(self.request(self.ranker, self.upload, listed, goal.k, noise), goal)

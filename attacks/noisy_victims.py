@@ -6,7 +6,10 @@ Giving up early costs nothing of the level: it can only lose wins.
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
+from statistics import fmean
+from typing import Self
 
 import torch
 from scipy.special import stdtrit
@@ -26,20 +29,12 @@ LEVEL = 0.001  # the most often that a change which does not win is taken for on
 FIRST_SAMPLES = 64  # they decide whether a change is worth confirming
 FIRST_LOOK = "first look"  # the purpose of their noise
 USUAL_COPIES = 32  # of a request, by which a budget of samples becomes one of requests
-FIRST_REQUESTS = 12  # the fewest that can show, at a third of LEVEL, that most requests are lost
 
+_LOOKS = (12, 24, 48)  # requests. The first is the fewest that can show, at a third of LEVEL, that most are lost
 _GROWTH = 4
 _DOUBT = 1.5  # standard errors that a hopeful attacker is given, in deciding whether to go on
 _REQUESTS_BEFORE_GIVING_UP = 4
 _OFFSET_EVERY = 10  # steps between recomputations of a live offset
-
-
-def blocks(most: int) -> list[int]:
-    """The sizes of the looks. Each has samples of its own."""
-    sizes = [max(most, FIRST_SAMPLES)]
-    while sizes[0] // _GROWTH >= FIRST_SAMPLES:
-        sizes.insert(0, sizes[0] // _GROWTH)
-    return sizes
 
 
 def all_means_positive(values: Tensor, level: float) -> bool:
@@ -54,27 +49,23 @@ def could_be_confirmed(values: Tensor, most: int, level: float) -> bool:
     return not values.numel() or bool((values.mean(0) > needed * values.std(0)).all())
 
 
-@dataclass(frozen=True)
-class LostRequests:
-    lost: int
-    requests: int
-    confirmed: bool = False
-
-
-def most_requests_lost(loses: Callable[[int], bool], most: int) -> LostRequests:
+def confirmed_by_requests(request: Callable[[int], Verdict], most_samples: int) -> Verdict:
     """Sends requests one by one, until more than half are confirmed lost or there is little hope of that."""
-    looks = [count for count in (FIRST_REQUESTS, 2 * FIRST_REQUESTS, 4 * FIRST_REQUESTS) if count <= most]
-    looks = looks or [FIRST_REQUESTS]
-    level, lost, sent = LEVEL / len(looks), 0, 0
-    while sent < looks[-1]:
-        lost += loses(sent)
-        sent += 1
+    looks = [count for count in _LOOKS if count == _LOOKS[0] or count * USUAL_COPIES <= most_samples]
+    level = LEVEL / len(looks)
+    latest: dict[bool, Verdict] = {}  # by whether it was lost
+    lost = 0
+    for sent in range(1, looks[-1] + 1):
+        answer = request(sent - 1)
+        latest[answer.won] = answer
+        lost += answer.won
         if sent in looks and lower_share(lost, sent, level) > 0.5:
-            return LostRequests(lost, sent, confirmed=True)
+            return replace(latest[True], level=LEVEL, judged_on=sent, share_lost=lost / sent)
         out_of_reach = lower_share(lost + looks[-1] - sent, looks[-1], level) <= 0.5
         if sent >= _REQUESTS_BEFORE_GIVING_UP and (out_of_reach or 3 * lost < 2 * sent):
             break
-    return LostRequests(lost, sent)
+    shown = latest.get(False, answer)
+    return replace(shown, won=False, judged_on=sent, share_lost=lost / sent, likely=2 * lost >= sent)
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,15 +102,24 @@ class NoisyVictim(Victim):
 class MeanVictim(NoisyVictim):
     ranker: VectorRanker
     recompute: Callable[[Tensor], NoisyFront] | None = None  # the front, if its offset were computed from this image
+    live: bool = False  # it recomputes its offset so, as a live service would. No certificate covers that
+    _recent: dict[int, NoisyFront] = field(default_factory=dict, init=False, repr=False)  # by period of steps
 
     certified_as = MEAN
+
+    @property
+    def sample_sizes(self) -> list[int]:
+        sizes = [max(self.most_samples, FIRST_SAMPLES)]
+        while sizes[0] // _GROWTH >= FIRST_SAMPLES:
+            sizes.insert(0, sizes[0] // _GROWTH)
+        return sizes
 
     def measure(self, image: Tensor, goal: Goal) -> Verdict:
         return self._verdict_of(self.fresh(image, FIRST_LOOK, FIRST_SAMPLES), goal)
 
     def confirm(self, image: Tensor, goal: Goal) -> Verdict:
         """Each look tests, on new samples, the rivals that all the earlier samples point to."""
-        sizes = blocks(self.most_samples)
+        sizes = self.sample_sizes
         seen, level = self.fresh(image, FIRST_LOOK, FIRST_SAMPLES), LEVEL / len(sizes)
         for count in sizes:
             directions, bars = objectives.conditions(self.ranker, seen.mean(dim=0), goal)
@@ -142,31 +142,20 @@ class MeanVictim(NoisyVictim):
         return self._once(image, (purpose, count), lambda: front.sample(self.ranker.query, image, stream, range(count)))
 
     def _true_front(self, image: Tensor) -> NoisyFront:
-        return self.front
-
-    def _verdict_of(self, h: Tensor, goal: Goal) -> Verdict:
-        g = h.double().mean(dim=0)
-        return Verdict(objectives.reached(self.ranker, g, goal), self.ranker.top(g), judged_on=len(h))
-
-    def with_live_offset(self) -> "LiveOffsetVictim":
-        return LiveOffsetVictim(**{each.name: getattr(self, each.name) for each in fields(self) if each.init})
-
-
-@dataclass(frozen=True, eq=False)
-class LiveOffsetVictim(MeanVictim):
-    """Recomputes its offset from the attacked image, as a live service would. No certificate covers that."""
-
-    _recent: dict[int, NoisyFront] = field(default_factory=dict, init=False, repr=False)  # by period of steps
-
-    def _true_front(self, image: Tensor) -> NoisyFront:
-        assert self.recompute is not None
-        return self.recompute(image)
+        return self.recompute(image) if self.live and self.recompute else self.front
 
     def _attackers_front(self, images: Tensor, step: int) -> NoisyFront:
         if (period := step // _OFFSET_EVERY) not in self._recent:
             self._recent.clear()
             self._recent[period] = self._true_front(images[0].detach())
         return self._recent[period]
+
+    def _verdict_of(self, h: Tensor, goal: Goal) -> Verdict:
+        g = h.double().mean(dim=0)
+        return Verdict(objectives.reached(self.ranker, g, goal), self.ranker.top(g), judged_on=len(h))
+
+    def with_live_offset(self) -> Self | None:
+        return replace(self, live=True) if self.recompute else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,45 +167,25 @@ class VotingVictim(NoisyVictim):
     certified_as = VOTE
 
     def measure(self, image: Tensor, goal: Goal) -> Verdict:
-        return best_of_three(self._requests(image, goal, "measured request"))
+        return self.by_requests(partial(self._answer, image, goal), image, picked=False)
 
     def confirm(self, image: Tensor, goal: Goal) -> Verdict:
-        return confirmed_by_requests(self._requests(image, goal, "judged request"), self.most_samples)
+        return self.by_requests(partial(self._answer, image, goal), image, picked=True)
 
-    def _requests(self, image: Tensor, goal: Goal, purpose: str) -> Callable[[int], Verdict]:
-        noise = self.front.stream(image, purpose)
-        return lambda number: Verdict.of_answer(self.request(self.ranker, image, goal.k, noise.child(number)), goal)
+    def by_requests(self, request: Callable[[Stream | None], Verdict], image: Tensor, picked: bool) -> Verdict:
+        noise = self.front.stream(image, "judged request" if picked else "measured request")
+        if picked:
+            return confirmed_by_requests(lambda number: request(noise.child(number)), self.most_samples)
+        answers = [request(noise.child(0)), request(noise.child(1))]
+        if answers[0].won != answers[1].won:  # the best of three
+            answers.append(request(noise.child(2)))
+        return replace(answers[-1], judged_on=len(answers), share_lost=fmean(answer.won for answer in answers))
+
+    def _answer(self, image: Tensor, goal: Goal, noise: Stream | None) -> Verdict:
+        assert noise is not None
+        return Verdict.of_answer(self.request(self.ranker, image, goal.k, noise), goal)
 
     def _loss_of(self, ranker: VectorRanker, h: Tensor, goal: Goal) -> Tensor:
         """Each copy votes by itself, so each has a loss of its own. The mean's makes them agree on the same rivals."""
         each = objectives.loss(ranker, h.flatten(0, 1), goal).view(len(h), -1)
         return (each.mean(dim=1) + objectives.loss(ranker, h.mean(dim=1), goal)) / 2
-
-
-def best_of_three(request: Callable[[int], Verdict]) -> Verdict:
-    answers = [request(0), request(1)]
-    if answers[0].won != answers[1].won:
-        answers.append(request(2))
-    lost = sum(answer.won for answer in answers)
-    return replace(answers[-1], judged_on=len(answers), share_lost=lost / len(answers))
-
-
-def confirmed_by_requests(request: Callable[[int], Verdict], most_samples: int) -> Verdict:
-    answers: dict[bool, Verdict] = {}
-
-    def loses(number: int) -> bool:
-        answer = request(number)
-        answers[answer.won] = answer
-        return answer.won
-
-    tally = most_requests_lost(loses, most_samples // USUAL_COPIES)
-    shown = answers.get(tally.confirmed) or answers[True]
-    share = tally.lost / tally.requests
-    return replace(
-        shown,
-        won=tally.confirmed,
-        level=LEVEL if tally.confirmed else None,
-        judged_on=tally.requests,
-        share_lost=share,
-        likely=not tally.confirmed and share >= 0.5,
-    )

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from math import inf
 
 from PIL import Image
 from torch import Tensor
 
-from attacks import noisy_victims
 from attacks.budgets import distance
-from attacks.noisy_victims import FIRST_LOOK, FIRST_SAMPLES, LEVEL, MeanVictim
+from attacks.noisy_victims import FIRST_LOOK, FIRST_SAMPLES, LEVEL
 from attacks.objectives import Goal
 from attacks.victims import Verdict, Victim
 from certify.methods.method import Method
@@ -83,19 +83,15 @@ class Referee:
     def judge(self, image: Tensor, steps: int | None = None, upload: Image.Image | None = None) -> Verdict:
         """Of an input that an attacker picked. `steps` is the most by which a value of its `upload` was moved."""
         l2 = self._check_certificates(image, steps)
-        verdict = self._victim_of(upload).confirm(image, self.goal)
-        if isinstance(self.victim, MeanVictim) and l2 < (self.vote_breaking_radius or float("inf")):
-            self.vote_breaking_radius = l2 if self._majority_lost(self.victim, image) else self.vote_breaking_radius
+        verdict = self.victim.sent(upload).confirm(image, self.goal)
+        if l2 < (self.vote_breaking_radius or inf) and self._majority_lost(image):
+            self.vote_breaking_radius = l2
         return verdict
 
     def measure(self, image: Tensor, steps: int | None = None, upload: Image.Image | None = None) -> Verdict:
         """Of an input that nobody picked, whose verdict should lean neither way."""
         self._check_certificates(image, steps)
-        return self._victim_of(upload).measure(image, self.goal)
-
-    def judge_altered(self, altered: Victim) -> Verdict:
-        """Of the clean picture, under other words or in another gallery."""
-        return altered.confirm(altered.intake.x, self.goal)
+        return self.victim.sent(upload).measure(image, self.goal)
 
     def check_planted(self, count: int, crowded: QueryRanker) -> None:
         """`crowded` searches a gallery with `count` planted items."""
@@ -106,9 +102,6 @@ class Referee:
             self._check(
                 self.victim.intake.x, covering, certified.observe_through(crowded), replace(certified.voting, planted=0)
             )
-
-    def _victim_of(self, upload: Image.Image | None) -> Victim:
-        return self.victim if upload is None else self.victim.sent(upload)
 
     def _check_certificates(self, image: Tensor, steps: int | None) -> float:
         l2 = distance(image, self.victim.intake.x, "l2")
@@ -139,12 +132,12 @@ class Referee:
             elif kind.seems_lost(observed, certified.k, voting):
                 self.unconfirmed = True
 
-    def _majority_lost(self, victim: MeanVictim, image: Tensor) -> bool:
+    def _majority_lost(self, image: Tensor) -> bool:
         """Confirmed as a win against the mean is, and on the same samples."""
-        if (certified := self.certified) is None:
+        if (certified := self.certified) is None or not self.victim.sample_sizes:
             return False
-        sizes, seen = noisy_victims.blocks(victim.most_samples), certified.observe(image, FIRST_LOOK, FIRST_SAMPLES)
-        for count in sizes[:2]:  # it is only a side result, so it gets no long look
+        seen = certified.observe(image, FIRST_LOOK, FIRST_SAMPLES)
+        for count in self.victim.sample_sizes[:2]:  # it is only a side result, so it gets no long look
             if not MAJORITY.seems_lost(seen, certified.k, certified.voting):
                 break
             seen = certified.observe(image, f"win on {count}", count)

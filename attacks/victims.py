@@ -14,6 +14,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from attacks import objectives
 from attacks.apgd import Loss
 from attacks.objectives import Goal
+from certify.noise import Stream
 from certify.rankers import QueryRanker, VectorRanker
 from certify.retrievers import EXACT, CertifiedRetriever
 from cig_core.batches import Batches
@@ -38,7 +39,7 @@ class Verdict:
         return cls(set(rows).isdisjoint(goal.items) == goal.evicts, tuple(rows))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Intake:
     """How one side of a retriever takes in a picture."""
 
@@ -56,6 +57,7 @@ class Intake:
 @dataclass(frozen=True, eq=False)
 class Victim(ABC):
     noisy: ClassVar[bool] = False
+    certified_as: ClassVar[CertifiedRetriever | None] = None  # which certificates speak of it
     one_input: ClassVar[bool] = True  # or else several models read the upload, each through its own resize
 
     intake: Intake
@@ -64,14 +66,14 @@ class Victim(ABC):
     _answers: WeakTensorKeyDictionary = field(default_factory=WeakTensorKeyDictionary, init=False, repr=False)
 
     @property
-    def certified_as(self) -> CertifiedRetriever | None:
-        """Which certificates speak of it."""
-        return None
-
-    @property
     def copies(self) -> int:
         """The searches behind one value of a loss."""
         return 1
+
+    @property
+    def sample_sizes(self) -> list[int]:
+        """Against a mean over noise: the fresh samples behind each attempt to confirm a win."""
+        return []
 
     def sides(self, goal: Goal) -> list[tuple["Victim", Goal]]:
         """The models that an attacker must work on, each with what must be reached there."""
@@ -81,7 +83,11 @@ class Victim(ABC):
         """The same retriever, with other words or another gallery."""
         return replace(self, ranker=change(self.ranker))
 
-    def sent(self, upload: Image.Image) -> Self:
+    def with_live_offset(self) -> Self | None:
+        """The same retriever, but recomputing its offset from each picture. None if it has no such offset."""
+        return None
+
+    def sent(self, upload: Image.Image | None) -> Self:
         """The same retriever, whose verdicts are about inputs that were made from this upload."""
         return self
 
@@ -109,7 +115,7 @@ class Victim(ABC):
 
     def already(self, goal: Goal) -> bool:
         """Whether the clean query meets the goal."""
-        return self.measure(self.intake.x, goal).won
+        return self._once(self.intake.x, goal, lambda: self.measure(self.intake.x, goal).won)
 
     def clean_part(self) -> Tensor:
         """g of the clean query, for a retriever that gives embeddings."""
@@ -122,6 +128,11 @@ class Victim(ABC):
     def confirm(self, image: Tensor, goal: Goal) -> Verdict:
         """A win that is beyond luck, for a change that was."""
         return self.measure(image, goal)
+
+    def by_requests(self, request: Callable[[Stream | None], Verdict], image: Tensor, picked: bool) -> Verdict:
+        """The verdict of as many real requests, each with noise of its own, as a change that was `picked` from many
+        needs, or one that was not."""
+        return request(None)
 
     def _searched(self, images: Tensor, step: int) -> tuple[Tensor, Generators]:
         """What reaches the model for each image: `copies` in a row."""
@@ -172,9 +183,7 @@ class ExactVictim(Victim):
 
     request: Callable[[QueryRanker, Tensor, int], Sequence[int]]  # the pipeline's own K results for an input
 
-    @property
-    def certified_as(self) -> CertifiedRetriever:
-        return EXACT
+    certified_as = EXACT
 
     def measure(self, image: Tensor, goal: Goal) -> Verdict:
         return Verdict.of_answer(self.request(self.ranker, image, goal.k), goal)

@@ -18,12 +18,12 @@ from cig_audit.scan.signals import SIGNALS, Copies, VectorSignals
 from cig_core.data.queries import Query
 
 RATE, UPLOADS = 0.01, 1000
-DRAWS = {12: 200, 40: 50, 100: 20, 380: 20}  # by the gallery's size
+DRAWS = {380: 10, 12: 200, 100: 10, 40: 40}  # by the gallery's size
 
 
-def measure(vectors, resaved, probe_vectors, probe_texts, towards_texts):
+def measure(vectors, resaving, probe_vectors, probe_texts, towards_texts):
     probes = Probes([Query(str(i), None, "", ("",)) for i in range(len(probe_vectors))], probe_vectors, probe_texts)
-    resaving, rng = (vectors - resaved).norm(dim=1).numpy(), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     least_units = {name: signal.least_unit for name, signal in SIGNALS.items()}
     for size, draws in DRAWS.items():
         flagged, failed = [], 0
@@ -47,9 +47,10 @@ def measure(vectors, resaved, probe_vectors, probe_texts, towards_texts):
 @torch.no_grad()
 def main(settings):
     scanner = Scanner(settings)
-    views, probes = scanner.viewer.of_files(scanner.gallery.pictures, scanner.vectors), scanner.probes
+    resaving = scanner.picture_signals.measure(scanner.gallery.pictures, scanner.vectors)["resaving"]
+    probes = scanner.probes
     rows = np.setdiff1d(np.arange(len(scanner.gallery)), [query.reference_row for query in probes.queries])
-    measure(views.own[rows], views.resaved[rows], probes.vectors, probes.texts, scanner.towards_texts)
+    measure(scanner.vectors[rows], resaving[rows], probes.vectors, probes.texts, scanner.towards_texts)
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def by_first_places(scanner, uploads):
     """The baseline: more first places than 99% of the gallery has."""
     places = scanner.vector_signals.first_places.places
     usual = (places(scanner.vectors, np.arange(len(scanner.vectors))) == 1).sum(dim=1).sort().values
-    counts = (places(scanner.viewer.embed(uploads.pictures), np.full(len(uploads), -1)) == 1).sum(dim=1)
+    counts = (places(scanner.picture_signals.embed(uploads.pictures), np.full(len(uploads), -1)) == 1).sum(dim=1)
     bar = usual[-max(1, len(usual) // 100)]
     return {name for name, count in zip(uploads.ids, counts, strict=True) if count > bar}
 
@@ -87,14 +87,14 @@ def on_shoes(shoes, out):
     (out / "probes.csv").write_text("\n".join([header, *lines[::2]]), "utf-8")
     keys = {"gallery": shoes / "gallery", "queries": out / "probes.csv"}
     scanner = Scanner(**keys)
-    attacker = Attacker(scanner.viewer.model, shoes)
+    attacker = Attacker(scanner.model, shoes)
     reach_of = Reach(attacker, read_queries(shoes / "queries.csv", scanner.gallery).queries[1::2])
     plans = attacker.plans(7, seed=0)
     attacker.fill(out / "planted", plans)
     planted = sorted((out / "planted").glob("*.png"))
     honest = [attacker.own.pictures[row].path for row in np.random.default_rng(0).permutation(688)[:HONEST_UPLOADS]]
     uploads = scan(linked(out / "uploads", [*planted, *honest]))
-    vectors = dict(zip(uploads.ids, scanner.viewer.embed(uploads.pictures), strict=True))
+    vectors = dict(zip(uploads.ids, scanner.picture_signals.embed(uploads.pictures), strict=True))
     reach = {file.name: float(reach_of(vectors[file.name][None])) for file in planted}
     goals = {plan.file(steps): attacker.goal(plan) for plan in plans if plan.aim == "query" for steps in BUDGETS}
     first = {name for name, (query, bar) in goals.items() if name in reach and query[0] @ vectors[name] > bar[0]}
@@ -130,7 +130,7 @@ def with_a_student(shoes, out, student, rows):
 def against_an_attacker_who_knows(scanner, attacker, reach_of, out):
     evading_the_scan.fill(out / "evading", scanner, attacker)
     uploads = scan(out / "evading")
-    reach = dict(zip(uploads.ids, reach_of(scanner.viewer.embed(uploads.pictures)).tolist(), strict=True))
+    reach = dict(zip(uploads.ids, reach_of(scanner.picture_signals.embed(uploads.pictures)).tolist(), strict=True))
     print("\nAn attacker who knows the scan: picture, flagged, reach, signals")
     for item in scanner.scan_uploads(uploads).items:
         print(item.id, item.flagged, f"{reach[item.id]:.1%}", item.signals, flush=True)

@@ -137,7 +137,7 @@ class AttackRecord(Record):
     threat    norm     goal                          variant
     pixels    l2, linf evict, promote, live-offset
     upload    steps    evict, promote                png, jpeg (it must still win as a JPEG of quality 75)
-    everyday  none     evict                         jpeg, webp, rescale, crop, turn, blur, brightness; by `strength`
+    everyday  none     evict                         each kind of change, such as jpeg or typos; by `strength`
     text      edits    evict
     gallery   planted  evict, hub
 

@@ -1,8 +1,8 @@
 """The attacker adds pictures to the gallery, as a seller on a marketplace can."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -11,8 +11,7 @@ from torch.nn.functional import normalize
 
 from attacks.objectives import promote
 from attacks.planting import Planted, Planter
-from attacks.referee import Certified
-from attacks.threats.threat import AttackedQuery, AttackOptions, AttackResult, Case, Change, EvidenceFile, Threat
+from attacks.threats.threat import AttackResult, Case, Change, EvidenceFile, Threat
 from attacks.victims import Victim
 from certify.rankers import QueryRanker, Scope, VectorRanker
 from certify.rivals import Vectors
@@ -28,17 +27,18 @@ class PlantedPictures(Threat):
     for many queries, reaches this one's top K."""
 
     name = "gallery"
+    unit = "planted"
     plants = True
+    _made: tuple[Victim, Planted] | None = None
 
-    def __init__(self, options: AttackOptions, query: AttackedQuery) -> None:
-        super().__init__(options, query)
-        self._made: tuple[Victim, Planted] | None = None
-        self._planted = cache(lambda gallery, png: query.planters[gallery].planted(png))
+    @cached_property
+    def _planted(self) -> Callable[[Vectors, bytes], Planted]:
+        return cache(lambda gallery, png: self.planters[gallery].planted(png))
 
-    def cases(self, victim: Victim, k: int, certified: Certified | None) -> Iterator[Case]:
-        yield Case(victim, self._eviction(victim, k), "planted", certified)
-        if self.query.hub is not None and victim.ranker.scored:
-            yield Case(victim, promote(len(victim.ranker.scored.gallery), k), "planted", aim="hub")
+    def cases(self, eviction: Case) -> Iterator[Case]:
+        yield eviction
+        if self.options.hub is not None and (ranker := eviction.victim.ranker.scored):
+            yield Case(eviction.victim, promote(len(ranker.gallery), eviction.goal.k), self.unit, aim="hub")
 
     def attack(self, case: Case) -> list[AttackResult]:
         rankers = [side.ranker for side, _ in case.victim.sides(case.goal)]
@@ -49,7 +49,7 @@ class PlantedPictures(Threat):
         found = self._hub_reaches(case, ranker) if case.aim == "hub" else self._evict(case, ranker)
         if found.outcome == "already":
             return [found]
-        if not self.query.planters[ranker.gallery].intake.differentiable:
+        if not self.planters[ranker.gallery].intake.differentiable:
             found = replace(found, outcome="no-gradient", bad_gradient=True) if found.outcome == "held" else found
             return [replace(found, note=_NO_GRADIENTS)]
         return [replace(found, note=_EXACT) if any(each.index for each in open_to_planting) else found]
@@ -58,13 +58,13 @@ class PlantedPictures(Threat):
         if case.victim.already(case.goal):
             return AttackResult(case, "already")
         most, referee = self.options.planted or case.goal.k, case.referee()
-        planted = self._made_for(case.victim, ranker, self.query.planters[ranker.gallery])
+        planted = self._made_for(case.victim, ranker, self.planters[ranker.gallery])
         file = EvidenceFile(planted.png, "png")
         found = AttackResult(case, "held", most, referee=referee)
         for count in range(1, most + 1):
             crowded = self._crowded(case.victim, planted.png, count)
             referee.check_planted(count, crowded.ranker)
-            verdict = referee.judge_altered(crowded)
+            verdict = crowded.confirm(crowded.intake.x, case.goal)
             found = replace(found, verdict=verdict, witness=file if referee.contradicted else None)
             if verdict.likely and found.likely_size is None:
                 found = replace(found, likely_size=count)
@@ -74,7 +74,7 @@ class PlantedPictures(Threat):
         return replace(found, outcome="no-gradient", bad_gradient=True) if planted.blind else found
 
     def _hub_reaches(self, case: Case, ranker: VectorRanker) -> AttackResult:
-        hub = self.query.hub
+        hub = self.options.hub
         assert hub is not None
         crowded = self._crowded(case.victim, hub.png, 1)
         verdict = crowded.measure(crowded.intake.x, case.goal)
@@ -93,7 +93,7 @@ class PlantedPictures(Threat):
             gallery, query = ranker.gallery, ranker.vector(victim.clean_part()).double()
             direction = normalize(query[: gallery.dimension], dim=0)
             bar = gallery.unit(gallery.best(query, ranker.scope.candidates, 1))[:, : gallery.dimension] @ direction
-            stream = self.query.stream.child("planted")
+            stream = self.stream.child("planted")
             self._made = victim, planter.craft(start, direction[None], bar, self.options.steps, stream)
         return self._made[1]
 

@@ -16,7 +16,7 @@ from attacks.budgets import BudgetSearch, Norm, Proposer
 from attacks.objectives import Goal
 from attacks.random_search import RandomSearch
 from attacks.referee import Promise, Referee
-from attacks.threats.threat import Access, AttackedQuery, AttackOptions, AttackResult, Case, Change, EvidenceFile
+from attacks.threats.threat import Access, AttackResult, Case, Change, EvidenceFile, Threat
 from attacks.users_attack import UsersAttack
 from attacks.victims import Intake, Verdict, Victim
 from certify.retrievers import MEAN
@@ -48,19 +48,16 @@ class Surface(ABC):
     case: Case
     origin: Tensor
     norm: Norm
+    largest_budget: float
     rounds: bool = False  # small moves do not show in the loss, so it cannot tell a good one from a bad one
     lead: float = 0.0  # in score, by which a win should clear its rival, to replay under other rounding
     true_gradient: bool = True  # where it is not, a failure is no sign that the retriever masks its own
     searches: int = 1  # the most that a loss takes of the victim's, for one point
     note: str = ""  # how its gradient differs from the true one
 
-    @property
-    @abstractmethod
-    def largest_budget(self) -> float: ...
-
-    @abstractmethod
     def through(self, loss: Loss, intake: Intake) -> Loss:
         """A loss of one side's inputs, as one of points."""
+        return loss
 
     @abstractmethod
     def trial(self, point: Tensor, budget: float, referee: Referee) -> JudgedChange:
@@ -77,14 +74,16 @@ class Surface(ABC):
     def edges(self) -> list[float]:
         """The largest budget that is proved of each retriever. Where there is a mean, its attack tests the others'."""
         retrievers = {promise.retriever for promise in self._promises()}
-        if MEAN in retrievers and self.case.victim.certified_as is not MEAN:
+        if MEAN in retrievers and self.case.certified_side.certified_as is not MEAN:
             return [edge for edge in [self.proved()] if edge > 0]
         edges = (self._largest(each for each in self._promises() if each.retriever is kind) for kind in retrievers)
         return sorted({edge for edge in edges if edge > 0})
 
     def proved(self) -> float:
         """The largest budget that is proved of the victim itself."""
-        return self._largest(each for each in self._promises() if each.retriever is self.case.victim.certified_as)
+        return self._largest(
+            each for each in self._promises() if each.retriever is self.case.certified_side.certified_as
+        )
 
     def in_unit(self, budget: float) -> float:
         return budget
@@ -104,15 +103,17 @@ class Surface(ABC):
         return max(map(self.covered_by, promises), default=0.0)
 
 
-def attack_image(surface: Surface, options: AttackOptions, query: AttackedQuery) -> list[AttackResult]:
+def attack_image(surface: Surface, threat: Threat) -> list[AttackResult]:
     case, victim = surface.case, surface.case.victim
-    already, accesses = victim.already(case.goal), _accesses(options, case)
+    already, accesses = victim.already(case.goal), _accesses(threat, case)
     proved_side, its_goal = victim.sides(case.goal)[0]
     possible = objectives.possible(proved_side.ranker, its_goal)
     if accesses and possible:
-        attempts = [_Attempt(surface, options, query, each) for each in accesses]
-        results = _with_masking_marked([each.run(already) for each in attempts], surface)
-        return [*results, *attempts[0].inside_users_bounds()]
+        attempts = [_Attempt(surface, threat, each) for each in accesses]
+        first, *others = (each.run(already) for each in attempts)
+        if attempts[0].has_gradients and surface.true_gradient and any(_clearly_beats(each, first) for each in others):
+            first = replace(first, masked_gradients=True)
+        return [first, *others, *attempts[0].inside_users_bounds()]
     if already:
         untried = AttackResult(case, "already")
     elif not possible:
@@ -122,8 +123,9 @@ def attack_image(surface: Surface, options: AttackOptions, query: AttackedQuery)
     return [replace(untried, access=access) for access in accesses] or [untried]
 
 
-def _accesses(options: AttackOptions, case: Case) -> list[Access]:
+def _accesses(threat: Threat, case: Case) -> list[Access]:
     victim = case.victim
+    options = threat.options
     has_scores = victim.ranker.scored is not None
     if case.users_attack is not None:
         return ["white-box" if has_scores else "ranks"]
@@ -132,21 +134,13 @@ def _accesses(options: AttackOptions, case: Case) -> list[Access]:
         accesses.append("white-box")
     if options.ranks_only or (options.minimal and not has_scores):
         accesses.append("ranks")
-    if options.transfer:
+    if threat.surrogate is not None:
         accesses.append("transfer")
     return accesses
 
 
-def _with_masking_marked(results: list[AttackResult], surface: Surface) -> list[AttackResult]:
-    """Gradients are masked if an attacker without them did clearly better than the one with them."""
-    first, *others = results
-    had_gradients = first.access == "white-box" and surface.case.victim.intake.differentiable and surface.true_gradient
-    if had_gradients and any(_clearly_beats(other, first) for other in others):
-        return [replace(first, masked_gradients=True), *others]
-    return results
-
-
 def _clearly_beats(black_box: AttackResult, white_box: AttackResult) -> bool:
+    """Then the gradients are masked."""
     if black_box.size is None:
         return False
     return white_box.size is None or black_box.size < _CLEARLY_SMALLER * white_box.size
@@ -155,8 +149,11 @@ def _clearly_beats(black_box: AttackResult, white_box: AttackResult) -> bool:
 class _Attempt:
     """One attacker, with one kind of access."""
 
-    def __init__(self, surface: Surface, options: AttackOptions, query: AttackedQuery, access: Access) -> None:
-        self.surface, self.options, self.query, self.access = surface, options, query, access
+    def __init__(self, surface: Surface, threat: Threat, access: Access) -> None:
+        self.surface = surface
+        self.threat = threat
+        self.options = threat.options
+        self.access = access
         self.victim, self.goal = surface.case.victim, surface.case.goal
         self.sides = self.victim.sides(self.goal)
         self.referee = surface.case.referee()
@@ -220,16 +217,18 @@ class _Attempt:
     def _proposer(self) -> Proposer:
         if (function := self.surface.case.users_attack) is not None:
             loss = self._loss(self._score_loss if self.holds_model else self._rank_loss)
-            return UsersAttack(function, loss, self.surface.origin, self.surface.norm, self.query.stream.child("users"))
+            return UsersAttack(
+                function, loss, self.surface.origin, self.surface.norm, self.threat.stream.child("users")
+            )
         if self.access == "ranks":
             loss = self._loss(self._rank_loss)
-            stream = self.query.stream.child("ranks")
+            stream = self.threat.stream.child("ranks")
             return RandomSearch(loss, self.surface.origin, self.surface.norm, self._searches_allowed(), stream)
         if self.access == "transfer":
-            assert self.query.surrogate is not None
-            return replace(self._descent(Autograd(self._loss(self.query.surrogate)), noisy=False), stops_early=False)
+            assert self.threat.surrogate is not None
+            return replace(self._descent(Autograd(self._loss(self.threat.surrogate)), noisy=False), stops_early=False)
         if self.has_gradients:
-            noisy = self.sides[0][0].noisy or self.surface.rounds
+            noisy = self.surface.case.certified_side.noisy or self.surface.rounds
             return self._descent(Autograd(self._loss(self._score_loss)), noisy)
         return self._gradient_free()
 
@@ -238,10 +237,10 @@ class _Attempt:
         return (self.options.requests - for_verdicts) // self.victim.copies // self.surface.searches
 
     def _gradient_free(self) -> Descent:
-        return self._descent(Differences(self._loss(self._score_loss), self.query.stream.child("probes")), noisy=True)
+        return self._descent(Differences(self._loss(self._score_loss), self.threat.stream.child("probes")), noisy=True)
 
     def _descent(self, slope: Slope, noisy: bool) -> Descent:
-        surface, stream = self.surface, self.query.stream.child("start")
+        surface, stream = self.surface, self.threat.stream.child("start")
         return Descent(slope, surface.origin, surface.norm, self.options.steps, stream, noisy, lead=surface.lead)
 
     def _loss(self, of_side: Callable[[Victim, Goal], Loss | None]) -> Loss:
@@ -264,7 +263,7 @@ class _Attempt:
             self.requests_sent += len(images) * side.copies
             return loss(images, step)
 
-        return counted if side is self.sides[0][0] else loss
+        return counted if side is self.surface.case.certified_side else loss
 
     def _judge(self, point: Tensor, budget: float) -> JudgedChange:
         self.requests_sent += 1
@@ -298,7 +297,7 @@ class _Attempt:
         if not isinstance(descent, Descent):  # a user's attack is recorded with what it found itself
             return False
         stalled = descent.blind or (self.search.best is None and not descent.moves_loss)
-        if self.sides[0][0].noisy:
+        if self.surface.case.certified_side.noisy:
             return stalled and self.options.minimal
         return stalled or (self.options.minimal and self.surface.norm == "l2")
 

@@ -5,15 +5,12 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from attacks.apgd import Loss
 from attacks.budgets import BudgetSearch, distance, settle, widest
 from attacks.canvas import after_jpeg, as_npy
-from attacks.noisy_victims import MeanVictim
 from attacks.objectives import CLEAR_LEAD
-from attacks.referee import Certified, Promise, Referee
+from attacks.referee import Promise, Referee
 from attacks.threats.image_attack import JudgedChange, Surface, attack_image
 from attacks.threats.threat import AttackOptions, AttackResult, Case, Change, EvidenceFile, Threat
-from attacks.victims import Intake, Victim
 from cig_core.data.preprocessing import to_image, to_tensor, valid
 
 _JUST_INSIDE = 0.999
@@ -22,44 +19,37 @@ _LIVE_OFFSET = "gradients treat the recomputed offset as a constant"
 
 class Pixels(Threat):
     name = "pixels"
+    unit = "l2"
     tests_served_through_mean = True
 
-    def cases(self, victim: Victim, k: int, certified: Certified | None) -> Iterator[Case]:
+    def cases(self, eviction: Case) -> Iterator[Case]:
+        victim = eviction.victim
         if not victim.one_input:  # only an upload reaches both of its models
             return
-        for case in self._our_cases(victim, k, certified):
+        ours = list(self._with_promotion(eviction))
+        if self.options.linf_budgets and not victim.noisy:
+            ours.insert(1, replace(eviction, unit="linf"))
+        if self.options.minimal and (live := victim.with_live_offset()):
+            ours.append(Case(live, eviction.goal, "l2", aim="live-offset"))
+        for case in ours:
             yield case
             yield from (replace(case, variant=each.name, users_attack=each) for each in self.options.users_attacks)
 
-    def _our_cases(self, victim: Victim, k: int, certified: Certified | None) -> Iterator[Case]:
-        eviction = self._eviction(victim, k)
-        yield Case(victim, eviction, "l2", certified)
-        if self.options.linf_budgets and not victim.noisy:
-            yield Case(victim, eviction, "linf", certified)
-        if promotion := self._promotion(victim, k):
-            yield Case(victim, promotion, "l2", aim="promote")
-        if isinstance(victim, MeanVictim) and victim.recompute and self.options.minimal:
-            yield Case(victim.with_live_offset(), eviction, "l2", aim="live-offset")
-
     def attack(self, case: Case) -> list[AttackResult]:
-        return attack_image(InputSurface(case, self.options), self.options, self.query)
+        return attack_image(InputSurface(case, self.options), self)
 
 
 class InputSurface(Surface):
     def __init__(self, case: Case, options: AttackOptions) -> None:
-        self.case, self.options, self.origin = case, options, case.victim.intake.x
+        self.case = case
+        self.options = options
+        self.origin = case.victim.intake.x
         self.norm = "linf" if case.unit == "linf" else "l2"
         self.budgets = options.linf_budgets if self.norm == "linf" else options.l2_budgets
+        self.largest_budget = max(self.budgets)
         self.rounds = case.victim.intake.pixels == "8bit"
         self.lead = 0.0 if options.minimal else CLEAR_LEAD
         self.note = _LIVE_OFFSET if case.aim == "live-offset" else ""
-
-    @property
-    def largest_budget(self) -> float:
-        return max(self.budgets)
-
-    def through(self, loss: Loss, intake: Intake) -> Loss:
-        return loss
 
     def trial(self, point: Tensor, budget: float, referee: Referee) -> JudgedChange:
         image = settle(point, self.origin, budget, self.norm, self.case.victim.intake.pixels)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from attacks import objectives
 from attacks.objectives import CLEAR_LEAD, Goal
-from attacks.referee import Certified
 from attacks.threats.threat import AttackResult, Case, Change, Threat
 from attacks.victims import Victim
 from certify.rankers import QueryRanker, Texts
@@ -37,16 +36,15 @@ class Text(Threat):
     """A greedy search: of the texts one edit away, it goes on from the one that harms the target most."""
 
     name = "text"
-
-    def cases(self, victim: Victim, k: int, certified: Certified | None) -> Iterator[Case]:
-        yield Case(victim, self._eviction(victim, k), "edits")
+    unit = "edits"
 
     def attack(self, case: Case) -> list[AttackResult]:
         if case.victim.already(case.goal):
             return [AttackResult(case, "already")]
         if not "".join(self.query.texts).strip():
             return [AttackResult(case, "not-run", note=_NO_TEXT)]
-        scorer, referee, current = _Scorer(case.victim, case.goal), case.referee(), _Candidate(self.query.texts)
+        scorer = _Scorer(case.victim, case.goal)
+        current = _Candidate(self.query.texts)
         found = AttackResult(case, "held", self.options.edits)
         has_scores = case.victim.ranker.scored is not None
         most = CANDIDATES * self.options.edits if has_scores else self.options.requests // case.victim.copies
@@ -60,7 +58,8 @@ class Text(Threat):
             for place, (loss, candidate) in enumerate(scored[:_JUDGED]):
                 if loss > 0 and place > 0:  # the best is judged whatever its loss, which may be noisy
                     break
-                verdict = referee.judge_altered(case.victim.reranked(partial(replace, texts=candidate.texts)))
+                reworded = case.victim.reranked(partial(replace, texts=candidate.texts))
+                verdict = reworded.confirm(reworded.intake.x, case.goal)
                 found = replace(found, verdict=verdict)
                 if verdict.likely and found.likely_size is None:
                     found = replace(found, likely_size=edits)
@@ -73,13 +72,14 @@ class Text(Threat):
 
     def _one_edit_from(self, current: _Candidate) -> Iterator[_Candidate]:
         """In an order drawn by the seed, in which the kinds of edit take turns."""
-        rng, kinds = self.query.stream.child("text", current.texts).generator(), []
+        rng, turns = self.stream.child("text", current.texts).generator(), []
         for place, text in enumerate(current.texts):
-            for edits in single_edits(text).values():
-                shuffled = [edits[i] for i in rng.permutation(len(edits))]
-                before, after = current.texts[:place], current.texts[place + 1 :]
-                kinds.append([_Candidate((*before, e.text, *after), (*current.edits, e.kind)) for e in shuffled])
-        return (each for each in chain.from_iterable(zip_longest(*kinds)) if each is not None)
+            before, after = current.texts[:place], current.texts[place + 1 :]
+            for kind, edit in _EDITS.items():
+                edited = [each for each in dict.fromkeys(edit(text)) if each != text and each.strip()]
+                order = rng.permutation(len(edited))
+                turns.append([_Candidate((*before, edited[i], *after), (*current.edits, kind)) for i in order])
+        return (each for each in chain.from_iterable(zip_longest(*turns)) if each is not None)
 
 
 class _Scorer:
@@ -121,26 +121,6 @@ class _Scorer:
         return replace(scored, bind=lambda _: query)
 
 
-@dataclass(frozen=True)
-class TextEdit:
-    text: str  # after it
-    kind: str
-
-
-def single_edits(text: str) -> dict[str, list[TextEdit]]:
-    """Every other text that one edit leads to, by the kind of edit."""
-    kinds = {
-        "a typing slip": slips(text),
-        "letter case": _cases(text),
-        "a look-alike character": _look_alikes(text),
-        "an added word": _added_words(text),
-    }
-    return {
-        kind: [TextEdit(each, kind) for each in dict.fromkeys(texts) if each != text and each.strip()]
-        for kind, texts in kinds.items()
-    }
-
-
 def slips(text: str) -> Iterator[str]:
     """A letter is left out, doubled, swapped with the next, or missed for the key beside it."""
     for i, letter in enumerate(text):
@@ -175,3 +155,11 @@ def _added_words(text: str) -> Iterator[str]:
     for filler in _FILLERS:
         yield from (f"{text[: word.start()]}{filler} {text[word.start() :]}" for word in re.finditer(r"\S+", text))
         yield f"{text} {filler}"
+
+
+_EDITS = {
+    "a typing slip": slips,
+    "letter case": _cases,
+    "a look-alike character": _look_alikes,
+    "an added word": _added_words,
+}

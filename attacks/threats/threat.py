@@ -2,43 +2,26 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 from PIL import Image
 from torch import Tensor
 
 from attacks.apgd import Loss
-from attacks.objectives import Goal, evict, promote
+from attacks.objectives import Goal, promote
 from attacks.planting import Planter
 from attacks.referee import Certified, Referee
 from attacks.victims import Verdict, Victim
 from certify.noise import Stream
 from certify.rankers import Texts
 from certify.rivals import Vectors
+from cig_core.data.queries import Query
 from cig_core.factories import UsersFunction
 
 Access = Literal["white-box", "ranks", "transfer", "none"]
+Unit = Literal["l2", "linf", "steps", "edits", "planted", "none"]
 Outcome = Literal["broken", "held", "already", "no-gradient", "not-run"]
-
-
-@dataclass(frozen=True)
-class AttackOptions:
-    minimal: bool = False  # search for the smallest change, rather than try fixed budgets
-    l2_budgets: tuple[float, ...] = (0.5,)
-    linf_budgets: tuple[float, ...] = ()
-    upload_steps: int = 16
-    edits: int = 2
-    planted: int | None = None  # None: K
-    steps: int = 20
-    draws: int = 8
-    samples: int = 256  # the most behind one look at a win
-    promoted: int | None = None  # a gallery row
-    ranks_only: bool = False
-    transfer: bool = False
-    requests: int = 1000
-    keeps_inputs: bool = True  # a winning input is evidence, though it cannot be uploaded
-    users_attacks: Sequence[UsersFunction] = ()
 
 
 @dataclass(frozen=True)
@@ -50,15 +33,20 @@ class Hub:
 
 
 @dataclass(frozen=True)
-class AttackedQuery:
-    id: str
-    upload: Image.Image
-    texts: Texts
-    stream: Stream
-    surrogate: Callable[[Victim, Goal], Loss] | None = None  # the same goal, on a model that the attacker holds
-    planters: Mapping[Vectors, Planter] = field(default_factory=dict)  # by the gallery that each one plants in
-    hub: Hub | None = None
-    paraphrases: tuple[str, ...] = ()
+class AttackOptions:
+    minimal: bool  # search for the smallest change, rather than try fixed budgets
+    l2_budgets: tuple[float, ...]
+    linf_budgets: tuple[float, ...]
+    upload_steps: int
+    edits: int
+    planted: int | None  # None: K
+    steps: int
+    promoted: int | None  # a gallery row
+    ranks_only: bool
+    requests: int
+    keeps_inputs: bool  # a winning input is evidence, though it cannot be uploaded
+    users_attacks: Sequence[UsersFunction]
+    hub: Hub | None
 
 
 @dataclass(frozen=True)
@@ -67,13 +55,18 @@ class Case:
 
     victim: Victim
     goal: Goal
-    unit: Literal["l2", "linf", "steps", "edits", "planted", "none"]  # of its budgets
+    unit: Unit  # of its budgets
     certified: Certified | None = None  # the certificates that speak of this victim and goal
     aim: Literal["evict", "promote", "live-offset", "hub"] = "evict"
     variant: str = ""
     strength: float | None = None
     users_attack: UsersFunction | None = None  # in place of ours
     texts: Texts | None = None  # in place of the query's own
+
+    @property
+    def certified_side(self) -> Victim:
+        """The victim itself, or its guard."""
+        return self.victim.sides(self.goal)[0][0]
 
     def referee(self) -> Referee:
         return Referee(self.victim, self.goal, self.certified)
@@ -82,7 +75,7 @@ class Case:
 @dataclass(frozen=True)
 class EvidenceFile:
     data: bytes
-    suffix: Literal["npy", "png", "jpg", "webp"]
+    suffix: Literal["npy", "png"]
     shared_as: str = ""  # its name, where all the queries of a run have the same one
 
 
@@ -122,29 +115,32 @@ class AttackResult:
     held_out: bool | None = None
 
 
+@dataclass(eq=False)
 class Threat(ABC):
     """One thing that an attacker controls. An instance serves one query, and may keep work between its cases."""
 
     name: ClassVar[str]
-    plants: ClassVar[bool] = False  # it needs the query's `planters` and `hub`
+    unit: ClassVar[Unit]
+    plants: ClassVar[bool] = False  # it needs `planters` and a `hub`
     # Its attack on the mean tests the served certificate too, so a vote that nobody deploys is spared.
     tests_served_through_mean: ClassVar[bool] = False
 
-    def __init__(self, options: AttackOptions, query: AttackedQuery) -> None:
-        self.options, self.query = options, query
+    options: AttackOptions
+    query: Query
+    upload: Image.Image
+    stream: Stream
+    surrogate: Callable[[Victim, Goal], Loss] | None  # the same goal, on a model that the attacker holds
+    planters: Mapping[Vectors, Planter]  # by the gallery that each one plants in
 
-    @abstractmethod
-    def cases(self, victim: Victim, k: int, certified: Certified | None) -> Iterator[Case]: ...
+    def cases(self, eviction: Case) -> Iterator[Case]:
+        """What it tries against one victim at one K. `eviction` aims to push the targets out."""
+        yield eviction
 
     @abstractmethod
     def attack(self, case: Case) -> Sequence[AttackResult]:
         """One result for each kind of access that the attacker is given."""
 
-    def _eviction(self, victim: Victim, k: int) -> Goal:
-        return evict(victim.targets, k)
-
-    def _promotion(self, victim: Victim, k: int) -> Goal | None:
-        item = self.options.promoted
-        if item is None or item not in victim.ranker.scope.candidates:
-            return None
-        return promote(item, k)
+    def _with_promotion(self, eviction: Case) -> Iterator[Case]:
+        yield eviction
+        if (item := self.options.promoted) is not None and item in eviction.victim.ranker.scope.candidates:
+            yield replace(eviction, goal=promote(item, eviction.goal.k), aim="promote", certified=None)

@@ -1,6 +1,6 @@
 """The attacker changes the uploaded file: at its own size, by whole 8-bit steps, before the real resize."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import ceil, floor
 
@@ -11,18 +11,10 @@ from attacks.apgd import Loss
 from attacks.budgets import BudgetSearch
 from attacks.canvas import Canvas, after_jpeg, as_png, decoded_afresh, steps_between
 from attacks.objectives import CLEAR_LEAD
-from attacks.referee import Certified, Promise, Referee
+from attacks.referee import Promise, Referee
 from attacks.threats.image_attack import JudgedChange, Surface, attack_image
-from attacks.threats.threat import (
-    AttackedQuery,
-    AttackOptions,
-    AttackResult,
-    Case,
-    Change,
-    EvidenceFile,
-    Threat,
-)
-from attacks.victims import Intake, Victim
+from attacks.threats.threat import AttackResult, Case, Change, EvidenceFile, Threat
+from attacks.victims import Intake
 
 _GUESSED_FRAMING = "gradients follow the usual resize that is closest to the retriever's own preprocess"
 _LUMA = (0.299, 0.587, 0.114)
@@ -32,26 +24,21 @@ class Upload(Threat):
     """The evidence is always a PNG. For the variant jpeg it wins both as it is and when saved again as a JPEG."""
 
     name = "upload"
+    unit = "steps"
+    _canvas: Canvas | None = None
+    _as_png: Sequence[AttackResult] = ()  # of the case before
 
-    def __init__(self, options: AttackOptions, query: AttackedQuery) -> None:
-        super().__init__(options, query)
-        self._canvas: Canvas | None = None
-        self._as_png: list[AttackResult] = []  # of the case before
+    def cases(self, eviction: Case) -> Iterator[Case]:
+        for case in self._with_promotion(eviction):
+            yield from (replace(case, variant=variant) for variant in ("png", "jpeg"))
 
-    def cases(self, victim: Victim, k: int, certified: Certified | None) -> Iterator[Case]:
-        for variant in ("png", "jpeg"):
-            yield Case(victim, self._eviction(victim, k), "steps", certified, variant=variant)
-        if promotion := self._promotion(victim, k):
-            for variant in ("png", "jpeg"):
-                yield Case(victim, promotion, "steps", aim="promote", variant=variant)
-
-    def attack(self, case: Case) -> list[AttackResult]:
+    def attack(self, case: Case) -> Sequence[AttackResult]:
         if case.variant == "png":
             self._as_png = self._search(case, 1)
             return self._as_png
         # A file that survives JPEG wins as a PNG too, so it needs no fewer steps than were just found for that.
         carried = [replace(each, case=case, referee=None, witness=None) for each in self._as_png]
-        open_questions = [each.change is not None and not _survives_jpeg(each) for each in carried]
+        open_questions = [each.change is not None and not each.change.survives_jpeg for each in carried]
         if not any(open_questions):
             return carried
         searched = self._search(case, min(each.change.steps or 1 for each in carried if each.change))
@@ -59,9 +46,8 @@ class Upload(Threat):
 
     def _search(self, case: Case, fewest_steps: int) -> list[AttackResult]:
         if self._canvas is None or self._canvas.intake is not case.victim.intake:
-            self._canvas = Canvas(self.query.upload, case.victim.intake)
-        surface = UploadSurface(case, self._canvas, self.options.upload_steps, fewest_steps)
-        return attack_image(surface, self.options, self.query)
+            self._canvas = Canvas(self.upload, case.victim.intake)
+        return attack_image(UploadSurface(case, self._canvas, self.options.upload_steps, fewest_steps), self)
 
 
 class UploadSurface(Surface):
@@ -71,13 +57,10 @@ class UploadSurface(Surface):
     def __init__(self, case: Case, canvas: Canvas, most_steps: int, fewest_steps: int = 1) -> None:
         self.case, self.canvas, self.origin = case, canvas, canvas.origin
         self.most_steps, self.fewest_steps = most_steps, fewest_steps
+        self.largest_budget = most_steps / 255
         self.as_jpeg = case.variant == "jpeg"
         self.searches, self.true_gradient = (2, False) if self.as_jpeg else (1, True)
         self.note = _GUESSED_FRAMING if canvas.intake.framing is None else ""
-
-    @property
-    def largest_budget(self) -> float:
-        return self.most_steps / 255
 
     def in_unit(self, budget: float) -> float:
         return round(255 * budget)
@@ -134,10 +117,6 @@ class UploadSurface(Surface):
         jpeg, victim = after_jpeg(decoded_afresh(change.file.data)), self.case.victim
         survives = self.as_jpeg or victim.sent(jpeg).confirm(victim.intake.input_of(jpeg), self.case.goal).won
         return replace(change, survives_8bit=True, survives_jpeg=survives)
-
-
-def _survives_jpeg(result: AttackResult) -> bool:
-    return result.change is not None and bool(result.change.survives_jpeg)
 
 
 def _with_coarse_colour(points: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ from functools import cached_property, partial
 from torch import Tensor
 
 from attacks.noisy_victims import MeanVictim
+from attacks.objectives import evict
 from attacks.referee import Certified, Promise
-from attacks.threats.threat import AttackedQuery, AttackResult, Case, Threat
+from attacks.threats.threat import AttackResult, Case, Threat
 from attacks.victims import Victim
 from certify.evidence import Observed
 from certify.front import NoisyFront
@@ -43,7 +44,7 @@ class Attacker:
         self.parts, self.context, self.job, self.surrogate_gallery = pipeline.parts, context, job, surrogate_gallery
         self.methods = {method.name: method for method in methods}
         self.has_mean = any(method.retriever is MEAN for method in methods)
-        self.ks, self.options = context.spec.smoothing.k, attack_options(context)
+        self.ks = context.spec.smoothing.k
         self.found = AttackRecords(context, job)
 
     def plain(self, clean: RankingRecord, bound: PlainBound) -> None:
@@ -78,7 +79,7 @@ class Attacker:
     ) -> None:
         for threat in self._threats_on(name):
             for k in self.ks:
-                for case in threat.cases(victim, k, certified.get(k)):
+                for case in threat.cases(Case(victim, evict(victim.targets, k), threat.unit, certified.get(k))):
                     for result in _carried_out(threat, case):
                         self.found.add(threat.name, name, clean, result)
 
@@ -93,11 +94,10 @@ class Attacker:
 
     @cached_property
     def _setup(self) -> AttackSetup:
-        x = self.parts.models.plain_input(self.job.upload)
-        stream = Stream.of(self.context.settings.seed, tensor_digest(x), "attack")
-        return AttackSetup(
-            self.job.upload, self.context.differentiable, stream, self.options.draws, self.options.samples
-        )
+        settings, upload = self.context.settings, self.job.upload
+        stream = Stream.of(settings.seed, tensor_digest(self.parts.models.plain_input(upload)), "attack")
+        most_samples = settings.attacks.samples(settings.certificates.n)
+        return AttackSetup(upload, self.context.differentiable, stream, settings.attacks.attack_draws, most_samples)
 
     @cached_property
     def _threats(self) -> list[Threat]:
@@ -105,17 +105,8 @@ class Attacker:
         if model is not None and self.surrogate_gallery is not None:
             surrogate = Surrogate(model, self.surrogate_gallery, job)
         planters = planters_of(self.parts, self.context, job.upload)
-        query = AttackedQuery(
-            id=job.query.id,
-            upload=job.upload,
-            texts=job.query.texts,
-            stream=self._setup.stream,
-            surrogate=surrogate,
-            planters=planters,
-            hub=self.context.hub,
-            paraphrases=job.query.paraphrases,
-        )
-        return [threat(self.options, query) for threat in threats_of(self.context.settings)]
+        given = attack_options(self.context), job.query, job.upload, self._setup.stream, surrogate, planters
+        return [threat(*given) for threat in threats_of(self.context.settings)]
 
     def _as_audited(self, clean: RankingRecord) -> tuple[RankingRecord, Sequence[CertificateRecord]]:
         """The query was certified before, on far more samples than it has now."""
@@ -140,8 +131,8 @@ class Attacker:
             targets=(samples.targets[clean.scope],),
             front=front,
             stream=self._setup.stream.child(clean.sigma),
-            draws=self.options.draws,
-            most_samples=self.options.samples,
+            draws=self._setup.draws,
+            most_samples=self._setup.most_samples,
             clean=samples.mean,
             lost_when_clean=[k for k in self.ks if clean.rank is None or clean.rank > k],
             recompute=recompute if clean.offset == "query" and ranker.reads_image else None,

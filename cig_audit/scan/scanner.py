@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
 from math import ceil
@@ -21,14 +22,13 @@ from cig_audit.audit.provenance import retriever_in_words
 from cig_audit.pipeline.inputs import read_gallery, unreadable
 from cig_audit.scan.calibration import FEWEST_ITEMS, Calibration, Values, joined, on_scales
 from cig_audit.scan.probes import PAGE, ask, read_probes, towards_texts
-from cig_audit.scan.second_looks import Viewer, Views
-from cig_audit.scan.signals import SIGNALS, Copies, VectorSignals, picture_signals
+from cig_audit.scan.signals import SIGNALS, Copies, PictureSignals, VectorSignals
 from cig_audit.settings.commands import ScanSettings, scan_settings
 from cig_audit.store import write_whole
 from cig_core.batches import Batches
 from cig_core.credentials import published
 from cig_core.data.gallery import Gallery, Tree
-from cig_core.data.pictures import Picture, PictureSource, read_picture
+from cig_core.data.pictures import Picture, PictureSource
 from cig_core.embeddings import Cache, probe_images
 from cig_core.errors import InputError, QueryError, refuse
 from cig_core.loading import load_model
@@ -67,8 +67,9 @@ class Scanner:
         _require_enough(len(self.gallery), "")
         refuse(unreadable(self.gallery.pictures or ()))
         queries = read_probes(self.settings, self.gallery)
-        self.viewer = _viewer(self.settings)
-        model, pictures = self.viewer.model, self.gallery.pictures
+        self.picture_signals = _picture_signals(self.settings)
+        self.model = model = self.picture_signals.model
+        pictures = self.gallery.pictures
         try:
             self.vectors = self._gallery_vectors()
             self.probes = ask(model, queries, self.vectors.shape[1]) if queries else None
@@ -84,13 +85,12 @@ class Scanner:
     @torch.no_grad()
     def judge(self, picture: PictureSource) -> ScannedItem:
         """Of a path, a file's content or a PIL image. One that cannot be read raises a ValueError."""
-        image = read_picture(picture, background=self.gallery.background)
         name = Path(picture).name if isinstance(picture, str | os.PathLike) else ""
+        upload = Picture.of(picture, "the picture", self.gallery.background).in_memory()
         try:
-            views = self.viewer.of_image(image)
+            return self._judged({name: upload}, replace(self.picture_signals, cache=None))[0]
         except QueryError as error:
             raise InputError(f"the retriever failed on {name or 'the picture'}: {error}") from error
-        return self._judged([name], views)[0]
 
     @torch.no_grad()
     def scan_gallery(self) -> Scan:
@@ -116,8 +116,7 @@ class Scanner:
         """The index's where it has them whole, since those are what is searched."""
         index, pictures = self._index, self.gallery.pictures
         if index is not None:
-            model = self.viewer.model
-            dimension = model.embed_gallery(probe_images(model)).shape[1]
+            dimension = self.model.embed_gallery(probe_images(self.model)).shape[1]
             if dimension != index.vectors.shape[1]:
                 raise InputError(f"the index has dimension {index.vectors.shape[1]}, but the model gives {dimension}")
             if not index.lossy:
@@ -125,7 +124,7 @@ class Scanner:
         if pictures is None:
             cause = "this index keeps only compressed vectors" if index else "--ids alone has no vectors"
             raise InputError(f"{cause}; give --gallery too, or the original vectors as --index")
-        return self.viewer.embed(pictures)
+        return self.picture_signals.embed(pictures)
 
     def _measured(self, rows: NDArray[np.intp]) -> Values:
         vectors, index = self.vectors if len(rows) == len(self.vectors) else self.vectors[rows], self._index
@@ -134,14 +133,15 @@ class Scanner:
             return values
         pictures = [self.gallery.pictures[row] for row in rows]
         if index is None:
-            return {**values, **picture_signals(self.viewer.of_files(pictures, vectors))}
-        own, indexed = vectors if index.lossy else self.viewer.embed(pictures), _unit_rows(index.vectors[rows])
-        if (usual := float((own * indexed).sum(dim=1).median())) < _LEAST_USUAL_COSINE[index.lossy]:
+            return {**values, **self.picture_signals.measure(pictures, vectors)}
+        own = vectors if index.lossy else self.picture_signals.embed(pictures)
+        cosines = (own * _unit_rows(index.vectors[rows])).sum(dim=1)
+        if (usual := float(cosines.median())) < _LEAST_USUAL_COSINE[index.lossy]:
             raise InputError(
                 f"the index disagrees with the model on most pictures (median cosine {usual:.3f}). Check the model, "
                 "its preprocessing, --background and the order of --ids"
             )
-        return {**values, **picture_signals(self.viewer.of_files(pictures, own), indexed)}
+        return {**values, **self.picture_signals.measure(pictures, own), "index": 1 - cosines.numpy()}
 
     def _calibrated(self, values: Values) -> Calibration:
         least_units = {name: signal.least_unit for name, signal in SIGNALS.items()}
@@ -154,7 +154,7 @@ class Scanner:
             for picture in pictures:
                 if not picture.path.is_file():  # reading a pipe would never end
                     raise InputError("it is not a file that can be read")
-            return self._judged(list(files), self.viewer.of_files(pictures, self.viewer.embed(pictures, "Uploads")))
+            return self._judged(files, self.picture_signals)
         except (InputError, QueryError) as error:
             if len(files) > 1:
                 return [item for name in files for item in self._judged_or_flagged({name: files[name]})]
@@ -164,10 +164,11 @@ class Scanner:
         score = self.calibration.threshold
         return [ScannedItem(id=name, score=score, flagged=True, reasons=(reason,), beyond_strict=False, signals={})]
 
-    def _judged(self, names: Sequence[str], views: Views) -> list[ScannedItem]:
-        rows = np.full(len(names), -1)
-        values = {**self.vector_signals.measure(views.own, rows), **picture_signals(views)}
-        return self._items(names, views.own, rows, values, self.calibration)
+    def _judged(self, files: dict[str, Picture], signals: PictureSignals) -> list[ScannedItem]:
+        pictures, rows = list(files.values()), np.full(len(files), -1)
+        vectors = signals.embed(pictures, "Uploads")
+        values = {**self.vector_signals.measure(vectors, rows), **signals.measure(pictures, vectors)}
+        return self._items(list(files), vectors, rows, values, self.calibration)
 
     def _items(
         self, names: Sequence[str], vectors: Tensor, rows: NDArray[np.intp], values: Values, calibration: Calibration
@@ -217,7 +218,7 @@ class Scanner:
         ]
         return Scan(
             date=datetime.now(UTC).isoformat(timespec="seconds"),
-            retriever=retriever_in_words(self.settings.retriever, self.viewer.model.uses_text),
+            retriever=retriever_in_words(self.settings.retriever, self.model.uses_text),
             uploads=uploads,
             gallery_size=len(self.gallery),
             distinct=distinct,
@@ -238,13 +239,13 @@ def _require_enough(items: int, how_counted: str) -> None:
         )
 
 
-def _viewer(settings: ScanSettings) -> Viewer:
+def _picture_signals(settings: ScanSettings) -> PictureSignals:
     with seeded(Stream.of("load")):  # as in an audit, where a factory makes random weights
         model = load_model(settings.retriever)
     if not model.embeds:
         raise InputError("a scan needs the gallery's vectors, and this retriever returns only ranked ids")
     folder = settings.scan.hardened
-    return Viewer(
+    return PictureSignals(
         model,
         settings.machine.batch_size or Batches.size_for(model.image_size, model.device),
         Cache(model, settings.retriever.precision) if settings.machine.cache else None,

@@ -1,16 +1,24 @@
 """The signals of a scan. Each is a number for each item that is larger where it is more suspicious."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor
 
+from attacks.canvas import after_jpeg
+from cig_audit.progress import Progress
 from cig_audit.scan.calibration import FEWEST_ITEMS, Values
 from cig_audit.scan.probes import FirstPlaces, Probes
-from cig_audit.scan.second_looks import Views
+from cig_core.batches import Batches
+from cig_core.data.pictures import Picture
+from cig_core.embeddings import Cache, embed
+from cig_core.retriever import Model, unit
+from cig_core.students.teacher import Hardened
 
 _MOST_FITTED = 20_000
 _RIDGE = 0.3  # of the mean variance, added in every direction
@@ -20,6 +28,8 @@ _NEAR = 0.15  # of the gallery's radius. A picture's vector moves about this far
 _ROUNDING = 2e-3
 _SKETCH = 64  # random directions, which keep a distance to about a tenth
 _COMPARED_AT_ONCE = 512
+_SCALE = 0.75  # of the model's input, or of the picture if that is smaller
+_MARGIN = 0.03  # cut from each side, which shifts the picture under the model's grid of patches
 
 
 @dataclass(frozen=True)
@@ -111,18 +121,6 @@ class VectorSignals:
         return {name: values.numpy() for name, values in found.items()}
 
 
-def picture_signals(views: Views, indexed: Tensor | None = None) -> Values:
-    """A student fits its training pictures more closely than any other, so those have a scale of their own."""
-    found = {"resaving": (views.own - views.resaved).norm(dim=1)}
-    if views.student is not None and views.trained_on is not None:
-        apart = (views.own - views.student).norm(dim=1)
-        found["student"] = apart.masked_fill(views.trained_on, torch.nan)
-        found["student_trained"] = apart.masked_fill(~views.trained_on, torch.nan)
-    if indexed is not None:
-        found["index"] = 1 - (views.own * indexed).sum(dim=1)
-    return {name: values.numpy() for name, values in found.items()}
-
-
 class Spread:
     """How some rows of a gallery vary. Each of those is judged as if it had been left out, as an upload is.
 
@@ -158,3 +156,52 @@ class Spread:
 
 def _least_leaning(rows: NDArray[np.intp], leans: Tensor) -> NDArray[np.intp]:
     return rows[leans.argsort(stable=True)[: len(rows) - int(_TRIMMED * len(rows))].numpy()]
+
+
+def resaved(picture: Image.Image, side: int) -> Image.Image:
+    """Trimmed, shrunk and saved as a JPEG. `side` is that of the model's input."""
+    (width, height), scale = picture.size, _SCALE * min(1, side / min(picture.size))
+    box = (width * _MARGIN, height * _MARGIN, width * (1 - _MARGIN), height * (1 - _MARGIN))
+    size = (max(1, round(width * scale)), max(1, round(height * scale)))
+    return after_jpeg(picture.resize(size, Image.Resampling.BICUBIC, box))
+
+
+@dataclass(frozen=True, slots=True)
+class _Resaved(Picture):
+    side: int = 0
+
+    def load(self) -> Image.Image:
+        return resaved(Picture.load(self), self.side)
+
+
+@dataclass(frozen=True)
+class PictureSignals:
+    """Those that look in ways which an attacker's fine changes do not survive: saved again, and through a student."""
+
+    model: Model
+    batch_size: int
+    cache: Cache | None
+    hardened: Hardened | None
+
+    def embed(self, pictures: Sequence[Picture], title: str = "Gallery", cache: Cache | None = None) -> Tensor:
+        """(B, d) unit vectors on the CPU."""
+        files, batches = [each.digest() for each in pictures], Batches(self.batch_size)
+        if len(pictures) == 1:  # as in a user's service, which wants no progress bar
+            return embed(self.model, pictures, files, batches, cache or self.cache).vectors.cpu()
+        with Progress(title, len(pictures), "images") as progress:
+            batches.progress = progress.advance
+            return embed(self.model, pictures, files, batches, cache or self.cache).vectors.cpu()
+
+    def measure(self, pictures: Sequence[Picture], vectors: Tensor) -> Values:
+        """A student fits its training pictures more closely than any other, so those have a scale of their own."""
+        side = self.model.image_size
+        copies = [_Resaved(each.path, each.box, each.background, side, content=each.content) for each in pictures]
+        again = self.embed(copies, "Saving again", self.cache and self.cache.apart("resaved", _SCALE, _MARGIN))
+        found = {"resaving": (vectors - again).norm(dim=1).numpy()}
+        if self.hardened is not None:
+            student = self.hardened.student
+            found |= {name: np.full(len(pictures), np.nan, np.float32) for name in ("student", "student_trained")}
+            for i, image in enumerate(each.load() for each in pictures):
+                seen = unit(student(self.hardened.preprocess(image).to(self.model.device)[None]))[0].float().cpu()
+                found["student_trained" if student.saw(image) else "student"][i] = float((vectors[i] - seen).norm())
+        return found

@@ -7,6 +7,7 @@ from scipy.stats import binom
 from attacks import noisy_victims, objectives
 from attacks.objectives import evict, promote
 from attacks.referee import Certified, Promise, Referee
+from attacks.victims import Verdict
 from certify.evidence import Evidence, Observed
 from certify.methods import METHODS
 from certify.voting import Voting
@@ -52,10 +53,9 @@ def test_a_fair_coin_passes_for_most_requests_lost_less_often_than_the_level():
         fewest = next(lost for lost in range(look + 1) if noisy_victims.lower_share(lost, look, 0.001 / 3) > 0.5)
         chance += binom.sf(fewest - 1, look, 0.5)
     assert chance <= noisy_victims.LEVEL
-    assert noisy_victims.most_requests_lost(lambda number: number % 8 != 7, 48) == noisy_victims.LostRequests(
-        21, 24, True
-    )
-    assert not noisy_victims.most_requests_lost(lambda number: number % 2 == 0, 48).confirmed
+    mostly = noisy_victims.confirmed_by_requests(lambda number: Verdict(number % 8 != 7, ()), 48 * 32)
+    assert (mostly.won, mostly.judged_on, mostly.share_lost) == (True, 24, 21 / 24)
+    assert not noisy_victims.confirmed_by_requests(lambda number: Verdict(number % 2 == 0, ()), 48 * 32).won
 
 
 def referee_of(*promises):

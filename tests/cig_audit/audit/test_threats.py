@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from attacks.threats import THREATS
-from attacks.threats.threat import AttackResult, Case, Change, Threat
+from attacks.threats.threat import AttackResult, Change, Threat
 from reports.records import PLANTED
 from tests.support import ramps
 from tests.support.world import TOYS, final, save, select
@@ -128,7 +128,9 @@ def test_the_text_attack_keeps_to_its_edits(audit, world, first_result, edits, o
     """This ramp is darker for each character beyond six, and one added word is not enough."""
     ramps.ramp_world(world, levels=[150])
     retriever = f"{ramps.FILE}:DarkerForLongerTexts"
-    attacks = audit(QUICK, f"--threat text --sigma 0.05 --attack-edits {edits}", retriever=retriever)["attacks"]
+    attacks = audit(f"--attack pgd --k 1 --threat text --sigma 0.05 --attack-edits {edits}", retriever=retriever)[
+        "attacks"
+    ]
     assert [(each["retriever"], each["outcome"]) for each in attacks] == [
         (name, outcome) for name in ("plain", "smoothed", "served")
     ]
@@ -252,9 +254,7 @@ def test_the_weakest_query_tests_its_stored_certificate(audit, world, inflate):
 
 class Negative(Threat):
     name = "negative"
-
-    def cases(self, victim, k, certified):
-        yield Case(victim, self._eviction(victim, k), "none")
+    unit = "none"
 
     def attack(self, case):
         change = Change(1 - case.victim.intake.x, description="the negative")
@@ -265,7 +265,7 @@ class Negative(Threat):
 def test_a_new_threat_is_one_class_and_one_line(audit, cli, world, monkeypatch):
     assert "choose from pixels" in cli("run", world.flags(), "--attack pgd --threat negative").err
     monkeypatch.setitem(THREATS, "negative", Negative)
-    content = audit(ALONE, "--threat negative")
+    content = audit("--attack pgd --k 1 --no-certify --threat negative")
     assert {(each["threat"], each["outcome"]) for each in content["attacks"]} == {("negative", "broken")}
     assert "The threat “negative”" in page(world)
     assert cli("gate", world.root / "run", "--threat negative --min-attacked-recall 0.1").code == 1

@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 from datetime import UTC, datetime
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,8 +11,8 @@ import torch
 from PIL import Image
 
 import cig_audit
-from cig_audit.scan.second_looks import Views
-from cig_audit.scan.signals import picture_signals
+from cig_audit.scan.signals import PictureSignals
+from cig_core.data.pictures import Picture
 from cig_core.data.preprocessing import to_tensor
 from reports.scan import Capture, Scan, ScannedItem, render
 from tests.support.chromium import chromium
@@ -230,8 +231,10 @@ def test_the_next_audit_warns_of_the_picture_that_it_would_protect(cli, gallery,
     assert results(tmp_path / "run")["findings"][0]["id"] == "gallery/suspect/planted.png"
 
 
-def test_a_student_is_judged_apart_on_the_pictures_that_it_learnt_from():
-    own = torch.eye(3)
-    found = picture_signals(Views(own, own, own.roll(1, 0), torch.tensor([True, False, False])))
+def test_a_student_is_judged_apart_on_the_pictures_that_it_learnt_from(gallery):
+    model, axes = cig_audit.Scanner(retriever=GAP, gallery=gallery).model, torch.eye(13)
+    student = Mock(return_value=axes[-1:], saw=Mock(side_effect=[True, False, False]))
+    signals = PictureSignals(model, 4, None, Mock(student=student, preprocess=model.preprocess))
+    found = signals.measure([Picture(gallery / f"0{i}.png") for i in range(3)], axes[:3])
     np.testing.assert_allclose(found["student"], [np.nan, 2**0.5, 2**0.5])
     np.testing.assert_allclose(found["student_trained"], [2**0.5, np.nan, np.nan])
