@@ -21,8 +21,7 @@ from cig_core.students import Thumbnails, thumbnail
 
 CONFIG, STUDENT = "audit.toml", "student"
 NEW_UPLOADS = (
-    "The queries are pictures of yours that were taken out of the gallery and that the student never saw, so they "
-    "stand for new uploads. Each must keep the first result that the plain retriever gives it."
+    "The queries were taken out of the gallery, and the student never saw them, so they stand for new uploads."
 )
 
 _MOST_QUERIES = 60  # and as many again to tune on
