@@ -16,7 +16,7 @@ import torch
 import cig_audit
 from cig_audit.audit.query import Auditor
 from cig_audit.audit.recorder import Recorder
-from cig_audit.pipeline.bounded import BoundedBound
+from cig_audit.pipeline.bounded import BoundedSearch
 from cig_audit.pipeline.inputs import read_inputs
 from cig_audit.settings.plans import run_plan
 
@@ -52,7 +52,7 @@ def open_clip_alone(queries):
 
 
 def main(config, student):
-    audits, proofs, searches = timed(Auditor, "audit"), timed(BoundedBound, "observe"), timed(Recorder, "certify")
+    audits, proofs, searches = timed(Auditor, "audit"), timed(BoundedSearch, "observe"), timed(Recorder, "certify")
     with tempfile.TemporaryDirectory() as out:
         flags = {"hardened": student, "k": [10], "attack": "none", "out": out}
         cig_audit.run(config, **flags)

@@ -20,12 +20,11 @@ from certify.samples import WHOLE_GALLERY
 from cig_audit.audit.prepared import TEXT_IGNORED, require_text
 from cig_audit.checks.preflight import check_before_loading
 from cig_audit.pipeline import served_pipeline
-from cig_audit.pipeline.base import Smoothing
 from cig_audit.pipeline.gallery import Catalogue
 from cig_audit.pipeline.inputs import GallerySource, Inputs, read_gallery, read_inputs, transparent_references
 from cig_audit.pipeline.models import Models
 from cig_audit.pipeline.parts import Parts, Question, TextReader
-from cig_audit.pipeline.plain import Plain, PlainBound
+from cig_audit.pipeline.plain import PlainSearch
 from cig_audit.progress import Progress, say
 from cig_audit.settings.plans import search_settings
 from cig_audit.settings.reading import given, refuse_idle
@@ -95,12 +94,11 @@ class _Searcher:
         self.gallery = self.parts.vectors
         self.reads_text = self.model.uses_text or settings.retriever.may_read_text
 
-    def ask(self, question: Question) -> tuple[PlainBound, BoundQuery]:
-        bound = Plain(self.parts).bind(question)
-        assert bound.ranker.scored is not None
-        return bound, bound.ranker.scored.query
+    def ask(self, question: Question) -> tuple[PlainSearch, BoundQuery]:
+        bound = PlainSearch.of(self.parts, question)
+        return bound, bound.ranker.surely_scored.query
 
-    def first(self, bound: PlainBound, g: Tensor, ks: Collection[int]) -> dict[int, Rows]:
+    def first(self, bound: PlainSearch, g: Tensor, ks: Collection[int]) -> dict[int, Rows]:
         """The first K results, for each K. An approximate index answers by how many are asked for, so it is asked for
         as many as an audit at that K would ask."""
         if self.parts.catalogue.index is None:
@@ -155,7 +153,7 @@ class _Evaluation:
         if made.pseudo_target is not None:
             self.clip_scores.append(searcher.clip_score(upload, query.texts, made.pseudo_target))
         if self.defended and query.targets:
-            defended = self.defended.bind(question, Smoothing(self.settings.certificates.sigma[0]))
+            defended = self.defended.bind(question, self.settings.certificates.sigma[0])
             for k in self.settings.certificates.k:
                 answer = defended.answer(upload, k, Stream.of(self.settings.seed, query.id, "evaluate"))
                 if answer.deployed_error is not None:

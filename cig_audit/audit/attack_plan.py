@@ -24,7 +24,7 @@ from cig_audit.checks.preflight import CheckedQuery, gradient, is_usable
 from cig_audit.pipeline import Parts
 from cig_audit.pipeline.inputs import GallerySource
 from cig_audit.pipeline.parts import Question, TextReader
-from cig_audit.pipeline.plain import Plain
+from cig_audit.pipeline.plain import PlainSearch
 from cig_audit.progress import Progress, say
 from cig_audit.settings.run import RetrieverSettings, Settings
 from cig_core.batches import Batches
@@ -186,7 +186,9 @@ def make_hub(parts: Parts, context: RunContext, jobs: Sequence[Job]) -> Hub | No
         with seeded(stream):
             for job in jobs:
                 reader, query = TextReader(parts.models, job.upload, job.pseudo_target), job.query
-                bound = Plain(parts).bind(Question(query.texts, reader, query.excluded, query.scopes[WHOLE_GALLERY]))
+                bound = PlainSearch.of(
+                    parts, Question(query.texts, reader, query.excluded, query.scopes[WHOLE_GALLERY])
+                )
                 direction = bound.direction(bound.image_part(job.upload))
                 directions.append(direction)
                 bars.append(gallery.unit(gallery.best(direction, bound.ranker.scope.candidates, 1))[0] @ direction)

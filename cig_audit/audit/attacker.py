@@ -21,9 +21,9 @@ from certify.samples import EmbeddingSamples, Observe, Samples
 from cig_audit.audit.attack_plan import Surrogate, attack_options, planters_of, threats_of, victims_of
 from cig_audit.audit.job import Job, RunContext
 from cig_audit.audit.recorder import AttackRecords
-from cig_audit.pipeline.base import AttackSetup, ProvedBound, ProvedPipeline
+from cig_audit.pipeline.base import AttackSetup, DefendedSearch, Pipeline
 from cig_audit.pipeline.parts import offset_search, voting_of
-from cig_audit.pipeline.plain import PlainBound
+from cig_audit.pipeline.plain import PlainSearch
 from cig_core.credentials import published
 from cig_core.digests import tensor_digest
 from cig_core.errors import PictureError
@@ -35,7 +35,7 @@ _ONLY_RANKS = "the service returns only ranked ids, so it has no mean to attack"
 class Attacker:
     def __init__(
         self,
-        pipeline: ProvedPipeline,
+        pipeline: Pipeline,
         methods: Sequence[Method],
         context: RunContext,
         job: Job,
@@ -47,12 +47,12 @@ class Attacker:
         self.ks = context.spec.smoothing.k
         self.found = AttackRecords(context, job)
 
-    def plain(self, clean: RankingRecord, bound: PlainBound) -> None:
+    def plain(self, clean: RankingRecord, search: PlainSearch) -> None:
         if "plain attacks" in self.job.work:
-            self._attack("plain", bound.victim(self._setup), clean, {})
+            self._attack("plain", search.victim(self._setup), clean, {})
 
     def proved(
-        self, clean: RankingRecord, bound: ProvedBound, samples: Samples, certificates: Sequence[CertificateRecord]
+        self, clean: RankingRecord, search: DefendedSearch, samples: Samples, certificates: Sequence[CertificateRecord]
     ) -> None:
         """`certificates` are all that the query has so far."""
         if "other attacks" not in self.job.work:
@@ -61,7 +61,7 @@ class Attacker:
             clean, certificates = self._as_audited(clean)
         lost = [answers.k for answers in clean.served if 2 * answers.hits <= answers.requests]
         mean_of_samples = samples.mean if isinstance(samples, EmbeddingSamples) else None
-        served = bound.victim(replace(self._setup, clean=mean_of_samples, lost_when_clean=lost))
+        served = search.victim(replace(self._setup, clean=mean_of_samples, lost_when_clean=lost))
         observe, mean = samples.observer(clean.scope), None
         if self.has_mean and isinstance(samples, EmbeddingSamples):
             mean = self._mean(clean, samples, served)

@@ -1,4 +1,4 @@
-"""What a run will cost and can hope to show, from timing and trying some of its real work."""
+"""What a run will cost and can hope to show, and what fits into --time-limit. It times some of the real work."""
 
 import time
 from bisect import bisect_left
@@ -6,7 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from math import log
 from statistics import fmean
+from typing import get_args
 
 import numpy as np
 import torch
@@ -20,16 +22,19 @@ from cig_audit.audit.prepared import PreparedRun
 from cig_audit.audit.query import Auditor
 from cig_audit.pipeline.parts import Question, TextReader, voting_of
 from cig_audit.progress import duration
+from cig_audit.settings.run import Settings
 from cig_core.errors import InputError, QueryError
 from cig_core.models.kernels import cpu_has_bf16
 from reports.measures.numbers import floor
-from reports.records import QueryRecord, Work
+from reports.records import QueryRecord, QueryResult, Work
 
 _ENOUGH_SECONDS = 0.1  # work that takes this long is timed well enough
 _LONGEST_TRIAL_OF_ATTACKS = 30.0  # seconds
 _ROUGH_QUERIES, _ROUGH_SAMPLES = 30, 16
 _USUAL_LEAST_N = 100
 _LARGEST_SOUGHT_N = 10_000
+_SHARE_OF_ONE_PASS = 2 / 3  # of the time that is left, where other work waits
+_QUERIES_WANTED = 20  # samples are given up before queries are, down to this many
 
 
 class Pace:
@@ -70,6 +75,42 @@ def seconds_for_a_sample(run: PreparedRun) -> float:
                 return seconds / count * len(smoothing.sigma) * len(smoothing.offset)
             count = min(8 * count, front.batches.size, run.settings.certificates.n)
     return 0.0
+
+
+def passes(settings: Settings, end: float | None) -> Iterator[tuple[frozenset[Work], float | None]]:
+    """The walks through the queries, each with its deadline. What is deployed comes first: a plain retriever's attacks,
+    or else the certificates."""
+    if end is not None and settings.attacks.attack != "none" and settings.draws_noise:
+        first: list[Work] = ["plain attacks", "certificates"]
+        for work in first if settings.deployed == "plain" else ["certificates", "other attacks"]:
+            now = time.time()
+            yield frozenset({work}), now + _SHARE_OF_ONE_PASS * (end - now)
+    yield frozenset(get_args(Work)), end
+
+
+def affordable_samples(run: PreparedRun, seconds: float) -> int:
+    """It rests on the time that copies take, and on no sample that a certificate will use."""
+    asked, each = run.settings.certificates, seconds_for_a_sample(run)
+    if not each or not asked.certify:
+        return asked.n
+    # With fewer, a query that every sample keeps could still not be certified.
+    needed = max(voting_of(run.context.spec).needed_share(k) for k in asked.k)
+    least = max(_USUAL_LEAST_N, 2 * int(log(asked.alpha) / log(max(needed, 0.5))))
+    return min(asked.n, max(least, int(seconds / each / min(run.context.planned, _QUERIES_WANTED))))
+
+
+def given_up(results: Sequence[QueryResult], untried: int, n: int, asked_n: int) -> list[str]:
+    pending = [set(result.query.pending) for result in results]
+    cuts = []
+    if n < asked_n:
+        cuts.append(f"each certificate has {n:,} samples, not {asked_n:,}, so radii are smaller")
+    if untried:
+        cuts.append(f"{len(results):,} of the {len(results) + untried:,} queries are audited, drawn by the seed")
+    if uncertified := sum("certificates" in work for work in pending):
+        cuts.append(f"{uncertified:,} queries have no certificate")
+    if unattacked := sum(bool(work - {"certificates"}) for work in pending):
+        cuts.append(f"{unattacked:,} queries lack some of their attacks")
+    return [f"To keep to the time limit, {cut}." for cut in cuts]
 
 
 def in_words(run: PreparedRun, left: int) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,8 +17,6 @@ from cig_core.credentials import published
 from cig_core.data.queries import Query
 from cig_core.factories import UsersFunction
 from reports.records import QueryRecord, QueryResult, Work
-
-ALL_WORK = frozenset(get_args(Work))
 
 
 @dataclass(frozen=True)

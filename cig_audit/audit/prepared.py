@@ -18,7 +18,7 @@ from cig_audit.checks.fingerprint import REFERENCES
 from cig_audit.checks.independence import retried
 from cig_audit.checks.preflight import NO_TEXT, check_before_loading, gradient
 from cig_audit.pipeline import Parts, served_pipeline
-from cig_audit.pipeline.base import ProvedPipeline
+from cig_audit.pipeline.base import Pipeline
 from cig_audit.pipeline.gallery import Catalogue
 from cig_audit.pipeline.inputs import Inputs
 from cig_audit.pipeline.models import Models
@@ -43,7 +43,7 @@ def require_text(model: Model, inputs: Inputs) -> None:
 @dataclass(frozen=True)
 class PreparedRun:
     inputs: Inputs
-    pipeline: ProvedPipeline
+    pipeline: Pipeline
     models: Models
     context: RunContext
     findings: preflight.Findings
@@ -74,7 +74,8 @@ class PreparedRun:
         if catalogue.proved_vectors is not None and (found := catalogue.proved_vectors.shape[1]) != findings.dimension:
             raise InputError(f"the index has dimension {found}, but the model gives {findings.dimension}")
         pipeline = served_pipeline(Parts(spec, models, catalogue, settings.seed))
-        _require_the_victims(settings, pipeline)
+        if "smoothed" in settings.attacks.attack_retriever and not pipeline.has_smoothed:
+            raise InputError(f"this run has no smoothed retriever; to attack {pipeline.record.words}, say served")
         if bounds and not any(method.needs_embeddings for method in pipeline.methods):
             raise InputError(
                 "--bound is about the mean of noisy embeddings, which a guard, an mlp student and a retriever that "
@@ -152,12 +153,6 @@ def _users_functions(kind: str, specs: Collection[str]) -> tuple[UsersFunction, 
         if names.count(function.name) > 1:
             raise InputError(f'your {kind} needs a name of its own in the results, and "{function.name}" is taken')
     return functions
-
-
-def _require_the_victims(settings: Settings, pipeline: ProvedPipeline) -> None:
-    only_served = all(method.covers_requests for method in pipeline.methods)
-    if only_served and "smoothed" in settings.attacks.attack_retriever:
-        raise InputError(f"this run has no smoothed retriever; to attack {pipeline.record.words}, say served")
 
 
 def _ready_to_plant(parts: Parts, context: RunContext, inputs: Inputs, example: preflight.CheckedQuery) -> RunContext:

@@ -21,7 +21,7 @@ from cig_audit.checks.fingerprint import Probe, pipeline_differences, take_finge
 from cig_audit.pipeline.inputs import Inputs
 from cig_audit.pipeline.models import Models
 from cig_audit.pipeline.parts import claims_of, voting_of
-from cig_audit.pipeline.plain import Plain
+from cig_audit.pipeline.plain import PLAIN
 from cig_audit.pipeline.voted import SMOOTHED
 from cig_audit.settings.reading import validated
 from cig_audit.settings.run import RetrieverSettings, Settings, locations
@@ -31,7 +31,7 @@ from cig_core.errors import InputError
 from cig_core.models.kernels import arithmetic_details
 from cig_core.spec import ModelSpec
 from cig_core.students import Student
-from reports.records import MethodRecord, PipelineRecord, Provenance, Run, StudentRecord
+from reports.records import MethodRecord, Provenance, Run, StudentRecord
 
 _NO_FINGERPRINT = "The retriever answered none of the test pictures, so a change to it could not have been noticed."
 _PACKAGES = ["cig-audit", "torch", "numpy", "scipy", "pillow", "open_clip_torch", "timm", "transformers", "diffusers"]
@@ -56,7 +56,7 @@ def describe(run: PreparedRun) -> Provenance:
         hashes={"weights": weights, **inputs.source.hashes(), "queries": inputs.digest()},
         spec=spec.stored(),
         spec_digest=spec.digest(weights),
-        pipelines=_pipelines(run),
+        pipelines=(PLAIN, SMOOTHED, run.pipeline.record) if run.pipeline.has_smoothed else (PLAIN, run.pipeline.record),
         deployed_by_default=settings.retriever.deployed is None,
         versions=_versions(),
         device=run.device,
@@ -98,11 +98,6 @@ def as_seen_from_here(folder: Path) -> str:
     """For the commands that a report suggests. It never tells where the current folder lies."""
     here = Path.cwd()
     return folder.relative_to(here).as_posix() if folder.is_relative_to(here) else folder.name
-
-
-def _pipelines(run: PreparedRun) -> tuple[PipelineRecord, ...]:
-    has_smoothed = any(not method.covers_requests for method in run.pipeline.methods)
-    return (Plain.record, SMOOTHED, run.pipeline.record) if has_smoothed else (Plain.record, run.pipeline.record)
 
 
 def _commit() -> str:

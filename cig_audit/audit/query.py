@@ -21,17 +21,16 @@ from cig_audit.audit.attacker import Attacker
 from cig_audit.audit.job import Done, Job, RunContext, failed, offset_name, query_record
 from cig_audit.audit.recorder import Recorder, Variant
 from cig_audit.pipeline import Parts, served_pipeline
-from cig_audit.pipeline.base import ProvedBound, ProvedPipeline, Sampling, Smoothing
+from cig_audit.pipeline.base import DefendedSearch, Pipeline
 from cig_audit.pipeline.gallery import text_blob
 from cig_audit.pipeline.models import Models
 from cig_audit.pipeline.parts import Question, TextReader, offset_search
-from cig_audit.pipeline.plain import Plain, PlainBound
+from cig_audit.pipeline.plain import PlainSearch
 from cig_core.data.preprocessing import to_image
 from cig_core.errors import OutOfTime, QueryError
 from reports.records import (
     Agreement,
     AttackRecord,
-    QueryRecord,
     QueryResult,
     RankingRecord,
     ServedAnswers,
@@ -41,7 +40,7 @@ from reports.records import (
 
 
 class QueryAudit:
-    def __init__(self, pipeline: ProvedPipeline, shared: SharedStage, recorder: Recorder, attacker: Attacker) -> None:
+    def __init__(self, pipeline: Pipeline, shared: SharedStage, recorder: Recorder, attacker: Attacker) -> None:
         self.pipeline, self.shared, self.recorder, self.attacker = pipeline, shared, recorder, attacker
         self.parts, self.models = pipeline.parts, pipeline.parts.models
         self.job, self.settings = recorder.job, recorder.context.settings
@@ -56,22 +55,21 @@ class QueryAudit:
 
     def _plain(self, scope: str) -> Question:
         """Gives the question that the other retrievers get. Where it has no target, the first result here is that."""
-        query, plain = self.job.query, Plain(self.parts)
+        query = self.job.query
         question = Question(query.texts, self.reader, query.excluded, query.scopes[scope], query.targets)
-        clean = self._plain_ranking(scope, plain.bind(question), question)
+        clean = self._plain_ranking(scope, PlainSearch.of(self.parts, question), question)
         if not query.targets:
             question = replace(question, targets=(self.parts.catalogue.gallery.rows[clean.target],))
-        self.attacker.plain(clean, plain.bind(question))
+        self.attacker.plain(clean, PlainSearch.of(self.parts, question))
         return question
 
-    def _plain_ranking(self, scope: str, bound: PlainBound, question: Question) -> RankingRecord:
-        ranker, upload = bound.ranker, self.job.upload
+    def _plain_ranking(self, scope: str, search: PlainSearch, question: Question) -> RankingRecord:
+        ranker, upload = search.ranker, self.job.upload
         more: dict[str, Any] = {"text_only_rank": self._text_only_rank(question, ranker)}
         if scored := ranker.scored:
-            g = self._image_part(bound, scored)
-            top = bound.listed(g)
-            self.recorder.notice = scored.query.notice
-            self.recorder.explanation = bound.explanation(upload)
+            g = self._image_part(search, scored)
+            top = search.listed(g)
+            self.recorder.learned |= {"notice": scored.query.notice, "explanation": search.explanation(upload)}
             if (picture := scored.query.pseudo_target) is not None:
                 self.recorder.blobs[pseudo_picture(self.job.position)] = thumbnails.encode(to_image(picture))
             more["conditional"] = scored.query.conditional
@@ -79,7 +77,7 @@ class QueryAudit:
                 exact = scored.top(g)
                 more["index_agrees"] = {k: set(exact[:k]) == set(top[:k]) for k in self.parts.spec.smoothing.k}
         else:
-            top = bound.answer(upload, ranker.depth).rows
+            top = search.answer(upload, ranker.depth).rows
 
         def rank_of(row: int) -> int:
             """Only exact search knows a place beyond the end of its list."""
@@ -88,7 +86,7 @@ class QueryAudit:
         rank, target = min((rank_of(row), row) for row in question.targets or _first_of(top))
         return self.recorder.ranking(scope, None, target, rank, top, **more)
 
-    def _image_part(self, bound: PlainBound, ranker: VectorRanker) -> Tensor:
+    def _image_part(self, search: PlainSearch, ranker: VectorRanker) -> Tensor:
         """A reference that is a gallery item has its vector already, if we made that, and as a request would."""
         query, pictures = self.job.query, self.parts.catalogue.gallery.pictures
         row, model = query.reference_row, self.models.plain
@@ -101,31 +99,29 @@ class QueryAudit:
             and pictures[row] == query.reference
         ):
             return ranker.gallery.unit([row])[0]
-        return bound.image_part(self.job.upload).double()
+        return search.image_part(self.job.upload).double()
 
-    def _text_only_rank(self, question: Question, ranker: QueryRanker) -> int | None:
-        """Ignoring the picture is infinitely robust, so a certificate is worth only what it proves beyond this."""
-        model = self.models.plain
-        if self.parts.spec.guard is not None:
-            model, ranker = self.models.proved, self.parts.proved_ranker(question, index=None)
-        if not ((scored := ranker.scored) and question.targets and "".join(question.texts).strip()):
+    def _text_only_rank(self, question: Question, plain: QueryRanker) -> int | None:
+        """Ignoring the picture is infinitely robust, so a certificate is worth only what it certifies beyond this."""
+        ranker = (self.parts.proved_ranker(question, index=None) if self.parts.spec.guard else plain).scored
+        if not (ranker and question.targets and "".join(question.texts).strip()):
             return None
-        if (guide := scored.query.guide) is None or not (model.uses_text or scored.query.w is not None):
+        if (guide := ranker.query.guide) is None or not (self.models.proved.uses_text or ranker.query.w is not None):
             return None
-        each = (Rivals(scored.gallery, row, ranker.scope.rivals_of(row), guide) for row in question.targets)
+        each = (Rivals(ranker.gallery, row, ranker.scope.rivals_of(row), guide) for row in question.targets)
         return min(rivals.rank(torch.zeros_like(guide)) for rivals in each)
 
     def _proved(self, questions: dict[str, Question], sigma: float, offset: str) -> None:
         recorder, x = self.recorder, self.models.smoothed_input(self.job.upload)
-        ranker = self.pipeline.bind(next(iter(questions.values())), Smoothing(sigma)).ranker
-        frozen = ranker.scored is not None and ranker.scored.query.conditional
-        if ranker.scored and (w := ranker.scored.query.w) is not None and recorder.context.keeps_vectors and not frozen:
+        ranker = self.pipeline.bind(next(iter(questions.values())), sigma).ranker.scored
+        frozen = ranker is not None and ranker.query.conditional
+        if ranker and (w := ranker.query.w) is not None and recorder.context.keeps_vectors and not frozen:
             recorder.blobs |= text_blob(self.job.position, ranker.prepared_texts, w)
         variant = Variant(sigma, offset, conditional=frozen or offset == "query")
-        smoothing = Smoothing(sigma, self._offset(ranker.scored, x, variant))
-        bound = {scope: self.pipeline.bind(question, smoothing) for scope, question in questions.items()}
-        samples, served = self._certified(bound, x, variant)
-        for scope, each in bound.items():
+        e = self._offset(ranker, x, variant) if offset != "none" and ranker and ranker.reads_image else None
+        search = {scope: self.pipeline.bind(question, sigma, e) for scope, question in questions.items()}
+        samples, served = self._certified(search, x, variant)
+        for scope, each in search.items():
             ranking = samples.ranking(scope)
             clean = recorder.ranking(
                 scope,
@@ -134,31 +130,29 @@ class QueryAudit:
                 ranking.rank,
                 ranking.top,
                 agreement=self._agreement(samples, scope),
-                offset_norm=None if smoothing.offset is None else float(smoothing.offset.norm()),
+                offset_norm=None if e is None else float(e.norm()),
                 served=served[scope],
             )
             self.attacker.proved(clean, each, samples, recorder.certificates)
 
     def _certified(
-        self, bound: dict[str, ProvedBound], x: Tensor, variant: Variant
+        self, search: dict[str, DefendedSearch], x: Tensor, variant: Variant
     ) -> tuple[Samples, dict[str, tuple[ServedAnswers, ...]]]:
         """The samples behind the certificates, and each scope's real requests."""
         recorder, front = self.recorder, self.models.front(variant.sigma, self.parts.seed)
-        sampling = Sampling(self.shared if self.job.shares_reference else None, recorder.leads_with_votes)
-        rankers = {scope: each.ranker for scope, each in bound.items()}
+        shared = self.shared if self.job.shares_reference else None
+        rankers = {scope: each.ranker for scope, each in search.items()}
         saved_before = self.shared.seconds_saved
         with seeded(front.stream(x, "bound")):  # so that attacks, which draw too, cannot change a certificate
-            samples = next(iter(bound.values())).observe(x, rankers, sampling)
+            samples = next(iter(search.values())).observe(x, rankers, shared, not recorder.headline.needs_embeddings)
             recorder.certify(samples, variant)
             noise, record = front.stream(x, "request"), self.pipeline.record
-            served = {scope: recorder.served_answers(each, noise, record) for scope, each in bound.items()}
+            served = {scope: recorder.served_answers(each, noise, record) for scope, each in search.items()}
         # The report gives this as the cost of serving, where nothing is shared.
-        recorder.sampling_seconds += self.shared.seconds_saved - saved_before
+        recorder.learned["sampling_seconds"] += self.shared.seconds_saved - saved_before
         return samples, served
 
-    def _offset(self, ranker: VectorRanker | None, x: Tensor, variant: Variant) -> Tensor | None:
-        if variant.offset == "none" or ranker is None or not ranker.reads_image:
-            return None
+    def _offset(self, ranker: VectorRanker, x: Tensor, variant: Variant) -> Tensor:
         seed, texts = self.parts.seed, ranker.prepared_texts
         search, front = offset_search(self.parts.spec), self.models.front(variant.sigma, seed)
         with seeded(Stream.of(seed, texts, variant.sigma, variant.offset)):  # nothing of the reference
@@ -215,23 +209,10 @@ class Auditor:
         if job.earlier is not None and "certificates" not in job.work:  # it was only attacked
             result, blobs = job.earlier, attacker.found.blobs
         else:
-            result, blobs = self._audited(record, job, recorder), attacker.found.blobs | recorder.blobs
+            trained_on = self.models.student is not None and self.models.student.was_fitted_to(job.upload)
+            result = recorder.result(record.model_copy(update={"trained_on": trained_on}))
+            blobs = attacker.found.blobs | recorder.blobs
         return Done(self._with_progress(result, job, attacker.found.records, time.perf_counter() - start), blobs)
-
-    def _audited(self, record: QueryRecord, job: Job, recorder: Recorder) -> QueryResult:
-        learned = {
-            "notice": recorder.notice,
-            "explanation": recorder.explanation,
-            "trained_on": self.models.student is not None and self.models.student.was_fitted_to(job.upload),
-            "samples": recorder.drawn,
-            "sampling_seconds": recorder.sampling_seconds,
-        }
-        return QueryResult(
-            query=record.model_copy(update=learned),
-            rankings=tuple(recorder.rankings),
-            certificates=tuple(recorder.certificates),
-            estimates=tuple(recorder.estimates),
-        )
 
     def _with_progress(self, result: QueryResult, job: Job, attacks: list[AttackRecord], seconds: float) -> QueryResult:
         """Adds this job's attacks and time to those of the earlier ones, and strikes its work off what is owed."""

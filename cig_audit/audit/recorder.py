@@ -20,7 +20,7 @@ from certify.rankers import ABSENT
 from certify.samples import Samples
 from cig_audit import thumbnails
 from cig_audit.audit.job import Job, RunContext
-from cig_audit.pipeline.base import Answer, Bound
+from cig_audit.pipeline.base import Answer, Search
 from cig_audit.pipeline.parts import claims_of, clean_requests, shown_results
 from cig_core.data.preprocessing import to_image
 from cig_core.errors import QueryError
@@ -31,6 +31,8 @@ from reports.records import (
     CertificateRecord,
     EstimateRecord,
     PipelineRecord,
+    QueryRecord,
+    QueryResult,
     RankingRecord,
     RetrieverName,
     ServedAnswers,
@@ -59,14 +61,15 @@ class Recorder:
         self.certificates: list[CertificateRecord] = []
         self.estimates: list[EstimateRecord] = []
         self.blobs: dict[str, bytes] = {}
-        self.notice = ""
-        self.explanation: dict[str, str] = {}
-        self.drawn = 0
-        self.sampling_seconds = 0.0
+        self.learned: dict[str, Any] = {"samples": 0, "sampling_seconds": 0.0}  # fields of the query's own record
 
-    @property
-    def leads_with_votes(self) -> bool:
-        return not self.headline.needs_embeddings
+    def result(self, query: QueryRecord) -> QueryResult:
+        return QueryResult(
+            query=query.model_copy(update=self.learned),
+            rankings=tuple(self.rankings),
+            certificates=tuple(self.certificates),
+            estimates=tuple(self.estimates),
+        )
 
     def ranking(
         self, scope: str, variant: Variant | None, target: int, rank: int, top: Iterable[int], **more: Any
@@ -93,13 +96,11 @@ class Recorder:
             self.certificates += [self._certificate(samples, variant, look, method) for method in look.bounds]
             if look.n == self.settings.n and self.settings.stop_at_radius is None:
                 self.estimates += self._estimates(samples, variant, look)
-        self.drawn += samples.count
-        self.sampling_seconds += time.perf_counter() - start
+        self.learned["samples"] += samples.count
+        self.learned["sampling_seconds"] += time.perf_counter() - start
 
-    def served_answers(self, bound: Bound, noise: Stream, pipeline: PipelineRecord) -> tuple[ServedAnswers, ...]:
+    def served_answers(self, bound: Search, noise: Stream, pipeline: PipelineRecord) -> tuple[ServedAnswers, ...]:
         """Real requests for the clean picture. A bound is one-sided, so only they tell the clean recall."""
-        if not any(method.covers_requests for method in self.methods):
-            return ()
         count = clean_requests(self.settings, pipeline)
         answers = {k: [bound.answer(self.job.upload, k, noise.child(i)) for i in range(count)] for k in self.settings.k}
         return tuple(self._served(k, each, bound.ranker.scope.targets) for k, each in answers.items())

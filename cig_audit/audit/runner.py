@@ -9,7 +9,7 @@ from typing import Any
 
 from certify.noise import Stream
 from cig_audit import thumbnails
-from cig_audit.audit import forecast, provenance, time_limit
+from cig_audit.audit import forecast, provenance
 from cig_audit.audit.forecast import outlook
 from cig_audit.audit.job import Done, Job, failed, query_record
 from cig_audit.audit.prepared import PreparedRun
@@ -28,6 +28,7 @@ from cig_core.data.pictures import Picture
 from cig_core.data.preprocessing import to_image
 from cig_core.errors import InputError, QueryError, RunError
 from reports.details.queries import weakest
+from reports.measures.numbers import listed
 from reports.records import (
     Provenance,
     QueryRecord,
@@ -40,7 +41,7 @@ from reports.records import (
 )
 
 _SAMPLES_FOR_EACH_ASKED = 25  # so that the checks add at most 4% to a run
-_MOST_NAMED = 20
+_WORKING_SHARE = 0.95  # of a time limit. The rest is for the report
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def audit(asked: Settings, command: Command | None = None, report: bool = True) 
         store.begin(*driver.header(), run.context.ids, local_settings(asked, command.service_file))
         limit = settings.machine.seconds_allowed
         try:
-            driver.work_until(limit and command.started + time_limit.WORKING_SHARE * limit)
+            driver.work_until(limit and command.started + _WORKING_SHARE * limit)
         except (KeyboardInterrupt, RunError, InputError) as error:
             if isinstance(error, InputError) and not (earlier or driver.results):
                 store.discard()  # so that the folder takes the repaired input, which makes another run
@@ -117,11 +118,10 @@ class _Driver:
     def work_until(self, end: float | None) -> None:
         left = [position for position in self.run.inputs.order if self._owed(position) is not None]
         say(forecast.in_words(self.run, len(left)) if left else "Every query is already done.")
-        for each in time_limit.passes(self.run):
-            deadline = each.deadline(end)
-            if deadline and "certificates" in each.work:
+        for work, deadline in forecast.passes(self.run.settings, end):
+            if deadline and "certificates" in work:
                 self._fit_samples(deadline)
-            self._carry_out("Auditing", self._todo(each.work), deadline)
+            self._carry_out("Auditing", self._todo(work), deadline)
         if count := self.run.settings.weakest:
             chosen = [result.query.position for result in weakest_left(read_run(self.store.folder), count)]
             self._carry_out("Attacking the weakest", dict.fromkeys(chosen, ("plain attacks", "other attacks")), end)
@@ -150,7 +150,7 @@ class _Driver:
     def _fit_samples(self, deadline: float) -> None:
         """Only while there is no certificate, since all of a run's have the same n."""
         if not any(result.certificates for result in self.results.values()):
-            n = time_limit.affordable_samples(self.run, deadline - time.time())
+            n = forecast.affordable_samples(self.run, deadline - time.time())
             self.run = replace(self.run, context=self.run.context.with_effort(n=n))
             self.store.describe(*self.header())
 
@@ -210,7 +210,7 @@ class _Driver:
         results, record = list(self.results.values()), self.record
         untried = record.planned + record.untried - len(results)
         n, asked_n = self.run.settings.certificates.n, self.asked.certificates.n
-        given_up = tuple(time_limit.given_up(results, untried, n, asked_n))
+        given_up = tuple(forecast.given_up(results, untried, n, asked_n))
         self.record = record.model_copy(update={"planned": len(results), "untried": untried, "given_up": given_up})
         self.store.describe(*self.header())
         for cut in given_up:
@@ -255,10 +255,7 @@ class Watch:
 
     def _void(self, what: str) -> None:
         names = [f'"{query.id}"' for query in self.since_check]
-        listed = ", ".join(names[:_MOST_NAMED])
-        if len(names) > _MOST_NAMED:
-            listed += f" and {len(names) - _MOST_NAMED:,} more"
-        reason = f"{what} changed during the run, which may affect the queries {listed}"
+        reason = f"{what} changed during the run, which may affect the queries {listed(names, 20)}"
         self.store.void(self.since_check, f"{what} changed while this query may have been under audit", reason)
         raise RunError(f"{reason}. Put it back and run the same command, or audit the new one with another --out")
 

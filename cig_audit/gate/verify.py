@@ -75,6 +75,7 @@ def verify(folder: Path, names: Sequence[str], count: int, moved: Mapping[str, A
     here, precision = provenance.describe(prepared), spec.proved_model.precision
     if differences := provenance.content_differences(run.provenance, here, prepared):
         raise InputError(f"these are not the run's inputs: {'; '.join(differences)}")
+    prepared.context.catalogue.as_audited(run)  # refuses vectors, kept for a server, that this model does not give
     auditor, tolerance = Auditor(prepared.models, prepared.context), _TOLERANCE[precision]
     # Another release words and draws its pages otherwise, so only the records of its results.json can be compared.
     written_here = run.provenance.files is not None and run.provenance.versions.get(_US) == here.versions.get(_US)

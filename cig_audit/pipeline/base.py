@@ -1,4 +1,5 @@
-"""What a pipeline is: it binds a question, and the result answers uploads, proves its answers, and can be attacked."""
+"""A pipeline is a defended retriever. Given a question it makes a search, which answers uploads, certifies its answers,
+and can be attacked."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -16,42 +17,28 @@ from certify.samples import Samples
 from cig_audit.pipeline.parts import Parts, Question
 from reports.records import PipelineRecord
 
+Rankers = Mapping[str, QueryRanker]  # one question's, for each of the query's scopes
+
 
 @dataclass(frozen=True)
 class Result:
     row: int  # of the gallery; negative for an id that it lacks
     votes: int | None = None
-    guarded: bool = False  # the proved side insists on it
-    kept: bool = False  # one of the deployed retriever's first results
+    guarded: bool = False  # the defended retriever insists on it
+    kept: bool = False  # one of the plain retriever's first results
 
 
 @dataclass(frozen=True)
 class Answer:
     results: tuple[Result, ...]
     copies: int = 0  # noisy ones, drawn
-    put_back: int | None = None  # under a guard: the results that the deployed retriever's own K lacked
+    put_back: int | None = None  # under a guard: the results that the plain retriever's own K lacked
     plain_rows: Sequence[int] | None = None  # and that list itself
     deployed_error: Exception | None = None  # why a guard answered alone
 
     @property
     def rows(self) -> list[int]:
         return [result.row for result in self.results]
-
-
-@dataclass(frozen=True)
-class Smoothing:
-    """Which of a run's proved retrievers. σ is 0 where nothing is sampled."""
-
-    sigma: float
-    offset: Tensor | None = None
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How an audit draws its samples."""
-
-    shared: SharedStage | None = None  # with other queries of the same picture
-    for_votes: bool = False  # a failed copy costs its vote, and not the query
 
 
 @dataclass(frozen=True)
@@ -68,8 +55,8 @@ class AttackSetup:
 
 
 @dataclass(frozen=True, eq=False)
-class Bound(ABC):
-    """A pipeline bound to one question."""
+class Search(ABC):
+    """A retriever with one question filled in."""
 
     parts: Parts
     ranker: QueryRanker
@@ -84,10 +71,11 @@ class Bound(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class ProvedBound(Bound):
+class DefendedSearch(Search):
     @abstractmethod
-    def observe(self, x: Tensor, rankers: Mapping[str, QueryRanker], sampling: Sampling) -> Samples:
-        """The evidence for an audit's certificates. `rankers` has this question's, for each of the query's scopes."""
+    def observe(self, x: Tensor, rankers: Rankers, shared: SharedStage | None, for_votes: bool) -> Samples:
+        """The evidence for an audit's certificates. `shared` is with other queries of the same picture. `for_votes`
+        makes a failed copy cost its vote, and not the query."""
 
     @abstractmethod
     def steps(self, upload: Image.Image, rows: Sequence[int], k: int, alpha: float) -> list[float] | None:
@@ -109,21 +97,25 @@ class Pipeline(ABC):
     def __init__(self, parts: Parts) -> None:
         self.parts = parts
 
-    @property
-    @abstractmethod
-    def record(self) -> PipelineRecord:
-        """Its properties, which a run stores for the report and the gate."""
-
-
-class ProvedPipeline(Pipeline):
     @classmethod
     def suits(cls, parts: Parts) -> bool:
         return True
 
     @property
     @abstractmethod
+    def record(self) -> PipelineRecord:
+        """Its properties, which a run stores for the report and the gate."""
+
+    @property
+    @abstractmethod
     def methods(self) -> tuple[Method, ...]:
         """What its evidence serves. The first is a run's default, unless this pipeline is in use."""
 
+    @property
+    def has_smoothed(self) -> bool:
+        """Whether its samples also certify their mean or majority, which answers no request."""
+        return any(not method.covers_requests for method in self.methods)
+
     @abstractmethod
-    def bind(self, question: Question, smoothing: Smoothing) -> ProvedBound: ...
+    def bind(self, question: Question, sigma: float, offset: Tensor | None = None) -> DefendedSearch:
+        """σ is 0 where nothing is sampled."""

@@ -10,19 +10,20 @@ from torch import Tensor
 from attacks.victims import ExactVictim
 from certify.deterministic import Proofs, Prover
 from certify.evidence import Observed, Ranks, TargetProofs
+from certify.front import SharedStage
 from certify.methods import METHODS
 from certify.methods.method import Method
 from certify.noise import Stream
 from certify.rankers import QueryRanker, VectorRanker, places
 from certify.samples import CleanRanking, Observe, Samples
-from cig_audit.pipeline.base import Answer, AttackSetup, ProvedBound, ProvedPipeline, Result, Sampling, Smoothing
+from cig_audit.pipeline.base import Answer, AttackSetup, DefendedSearch, Pipeline, Rankers, Result
 from cig_audit.pipeline.parts import Parts, Question
 from cig_core.errors import InputError
 from reports.records import PipelineRecord
 
 
 @dataclass(frozen=True, eq=False)
-class BoundedBound(ProvedBound):
+class BoundedSearch(DefendedSearch):
     ranker: VectorRanker
     prover: Prover
 
@@ -42,7 +43,7 @@ class BoundedBound(ProvedBound):
     def proofs(self, x: Tensor) -> Proofs:
         return self._prover.at(x, self.ranker.query.w, self.ranker.scope.candidates)
 
-    def searching(self, ranker: QueryRanker) -> "BoundedBound":
+    def searching(self, ranker: QueryRanker) -> "BoundedSearch":
         return replace(self, ranker=ranker.surely_scored)
 
     @property
@@ -52,7 +53,7 @@ class BoundedBound(ProvedBound):
         assert student is not None
         return self.prover if gallery is self.prover.vectors else Prover(student, gallery)
 
-    def observe(self, x: Tensor, rankers: Mapping[str, QueryRanker], sampling: Sampling) -> Samples:
+    def observe(self, x: Tensor, rankers: Rankers, shared: SharedStage | None, for_votes: bool) -> Samples:
         return _Evidence({scope: self.searching(ranker) for scope, ranker in rankers.items()}, x)
 
     def steps(self, upload: Image.Image, rows: Sequence[int], k: int, alpha: float) -> list[float]:
@@ -73,9 +74,11 @@ class _Evidence(Samples):
 
     sigma = 0.0
 
-    def __init__(self, bound: Mapping[str, BoundedBound], x: Tensor) -> None:
-        self.x, self._bound = x, bound
-        self._proved = {scope: TargetProofs(each.proofs(x), each.ranker.scope.targets) for scope, each in bound.items()}
+    def __init__(self, search: Mapping[str, BoundedSearch], x: Tensor) -> None:
+        self.x, self._search = x, search
+        self._proved = {
+            scope: TargetProofs(each.proofs(x), each.ranker.scope.targets) for scope, each in search.items()
+        }
         self.targets = {scope: min(each.targets, key=each.proofs.rank) for scope, each in self._proved.items()}
 
     def draw_to(self, n: int) -> None:
@@ -85,20 +88,22 @@ class _Evidence(Samples):
         return Observed(proofs=self._proved[scope])
 
     def observer(self, scope: str, ranker: QueryRanker | None = None) -> Observe:
-        bound = self._bound[scope] if ranker is None else self._bound[scope].searching(ranker)
+        search = self._search[scope] if ranker is None else self._search[scope].searching(ranker)
 
         def observe(image: Tensor, purpose: str, count: int) -> Observed:
-            ranked = bound.ranked(image)
-            return Observed(listed=Ranks(np.min([places([ranked], row) for row in bound.ranker.scope.targets], axis=0)))
+            ranked = search.ranked(image)
+            return Observed(
+                listed=Ranks(np.min([places([ranked], row) for row in search.ranker.scope.targets], axis=0))
+            )
 
         return observe
 
     def ranking(self, scope: str) -> CleanRanking:
         proved = self._proved[scope]
-        return CleanRanking(proved.proofs.rank(self.targets[scope], proved.targets), self._bound[scope].ranked(self.x))
+        return CleanRanking(proved.proofs.rank(self.targets[scope], proved.targets), self._search[scope].ranked(self.x))
 
 
-class Bounded(ProvedPipeline):
+class Bounded(Pipeline):
     record = PipelineRecord(name="served", kind="bounded", words="the bounded student", takes_requests=True)
 
     @classmethod
@@ -122,6 +127,6 @@ class Bounded(ProvedPipeline):
     def methods(self) -> tuple[Method, ...]:
         return (METHODS["deterministic"],)
 
-    def bind(self, question: Question, smoothing: Smoothing) -> BoundedBound:
+    def bind(self, question: Question, sigma: float, offset: Tensor | None = None) -> BoundedSearch:
         ranker = self.parts.proved_ranker(question, index=None).surely_scored
-        return BoundedBound(self.parts, ranker, self._prover)
+        return BoundedSearch(self.parts, ranker, self._prover)

@@ -3,7 +3,7 @@
 Neither proof depends on what else is in the list, so the deployed side may be anything, and may fail.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,20 +11,21 @@ from PIL import Image
 from torch import Tensor
 
 from attacks.guarded_victim import GuardedVictim
+from certify.front import SharedStage
 from certify.methods.method import Method
 from certify.noise import Stream
 from certify.rankers import QueryRanker
 from certify.samples import Samples
-from cig_audit.pipeline.base import Answer, AttackSetup, ProvedBound, ProvedPipeline, Result, Sampling, Smoothing
+from cig_audit.pipeline.base import Answer, AttackSetup, DefendedSearch, Pipeline, Rankers, Result
 from cig_audit.pipeline.parts import Parts, Question
-from cig_audit.pipeline.plain import Plain, PlainBound
+from cig_audit.pipeline.plain import PlainSearch
 from reports.records import PipelineRecord
 
 
 @dataclass(frozen=True, eq=False)
-class GuardedBound(ProvedBound):
-    guard: ProvedBound
-    deployed: PlainBound
+class GuardedSearch(DefendedSearch):
+    guard: DefendedSearch
+    deployed: PlainSearch
 
     def answer(self, upload: Image.Image, k: int, noise: Stream | None = None) -> Answer:
         deployed = self.parts.start_deployed(partial(self.deployed.answer, upload, k))
@@ -37,8 +38,8 @@ class GuardedBound(ProvedBound):
         put_back = sum(result.guarded and result.row not in listed for result in results)
         return Answer(results, guard.copies, put_back, listed)
 
-    def observe(self, x: Tensor, rankers: Mapping[str, QueryRanker], sampling: Sampling) -> Samples:
-        return self.guard.observe(x, rankers, sampling)
+    def observe(self, x: Tensor, rankers: Rankers, shared: SharedStage | None, for_votes: bool) -> Samples:
+        return self.guard.observe(x, rankers, shared, for_votes)
 
     def steps(self, upload: Image.Image, rows: Sequence[int], k: int, alpha: float) -> list[float] | None:
         return self.guard.steps(upload, rows, k, alpha)
@@ -73,10 +74,10 @@ def joined(guards: Sequence[Result], listed: Sequence[int], keep: int, k: int) -
     return tuple(replace(of_guard.get(row, Result(row, no_votes)), kept=row in listed[:keep]) for row in in_order)
 
 
-class Guarded(ProvedPipeline):
-    def __init__(self, parts: Parts, guard: ProvedPipeline) -> None:
+class Guarded(Pipeline):
+    def __init__(self, parts: Parts, guard: Pipeline) -> None:
         super().__init__(parts)
-        self.guard, self.deployed = guard, Plain(parts)
+        self.guard = guard
 
     @property
     def record(self) -> PipelineRecord:
@@ -89,6 +90,6 @@ class Guarded(ProvedPipeline):
         """The guard's mean and majority answer no request here."""
         return tuple(method for method in self.guard.methods if method.covers_requests)
 
-    def bind(self, question: Question, smoothing: Smoothing) -> GuardedBound:
-        guard = self.guard.bind(question, smoothing)
-        return GuardedBound(self.parts, guard.ranker, guard, self.deployed.bind(question))
+    def bind(self, question: Question, sigma: float, offset: Tensor | None = None) -> GuardedSearch:
+        guard = self.guard.bind(question, sigma, offset)
+        return GuardedSearch(self.parts, guard.ranker, guard, PlainSearch.of(self.parts, question))

@@ -106,8 +106,8 @@ class Parts:
         """The user's index holds the plain model's vectors, so a guard with its own has no use for it."""
         return self.catalogue.index if self.spec.guard is None else None
 
-    def plain_ranker(self, question: Question, index: SearchIndex | None) -> QueryRanker:
-        if index is None:
+    def plain_ranker(self, question: Question) -> QueryRanker:
+        if (index := self.catalogue.index) is None:
             question = replace(question, excluded={*self.catalogue.lacking, *question.excluded})
         return self._ranker(question, self.models.plain, question.reader.plain, self.vectors, index)
 

@@ -1,6 +1,7 @@
 """The retriever as its owner has it: one search, with no noise and no proof."""
 
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from PIL import Image
@@ -8,15 +9,22 @@ from torch import Tensor
 
 from attacks.victims import Intake, PlainVictim
 from certify.noise import Stream
-from cig_audit.pipeline.base import Answer, AttackSetup, Bound, Pipeline, Result
-from cig_audit.pipeline.parts import Question
+from cig_audit.pipeline.base import Answer, AttackSetup, Result, Search
+from cig_audit.pipeline.parts import Parts, Question
 from cig_core.data.preprocessing import levels_of
 from cig_core.retriever import fixed_generators, unit
 from reports.records import PipelineRecord
 
+PLAIN = PipelineRecord(name="plain", kind="plain", words="the plain retriever")
+
 
 @dataclass(frozen=True, eq=False)
-class PlainBound(Bound):
+class PlainSearch(Search):
+    @classmethod
+    def of(cls, parts: Parts, question: Question) -> Self:
+        """Through the user's own index if that has a search of its own, however approximate."""
+        return cls(parts, parts.plain_ranker(question))
+
     @torch.no_grad()
     def answer(self, upload: Image.Image, k: int, noise: Stream | None = None) -> Answer:
         ranker, models = self.ranker, self.parts.models
@@ -65,11 +73,3 @@ class PlainBound(Bound):
         differentiable = setup.differentiable["plain"]
         intake = Intake(x, models.plain_input, model.preprocessing, models.batches, differentiable, model.pixels)
         return PlainVictim(intake, self.ranker, self.ranker.scope.targets)
-
-
-class Plain(Pipeline):
-    record = PipelineRecord(name="plain", kind="plain", words="the plain retriever")
-
-    def bind(self, question: Question) -> PlainBound:
-        """Through the user's own index if that has a search of its own, however approximate."""
-        return PlainBound(self.parts, self.parts.plain_ranker(question, self.parts.catalogue.index))

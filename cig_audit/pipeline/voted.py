@@ -1,7 +1,7 @@
 """Each request takes a vote among fresh noisy copies. The same samples certify their mean and their majority too."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
@@ -12,15 +12,15 @@ from torch import Tensor
 from attacks.noisy_victims import VotingVictim
 from certify.certificate import Certificate
 from certify.evidence import Ranks
-from certify.front import NoisyFront
+from certify.front import NoisyFront, SharedStage
 from certify.methods import METHODS
 from certify.methods.method import Claim, Method
 from certify.methods.votes import served_bound
 from certify.noise import Stream
-from certify.rankers import QueryRanker, places
+from certify.rankers import places
 from certify.samples import EmbeddingSamples, RankSamples, Samples
 from certify.voting import Copies, Voting
-from cig_audit.pipeline.base import Answer, AttackSetup, ProvedBound, ProvedPipeline, Result, Sampling, Smoothing
+from cig_audit.pipeline.base import Answer, AttackSetup, DefendedSearch, Pipeline, Rankers, Result
 from cig_audit.pipeline.parts import Parts, Question, voting_of
 from cig_core.errors import InputError
 from reports.records import PipelineRecord
@@ -30,7 +30,7 @@ SMOOTHED = PipelineRecord(name="smoothed", kind="mean", words="the mean over noi
 
 
 @dataclass(frozen=True, eq=False)
-class VotedBound(ProvedBound):
+class VotedSearch(DefendedSearch):
     front: NoisyFront
     voting: Voting
 
@@ -45,9 +45,9 @@ class VotedBound(ProvedBound):
         results = [Result(row, votes, guarded=row in tally.held) for row, votes in tally.votes.items()]
         return Answer(tuple(results[:k]), tally.copies)
 
-    def observe(self, x: Tensor, rankers: Mapping[str, QueryRanker], sampling: Sampling) -> Samples:
+    def observe(self, x: Tensor, rankers: Rankers, shared: SharedStage | None, for_votes: bool) -> Samples:
         if scored := {scope: ranker.scored for scope, ranker in rankers.items() if ranker.scored}:
-            return EmbeddingSamples(scored, self.front, x, sampling.shared, sampling.for_votes)
+            return EmbeddingSamples(scored, self.front, x, shared, for_votes)
         return RankSamples(self.ranker, self.front, x)
 
     def steps(self, upload: Image.Image, rows: Sequence[int], k: int, alpha: float) -> list[float] | None:
@@ -88,7 +88,7 @@ class VotedBound(ProvedBound):
         )
 
 
-class Voted(ProvedPipeline):
+class Voted(Pipeline):
     record = PipelineRecord(
         name="served", kind="voted", words="the vote among noisy copies", sampled=True, votes=True, takes_requests=True
     )
@@ -106,12 +106,10 @@ class Voted(ProvedPipeline):
         usable = ("ranks", "served_ranks", *(() if self.parts.proved_vectors is None else ("embeddings",)))
         return tuple(method for method in METHODS.values() if method.needs in usable)
 
-    def bind(self, question: Question, smoothing: Smoothing) -> VotedBound:
+    def bind(self, question: Question, sigma: float, offset: Tensor | None = None) -> VotedSearch:
         parts = self.parts
-        front = replace(
-            parts.models.front(smoothing.sigma, parts.seed), offset=smoothing.offset, answered=self._answered
-        )
-        return VotedBound(parts, parts.proved_ranker(question, parts.proved_index), front, voting_of(parts.spec))
+        front = replace(parts.models.front(sigma, parts.seed), offset=offset, answered=self._answered)
+        return VotedSearch(parts, parts.proved_ranker(question, parts.proved_index), front, voting_of(parts.spec))
 
 
 def _hundredths_below(steps: float) -> float:

@@ -17,7 +17,7 @@ import torch
 
 from cig_audit.audit.prepared import TEXT_IGNORED
 from cig_audit.pipeline import Parts, served_pipeline
-from cig_audit.pipeline.base import ProvedBound, ProvedPipeline, Smoothing
+from cig_audit.pipeline.base import DefendedSearch, Pipeline
 from cig_audit.pipeline.parts import Question, TextReader
 from cig_audit.serve.audited import (
     CONDITIONAL,
@@ -56,7 +56,7 @@ class Match(NamedTuple):
 class _State:
     """All that depends on the gallery. A request takes it once, so its searches and its proof see one gallery."""
 
-    pipeline: ProvedPipeline
+    pipeline: Pipeline
     offsets: TextOffsets | None
     guarantee: Guarantee
 
@@ -255,11 +255,11 @@ class ServedRetriever:
             notes.append(TEXT_IGNORED)
         return Question(texts, self._reader, rows), notes
 
-    def _bind(self, state: _State, question: Question, gallery_id: str | None) -> ProvedBound:
+    def _bind(self, state: _State, question: Question, gallery_id: str | None) -> DefendedSearch:
         """It is not given the upload: a certificate needs that nothing but the pipeline's input depends on that.
 
         The text is read here, before a guard's two sides run side by side and would each read it."""
-        bound = state.pipeline.bind(question, Smoothing(self._choice.sigma))
+        bound = state.pipeline.bind(question, self._choice.sigma)
         if (ranker := bound.ranker.scored) is None:
             return bound
         try:
@@ -275,7 +275,7 @@ class ServedRetriever:
                 offset = state.offsets.get(ranker.query, ranker.prepared_texts, own)
         except InputError as error:  # a picture of the gallery has gone since the last recheck
             raise RunError(str(error)) from error
-        return state.pipeline.bind(question, Smoothing(self._choice.sigma, offset))
+        return state.pipeline.bind(question, self._choice.sigma, offset)
 
 
 class DeployedSide:

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from PIL import Image
 
-from cig_audit.pipeline.plain import PlainBound
+from cig_audit.pipeline.plain import PlainSearch
 from cig_core.demo import FILES
 from tests.support.students import untrained_student_of
 from tests.support.world import TOYS, final, results, select
@@ -71,8 +71,8 @@ def test_the_headline_calls_a_conditional_proof_conditional(cli, world):
 def test_a_reference_in_the_gallery_is_not_embedded_again_and_ranks_as_if_it_were(cli, world, monkeypatch, composer):
     shutil.copy(world.gallery / "item-03.png", world.root / "outside.png")
     world.ask("inside,item-03,is red,item-01", "outside,outside.png,is red,item-01")
-    embedded, image_part = [], PlainBound.image_part
-    monkeypatch.setattr(PlainBound, "image_part", lambda *given: embedded.append(1) or image_part(*given))
+    embedded, image_part = [], PlainSearch.image_part
+    monkeypatch.setattr(PlainSearch, "image_part", lambda *given: embedded.append(1) or image_part(*given))
     ran = cli("run", world.flags()[:6], f"--model demo --composer {composer} --keep-reference --n 10 --attack none")
     assert ran.code == 0, ran.err
     first, second = ((row["rank"], row["top"]) for row in select(world.results()["rankings"], retriever="plain"))

@@ -33,8 +33,8 @@ class Negative(Voted):
     def methods(self):
         return (replace(super().methods[-1], name="negated"),)
 
-    def bind(self, question, smoothing):
-        bound = super().bind(question, smoothing)
+    def bind(self, question, sigma, offset=None):
+        bound = super().bind(question, sigma, offset)
         return replace(bound, front=replace(bound.front, denoiser=lambda images, _: 1 - images))
 
 
