@@ -174,10 +174,3 @@ class Model(ABC):
     def search(self, images: Tensor, texts: tuple[str, ...], depth: int) -> list[list[str]]:
         """For each image, its best `depth` ids, best first."""
         raise NotImplementedError
-
-
-class Embedder(Model): ...
-
-
-class Ranker(Model):
-    embeds = False

@@ -32,7 +32,7 @@ from cig_core.data.preprocessing import resized, to_image
 from cig_core.embeddings import Cache, embed
 from cig_core.errors import InputError, QueryError, did_you_mean
 from cig_core.loading import load_model
-from cig_core.retriever import BoundQuery, Embedder, Request, fixed_generators
+from cig_core.retriever import BoundQuery, Model, Request, fixed_generators
 from reports.records import RetrieverName
 
 _GRID = (0.25, 0.5, 1, 2, 4, 8)  # the default ℓ2 budgets, in units of the largest σ, or else of two steps
@@ -103,7 +103,7 @@ def planters_of(parts: Parts, context: RunContext, start: Image.Image) -> dict[V
         ("plain", parts.models, parts.vectors, None),
     ):
         model = models.plain
-        if isinstance(model, Embedder) and gallery is not None:
+        if model.embeds and gallery is not None:
             x, differentiable = models.plain_input(start), context.differentiable.get(f"{name} gallery", False)
             intake = Intake(x, models.plain_input, model.preprocessing, models.batches, differentiable, model.pixels)
             budget = context.settings.attacks.attack_upload_steps
@@ -114,7 +114,7 @@ def planters_of(parts: Parts, context: RunContext, start: Image.Image) -> dict[V
 class Surrogate:
     """--transfer-from, bound to one query. It reads the victim's input, resized to its own size."""
 
-    def __init__(self, model: Embedder, gallery: Vectors, job: Job) -> None:
+    def __init__(self, model: Model, gallery: Vectors, job: Job) -> None:
         self.model, self.gallery = model, gallery
         self.reference = model.preprocess(job.upload).to(model.device)
 
@@ -144,19 +144,19 @@ def surrogate_settings(settings: Settings) -> RetrieverSettings | None:
     )
 
 
-def load_surrogate(settings: RetrieverSettings) -> Embedder:
+def load_surrogate(settings: RetrieverSettings) -> Model:
     try:
         with seeded(Stream.of("load", "surrogate")):
             model = load_model(settings)
     except InputError as error:
         raise InputError(f"--transfer-from: {error}") from error
-    if not isinstance(model, Embedder):
+    if not model.embeds:
         raise InputError("--transfer-from needs a model with gradients, and this one returns only ranked ids")
     return model
 
 
 @torch.no_grad()
-def surrogate_vectors(model: Embedder, source: GallerySource, example: CheckedQuery, settings: Settings) -> Tensor:
+def surrogate_vectors(model: Model, source: GallerySource, example: CheckedQuery, settings: Settings) -> Tensor:
     """The gallery as the attacker's model sees it. A model that would make the attack feeble is refused."""
     if (pictures := source.gallery.pictures) is None:
         raise InputError("--transfer-from embeds the gallery's pictures with the other model; give --gallery")

@@ -14,7 +14,7 @@ from cig_core.data.preprocessing import Preprocessing
 from cig_core.digests import digest
 from cig_core.errors import InputError, QueryError
 from cig_core.factories import holdings, holdings_digest, make, require_eval_mode, users_code
-from cig_core.retriever import BoundQuery, Embedder, Model, Ranker, Request, phrasings
+from cig_core.retriever import BoundQuery, Model, Request, phrasings
 
 
 def load_plugin(spec: str, device: torch.device) -> Model:
@@ -91,7 +91,7 @@ class Plugin(Model):
             return getattr(self.own, method)(*arguments)
 
 
-class EmbeddingPlugin(Plugin, Embedder):
+class EmbeddingPlugin(Plugin):
     needed = ("image_size", "embed_gallery", "embed_query")
     _width = 0  # of the first gallery embeddings
 
@@ -125,7 +125,8 @@ class EmbeddingPlugin(Plugin, Embedder):
         return vector
 
 
-class RankingPlugin(Plugin, Ranker):
+class RankingPlugin(Plugin):
+    embeds = False
     needed = ("image_size", "search")
 
     def search(self, images: Tensor, texts: tuple[str, ...], depth: int) -> list[list[str]]:

@@ -21,7 +21,7 @@ from cig_core.connectors.service_client import ServiceClient, ServiceRequest
 from cig_core.data.preprocessing import Preprocessing, levels_of, to_image
 from cig_core.digests import digest
 from cig_core.errors import InputError
-from cig_core.retriever import BoundQuery, Embedder, Model, Ranker, Request, phrasings
+from cig_core.retriever import BoundQuery, Model, Request, phrasings
 from cig_core.service_spec import VOTING_HEADER, ServiceSpec, placeholders
 
 _KEYS_OF_RESULTS = jmespath.compile("results[].sort(keys(@))")
@@ -114,13 +114,15 @@ class Service(Model):
         return all(item is None or type(item) in (str, int) for item in value)
 
 
-class SearchService(Service, Ranker):
+class SearchService(Service):
+    embeds = False
+
     def search(self, images: Tensor, texts: tuple[str, ...], depth: int) -> list[list[str]]:
         lists = self._ask(self.spec.url, self.spec.fields, images, phrasings(texts)[0], depth)
         return [list(dict.fromkeys(hit_ids(ids)))[:depth] for ids in lists]
 
 
-class EmbeddingService(Service, Embedder):
+class EmbeddingService(Service):
     _width = 0  # of the first embedding
 
     def embed_gallery(self, images: Tensor) -> Tensor:

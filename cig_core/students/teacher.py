@@ -16,7 +16,7 @@ from cig_core.errors import InputError, QueryError
 from cig_core.models.composers import ImageOnly, TextOnly
 from cig_core.models.composers.cig import Cig
 from cig_core.models.composers.inversion import Inversion
-from cig_core.retriever import BoundQuery, Embedder, Model, Request, Staged, unit
+from cig_core.retriever import BoundQuery, Model, Request, Staged, unit
 from cig_core.students import Student, same_answers
 from cig_core.students.weighing import item_columns
 
@@ -71,7 +71,6 @@ def hardened(model: Model, student: Student) -> "Hardened":
             f"the student's teacher ({student.card.teacher_name}) now gives other embeddings than it learnt from; run "
             "`cig-audit harden` again"
         )
-    assert isinstance(model, Embedder)
     return Hardened(model, student, teacher.framing)
 
 
@@ -80,10 +79,10 @@ def _answers_of(teacher: Teacher, model: Model) -> list[float]:
     return teacher.features(probe_images(model)).flatten().tolist()
 
 
-class Hardened(Embedder):
+class Hardened(Model):
     """`bind` takes the student's input. The gallery is still embedded by the original, from its own input."""
 
-    def __init__(self, original: Embedder, student: Student, framing: Preprocessing) -> None:
+    def __init__(self, original: Model, student: Student, framing: Preprocessing) -> None:
         self.original, self.student, self.resize = original, student, LinearResize(framing, student.size)
         self.image_size, self.device, self.uses_text = student.size, original.device, original.uses_text
         self.query_side = _with_student(original, student)
@@ -105,7 +104,7 @@ class Hardened(Embedder):
         return digest(self.original.gallery_digest(), repr(self.resize))
 
 
-class GalleryLooks(Embedder):
+class GalleryLooks(Model):
     """Gives each gallery picture its looks, φ, by the way that it gets its vector: cached, and kept up to date.
 
     That way keeps only directions. So φ travels with a 1 after it, from which `columns` gets its length back.
@@ -141,7 +140,7 @@ class GalleryLooks(Embedder):
         return item_columns(self.looks(self.resize(picture)[None].to(self.device)))[0]
 
 
-def _with_student(model: Embedder, student: Student) -> Embedder:
+def _with_student(model: Model, student: Student) -> Model:
     """The same retriever, with the student as its queries' image tower."""
     if isinstance(model, Cig):
         assert model.pipeline is not None
@@ -151,12 +150,12 @@ def _with_student(model: Embedder, student: Student) -> Embedder:
     return _PluginWithStudent(model, student)
 
 
-class _PluginWithStudent(Embedder):
+class _PluginWithStudent(Model):
     """The plug-in still embeds the gallery and the text."""
 
     thread_safe = True  # h no longer runs the user's code
 
-    def __init__(self, plugin: Embedder, student: Student) -> None:
+    def __init__(self, plugin: Model, student: Student) -> None:
         self.plugin, self.student = plugin, student
         self.image_size, self.device = plugin.image_size, plugin.device
 

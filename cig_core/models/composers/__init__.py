@@ -8,12 +8,12 @@ from cig_core.data.preprocessing import Preprocessing
 from cig_core.errors import InputError
 from cig_core.loading import Parts
 from cig_core.models.encoders import Encoder, ImageTower
-from cig_core.retriever import BoundQuery, Embedder, Request, Staged, phrasings, unit
+from cig_core.retriever import BoundQuery, Model, Request, Staged, phrasings, unit
 
 TRUNCATED = "The text is longer than the model reads, and was cut."
 
 
-class EncoderModel(Embedder):
+class EncoderModel(Model):
     thread_safe, may_change = True, False
     preprocessing: Preprocessing
 

@@ -15,7 +15,6 @@ from cig_core.loading import Parts
 from cig_core.models.composers.inversion import Inversion
 from cig_core.retriever import (
     BoundQuery,
-    Embedder,
     Generators,
     Model,
     Request,
@@ -33,18 +32,18 @@ HELD_CONSTANT = "gradients treat the pseudo-target as a constant"
 _FULL_GRADIENT_STEPS = 8
 
 
-class Cig(Embedder):
+class Cig(Model):
     """With `frozen`, the pseudo-target is made once from the clean reference, and certificates are conditional."""
 
     def __init__(
         self,
-        base: Embedder,
+        base: Model,
         pipeline: "Pipeline | None",
         fusion: str,
         weight: float,
         frozen: bool,
         through_generator: bool,
-        reader: Embedder | None = None,
+        reader: Model | None = None,
     ) -> None:
         if fusion == "token" and not isinstance(base, Inversion):
             raise InputError("--fusion token needs the inversion composer; use text or image")
@@ -55,7 +54,7 @@ class Cig(Embedder):
         self.may_change = base.may_change
         self.thread_safe, self.preprocessing = base.thread_safe, base.preprocessing
 
-    def with_query_side(self, base: Embedder, pipeline: "Pipeline") -> "Cig":
+    def with_query_side(self, base: Model, pipeline: "Pipeline") -> "Cig":
         """Other parts read the reference. The pseudo-target has no noise, so its reader stays."""
         return Cig(base, pipeline, self.fusion, self.weight, self.frozen, self.through_generator, self.reader)
 
@@ -128,7 +127,7 @@ def _composed(query: BoundQuery) -> _Part:
 
 
 def load(parts: Parts, base: Model) -> Cig:
-    if not isinstance(base, Embedder):
+    if not base.embeds:
         raise InputError("CIG adds to a query vector, and this retriever returns only ranked ids")
     spec = parts.spec
     pipeline = None if spec.pseudo_targets else parts.pipeline

@@ -9,14 +9,14 @@ from cig_core.digests import digest, module_digest
 from cig_core.errors import InputError
 from cig_core.loading import Parts
 from cig_core.models.encoders.transformers_models import load_whole
-from cig_core.retriever import BoundQuery, Embedder, Request, phrasings
+from cig_core.retriever import BoundQuery, Model, Request, phrasings
 
 GALLERY_INSTRUCTION = "You are a helpful assistant."  # the model was trained with this one on gallery items
 
 _POSITIONS = "one-dimensional"
 
 
-class Gme(Embedder):
+class Gme(Model):
     may_change = False
 
     def __init__(self, name: str, instruction: str, size: int | None, device: torch.device, precision: str) -> None:

@@ -17,7 +17,6 @@ from certify.voting import Copies
 from cig_audit.audit.job import offset_name
 from cig_audit.store import read_run
 from cig_core.data.preprocessing import to_tensor
-from cig_core.retriever import Ranker
 from tests.support import toys
 from tests.support.reference import unit
 from tests.support.serving import SERVED_TOYS, audited, png, served_by
@@ -47,7 +46,7 @@ def edit_store(run, statement):
 def test_the_votes_are_those_of_the_definition(world, known_entropy, monkeypatch, retriever):
     monkeypatch.setenv("TOY_GALLERY", str(world.gallery))
     served = served_by(audited(world, retriever, sigma=[0.6], serve_samples=16, serve_votes=2, k=[1, 4]))
-    assert isinstance(served._audited.models.plain, Ranker) == (retriever == "ranker")
+    assert served._audited.models.plain.embeds == (retriever != "ranker")
     world.queries.unlink()
     toy, files, upload = toys.WithText(), sorted(world.gallery.iterdir()), world.root / "ref-1.png"
     gallery = unit(toy.embed_gallery(torch.stack([to_tensor(Image.open(file)) for file in files])))
