@@ -13,6 +13,7 @@ from reports.figures import overlays
 from reports.html.report import render
 from reports.measures.views import views
 from reports.part import parts
+from reports.summary.cautions import not_covered
 from tests.reports import stories
 from tests.support import handmade
 from tests.support.handmade import METHODS, MethodRecord, attack, result, run_of, upload
@@ -199,6 +200,14 @@ def test_a_new_method_or_threat_needs_no_change_here(monkeypatch, without_charts
     assert list(part.threats) == ["audio"]
     assert "A line on it." in render([run])
     assert "cohen/novel-sigma0.25-k1-offset-none.tsv" in dict(export_files([run]))
+
+
+def test_a_request_s_own_certificate_has_fewer_limits_than_the_audit_s():
+    run = run_of([result("q", covered=True, excluded=("a",)), result("other size")], hardened="student", planted=2)
+    audited, own = (list(not_covered(run, run.deployed, audited)) for audited in (True, False))
+    beyond = " ".join(each for each in audited if each not in own)
+    assert all(words in beyond for words in ("more than 2 planted", "own picture (1 query)", "resize of 1 query"))
+    assert [each.split()[:2] for each in own] == [["A", "larger"], ["Many", "tries:"]]
 
 
 def test_settings_are_those_that_applied():
