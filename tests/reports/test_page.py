@@ -225,9 +225,9 @@ def test_the_accessibility_checker_finds_nothing(open_page, several, scheme, siz
 def test_five_thousand_queries_put_only_a_screenful_in_the_page(open_page, tmp_path, without_charts):
     one = result("q", attacks=[attack(broken_at=1.0)])
     results = [one.model_copy(update={"query": one.query.model_copy(update={"id": f"q{i}"})}) for i in range(4999)]
-    page = open_page(written(tmp_path, run_of([*results, result("weakest", 0.01)])))
+    page = open_page(written(tmp_path, run_of([*results, result("not broken", 0.01)])))
     assert page.evaluate("document.querySelectorAll('*').length") < 2000
-    assert (column(page, "Query")[0], page.locator("output").inner_text()[:11]) == ("weakest", "25 of 5,000")
+    assert (column(page, "Query")[0], page.locator("output").inner_text()[:11]) == ("q0", "25 of 5,000")
     page.get_by_role("button", name="Show more").click()
     assert len(column(page, "Query")) == 125
     page.get_by_label("Search").fill("q4998")

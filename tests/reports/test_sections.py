@@ -191,7 +191,7 @@ def test_the_trend_follows_the_labels_in_the_order_of_starting():
 
 
 def test_a_new_method_or_threat_needs_no_change_here(monkeypatch, without_charts):
-    monkeypatch.setattr("reports.export.paper._chart_files", lambda prefix, chart: ())
+    monkeypatch.setattr("reports.export.paper._chart_files", lambda *arguments: ())
     methods = (*METHODS, MethodRecord(name="novel", certifies="mean", summary="A line on it."))
     properties = {"methods": [each.name for each in methods], "method_properties": methods}
     run = run_of([result("q", methods=methods, attacks=[upload(steps=2, threat="audio")])], provenance=properties)
