@@ -9,16 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageColor, ImageFile
 
-from cig_core.data.headers import (
-    JPEG_SIGNATURE,
-    MAX_PIXELS,
-    PNG_SIGNATURE,
-    MeteredFile,
-    check_before_decoding,
-    check_before_opening,
-    orientation,
-    strip_metadata,
-)
+from cig_core.data import headers
 from cig_core.errors import InputError
 
 WHITE = "white"
@@ -62,11 +53,11 @@ def checked_background(name: str) -> str:
     return WHITE if (red, green, blue) == (255, 255, 255) else f"#{red:02x}{green:02x}{blue:02x}"
 
 
-def opened(data: bytes, max_pixels: int = MAX_PIXELS) -> OpenedFile:
+def opened(data: bytes, max_pixels: int = headers.MAX_PIXELS) -> OpenedFile:
     """Raises where decoding it would cost too much."""
-    stripped, exif = strip_metadata(data)
+    stripped, exif = headers.strip_metadata(data)
     image = _header(stripped)
-    check_before_decoding(image, stripped, max_pixels)
+    headers.check_before_decoding(image, stripped, max_pixels)
     return OpenedFile(image, stripped, exif)
 
 
@@ -77,10 +68,10 @@ def decoded(file: OpenedFile, background: str) -> Image.Image:
     try:
         image.load()
     except OSError:
-        if not file.data.startswith(JPEG_SIGNATURE) or (whole := _jpeg_without_its_end(file.data)) is None:
+        if not file.data.startswith(headers.JPEG_SIGNATURE) or (whole := _jpeg_without_its_end(file.data)) is None:
             raise
         image = whole
-    if file.data.startswith(PNG_SIGNATURE) and "transparency" in image.info and background != NO_BACKGROUND:
+    if file.data.startswith(headers.PNG_SIGNATURE) and "transparency" in image.info and background != NO_BACKGROUND:
         image = _with_transparent_colour(image, file.data)
     exif = _exif(image) if file.exif is None else file.exif
     rgb = _flattened(image, background)
@@ -97,8 +88,8 @@ def as_shown(image: Image.Image, background: str = WHITE) -> Image.Image:
 
 def _header(data: bytes) -> ImageFile.ImageFile:
     with warnings.catch_warnings(action="ignore"):  # of its size, which we limit ourselves, and of its metadata
-        check_before_opening(data)
-        file = MeteredFile(data)
+        headers.check_before_opening(data)
+        file = headers.MeteredFile(data)
         image = Image.open(file, formats=_heic_format() if _HEIC.match(data) else _FORMATS)
     file.reads_left = math.inf  # what pixels take has limits of its own
     return image
@@ -120,7 +111,7 @@ def _exif(image: Image.Image) -> bytes:
 
 
 def _upright(image: Image.Image, exif: bytes) -> Image.Image:
-    turn = _TURNS.get(orientation(exif))
+    turn = _TURNS.get(headers.orientation(exif))
     return image if turn is None else image.transpose(turn)
 
 

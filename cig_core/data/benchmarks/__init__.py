@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cig_core.data.benchmarks import circo, cirr, fashioniq, genecis
-from cig_core.data.benchmarks.base import Entry, published_form, to_task
+from cig_core.data.benchmarks.base import Entry, published, to_task
 from cig_core.data.decoding import WHITE
 from cig_core.data.queries import Task
-from cig_core.data.tables import read_json
 from cig_core.errors import InputError, did_you_mean, refuse
 
 BENCHMARKS = {"cirr": cirr.CIRR, "circo": circo.CIRCO, "fashioniq": fashioniq.FASHIONIQ, "genecis": genecis.GENECIS}
@@ -33,8 +32,8 @@ def score_submission(name: str, annotations: Path, submission: Path) -> dict[str
     entries = benchmark.read_entries(annotations)
     if not entries or not all(entry.targets for entry in entries):
         raise InputError(f"{annotations} has no targets; only the benchmark's server can score a test split")
-    with published_form(submission, f"a {name} submission"):
-        rankings = benchmark.read_submission(read_json(submission), entries)
+    with published(submission, f"a {name} submission") as content:
+        rankings = benchmark.read_submission(content, entries)
         known, problems = {entry.id: None for entry in entries}, []
         for ranked in rankings.values():
             problems += [f"query {key} has no ranking" for key in known if key not in ranked]

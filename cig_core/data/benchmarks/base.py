@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from cig_core.data.decoding import WHITE
 from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import Picture
 from cig_core.data.queries import Query, Rows, Task
-from cig_core.data.tables import as_text
+from cig_core.data.tables import as_text, read_json
 from cig_core.data.text import normalised
 from cig_core.errors import InputError, refuse, some_of
 
@@ -48,10 +47,10 @@ class Benchmark:
 
 
 @contextmanager
-def published_form(path: Path, what: str) -> Iterator[None]:
-    """Turns the errors of reading JSON of another shape into one that names the file."""
+def published(path: Path, what: str) -> Iterator[Any]:
+    """The file's JSON. The errors of reading JSON of another shape become one that names the file."""
     try:
-        yield
+        yield read_json(path)
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
@@ -101,7 +100,7 @@ def to_task(
     pictures: Mapping[str, Picture],
     keeps_reference: bool,
     skip_missing: bool,
-    background: str = WHITE,
+    background: str,
 ) -> Task:
     pictures = {name: replace(picture, background=background) for name, picture in pictures.items()}
     named = {name for entry in entries for name in (entry.reference, *entry.targets)}

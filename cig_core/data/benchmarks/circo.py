@@ -4,27 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cig_core.data.benchmarks.base import (
-    Benchmark,
-    Entry,
-    Rankings,
-    as_captions,
-    as_name,
-    as_names,
-    distinct,
-    mean_average_precision,
-    published_form,
-    recalls,
-)
+from cig_core.data.benchmarks import base
+from cig_core.data.benchmarks.base import Benchmark, Entry, Rankings, as_captions, as_name, as_names
 from cig_core.data.pictures import Picture
-from cig_core.data.tables import read_json
 
 _KS = (5, 10, 25, 50)
 
 
 def read_entries(path: Path) -> list[Entry]:
-    with published_form(path, "CIRCO's annotations"):
-        return distinct([_entry(row) for row in read_json(path)])
+    with base.published(path, "CIRCO's annotations") as rows:
+        return base.distinct([_entry(row) for row in rows])
 
 
 def _entry(row: dict[str, Any]) -> Entry:
@@ -42,16 +31,18 @@ def read_split(root: Path, split: str, _: Sequence[str]) -> tuple[list[Entry], d
     entries = read_entries(root / "annotations" / f"{split}.json")
     coco = root / "COCO2017_unlabeled"
     listing = coco / "annotations" / "image_info_unlabeled2017.json"
-    with published_form(listing, "COCO's image list"):
-        images = read_json(listing)["images"]
+    with base.published(listing, "COCO's image list") as content:
+        images = content["images"]
         return entries, {as_name(image["id"]): Picture(coco / "unlabeled2017" / image["file_name"]) for image in images}
 
 
 def score(entries: Sequence[Entry], rankings: Rankings) -> dict[str, float]:
     ranked = rankings["gallery"]
-    scores = {f"mAP@{k}": mean_average_precision(entries, ranked, k) for k in _KS} | recalls(entries, ranked, _KS)
+    scores = {f"mAP@{k}": base.mean_average_precision(entries, ranked, k) for k in _KS}
+    scores |= base.recalls(entries, ranked, _KS)
     for aspect in sorted({aspect for entry in entries for aspect in entry.aspects}):
-        scores[f"{aspect}/mAP@10"] = mean_average_precision([e for e in entries if aspect in e.aspects], ranked, 10)
+        with_aspect = [entry for entry in entries if aspect in entry.aspects]
+        scores[f"{aspect}/mAP@10"] = base.mean_average_precision(with_aspect, ranked, 10)
     return scores
 
 

@@ -4,27 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cig_core.data.benchmarks.base import (
-    Benchmark,
-    Entry,
-    Rankings,
-    as_captions,
-    as_name,
-    as_names,
-    distinct,
-    first_existing,
-    published_form,
-    recalls,
-)
+from cig_core.data.benchmarks import base
+from cig_core.data.benchmarks.base import Benchmark, Entry, Rankings, as_captions, as_name, as_names
 from cig_core.data.pictures import Picture
-from cig_core.data.tables import read_json
 
 _METRICS = {"gallery": ("recall", (1, 5, 10, 50)), "subset": ("recall_subset", (1, 2, 3))}
 
 
 def read_entries(path: Path) -> list[Entry]:
-    with published_form(path, "CIRR's captions"):
-        return distinct([_entry(row) for row in read_json(path)])
+    with base.published(path, "CIRR's captions") as rows:
+        return base.distinct([_entry(row) for row in rows])
 
 
 def _entry(row: dict[str, Any]) -> Entry:
@@ -42,10 +31,9 @@ def read_split(root: Path, split: str, _: Sequence[str]) -> tuple[list[Entry], d
     home = root if (root / "captions").is_dir() else root / "cirr"
     entries = read_entries(home / "captions" / f"cap.rc2.{split}.json")
     listing = home / "image_splits" / f"split.rc2.{split}.json"
-    with published_form(listing, "CIRR's image split"):
-        paths = read_json(listing)
+    with base.published(listing, "CIRR's image split") as paths:
         top = Path(next(iter(paths.values()))).parts[0]
-        images = first_existing(home / "img_raw" / top, root / top, home.parent / top).parent
+        images = base.first_existing(home / "img_raw" / top, root / top, home.parent / top).parent
         return entries, {name: Picture(images / path) for name, path in paths.items()}
 
 
@@ -54,7 +42,7 @@ def score(entries: Sequence[Entry], rankings: Rankings) -> dict[str, float]:
     for scope, ranked in rankings.items():
         metric, ks = _METRICS[scope]
         without = {entry.id: [name for name in ranked[entry.id] if name != entry.reference] for entry in entries}
-        scores |= recalls(entries, without, ks, metric.capitalize())
+        scores |= base.recalls(entries, without, ks, metric.capitalize())
     return scores
 
 

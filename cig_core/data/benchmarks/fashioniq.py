@@ -5,26 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from cig_core.data.benchmarks.base import (
-    Benchmark,
-    Entry,
-    Rankings,
-    as_captions,
-    as_name,
-    as_names,
-    by_category,
-    first_existing,
-    published_form,
-)
+from cig_core.data.benchmarks import base
+from cig_core.data.benchmarks.base import Benchmark, Entry, Rankings, as_captions, as_name, as_names
 from cig_core.data.pictures import Picture
-from cig_core.data.tables import read_json
 
 CATEGORIES = ("dress", "shirt", "toptee")
 
 
 def read_entries(path: Path) -> list[Entry]:
     category = next((name for name in CATEGORIES if name in path.name), "all")
-    with published_form(path, "FashionIQ's captions"):
+    with base.published(path, "FashionIQ's captions") as rows:
         return [
             Entry(
                 f"{category}/{number}",
@@ -34,7 +24,7 @@ def read_entries(path: Path) -> list[Entry]:
                 group=category,
                 source=row,
             )
-            for number, row in enumerate(read_json(path))
+            for number, row in enumerate(rows)
         ]
 
 
@@ -43,17 +33,18 @@ def read_split(root: Path, split: str, categories: Sequence[str]) -> tuple[list[
     pictures = {}
     for category in categories:
         listing = root / "image_splits" / f"split.{category}.{split}.json"
-        with published_form(listing, "FashionIQ's image split"):
-            names = list(dict.fromkeys(as_names(read_json(listing))))
+        with base.published(listing, "FashionIQ's image split") as listed:
+            names = list(dict.fromkeys(as_names(listed)))
             for name in names:
-                pictures[name] = Picture(first_existing(*(root / "images" / (name + end) for end in (".jpg", ".png"))))
+                files = (root / "images" / (name + end) for end in (".jpg", ".png"))
+                pictures[name] = Picture(base.first_existing(*files))
         captions = root / "captions" / f"cap.{category}.{split}.json"
         entries += [replace(entry, scopes={"gallery": names}) for entry in read_entries(captions)]
     return entries, pictures
 
 
 def score(entries: Sequence[Entry], rankings: Rankings) -> dict[str, float]:
-    return by_category(entries, rankings["gallery"], (10, 50))
+    return base.by_category(entries, rankings["gallery"], (10, 50))
 
 
 def read_submission(content: Any, entries: Sequence[Entry]) -> Rankings:

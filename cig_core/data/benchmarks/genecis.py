@@ -4,18 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cig_core.data.benchmarks.base import (
-    Benchmark,
-    Entry,
-    Rankings,
-    as_captions,
-    as_name,
-    by_category,
-    first_existing,
-    published_form,
-)
+from cig_core.data.benchmarks import base
+from cig_core.data.benchmarks.base import Benchmark, Entry, Rankings, as_captions, as_name
 from cig_core.data.pictures import Picture
-from cig_core.data.tables import read_json
 from cig_core.errors import InputError
 
 TASKS = ("focus_attribute", "change_attribute", "focus_object", "change_object")
@@ -40,7 +31,7 @@ def _named(row: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def read_entries(path: Path) -> list[Entry]:
-    with published_form(path, "a GeneCIS task"):
+    with base.published(path, "a GeneCIS task") as rows:
         return [
             Entry(
                 f"{path.stem}/{number}",
@@ -51,14 +42,14 @@ def read_entries(path: Path) -> list[Entry]:
                 path.stem,
                 source=row,
             )
-            for number, row in enumerate(read_json(path))
+            for number, row in enumerate(rows)
         ]
 
 
 def read_split(root: Path, split: str, tasks: Sequence[str]) -> tuple[list[Entry], dict[str, Picture]]:
     if split not in ("val", "test"):
         raise InputError(f'GeneCIS has one split, and no "{split}"')
-    coco = first_existing(root / "val2017", root / "coco" / "val2017")
+    coco = base.first_existing(root / "val2017", root / "coco" / "val2017")
     genome = [root / name for name in ("VG_100K", "VG_100K_2", "VG_100K_all")]
 
     def picture(image: dict[str, Any]) -> Picture:
@@ -66,9 +57,9 @@ def read_split(root: Path, split: str, tasks: Sequence[str]) -> tuple[list[Entry
             return Picture(coco / f"{int(image['val_image_id']):012}.jpg")
         x, y, w, h = map(float, image["instance_bbox"])  # as published, the box grows only to the left and upwards
         box = (max(0.0, x - _DILATION * w), max(0.0, y - _DILATION * h), (1 + _DILATION) * w, (1 + _DILATION) * h)
-        return Picture(first_existing(*(folder / f"{as_name(image['image_id'])}.jpg" for folder in genome)), box)
+        return Picture(base.first_existing(*(folder / f"{as_name(image['image_id'])}.jpg" for folder in genome)), box)
 
-    files = [first_existing(root / "genecis" / f"{task}.json", root / f"{task}.json") for task in tasks]
+    files = [base.first_existing(root / "genecis" / f"{task}.json", root / f"{task}.json") for task in tasks]
     entries = [entry for file in files for entry in read_entries(file)]
     images: dict[str, dict[str, Any]] = {}
     for entry in entries:
@@ -77,7 +68,7 @@ def read_split(root: Path, split: str, tasks: Sequence[str]) -> tuple[list[Entry
 
 
 def score(entries: Sequence[Entry], rankings: Rankings) -> dict[str, float]:
-    return by_category(entries, rankings["gallery"], (1, 2, 3))
+    return base.by_category(entries, rankings["gallery"], (1, 2, 3))
 
 
 def read_submission(content: Any, _: Sequence[Entry]) -> Rankings:
