@@ -60,10 +60,11 @@ class Batches:
             yield from self.map(work, indices)
             return
         size = max(1, min(self.size, -(-len(indices) // lanes)))
+        pool = _pool(lanes, torch.get_num_threads() // lanes)
         waiting: deque[Future[T]] = deque()
         for start in range(0, len(indices), size):
             self.keep_deadline()
-            waiting.append(_lane_pool().submit(work, indices[start : start + size]))
+            waiting.append(pool.submit(work, indices[start : start + size]))
             if len(waiting) > lanes:
                 yield waiting.popleft().result()
         yield from (future.result() for future in waiting)
@@ -74,13 +75,10 @@ def _lane_count() -> int:
     return max(count for count in range(1, _MOST_LANES + 1) if torch.get_num_threads() % count == 0)
 
 
-def _lane_pool() -> ThreadPoolExecutor:
-    """A thread for each lane, in which torch uses only that lane's cores."""
-    return _pool(_lane_count(), torch.get_num_threads() // _lane_count())
-
-
 @cache
 def _pool(lanes: int, threads: int) -> ThreadPoolExecutor:
+    """A thread for each lane, in which torch uses only that lane's cores."""
+
     def start() -> None:
         torch.get_num_threads()  # torch sets up a thread on first use, which would undo the next line
         torch.set_num_threads(threads)

@@ -27,6 +27,7 @@ from cig_core.registry import ModelFiles
 from cig_core.retriever import Generators
 from cig_core.spec import ModelSpec
 
+_LARGEST_SIZE = 512  # CIG samples SDXL at 512 too
 _PIXELS_AT_ONCE = 4 * 512 * 512
 _RECOMPUTE_ABOVE = 128  # for larger pictures, the backward pass recomputes each step to save memory
 _L, _G = "ViT-L-14@openai", "ViT-bigG-14@laion2b_s39b_b160k"
@@ -161,7 +162,6 @@ class GeneratorDefaults:
     steps: int
     guidance: float
     pad: int  # SD 1.5's tokenizer pads with the end token; CIG's release pads SDXL's prompts with 0
-    largest_size: int = 512  # CIG samples SDXL at 512 too
 
 
 DEFAULTS = {
@@ -198,7 +198,7 @@ def load_pipeline(spec: ModelSpec, inverters: Sequence[Inverter]) -> Pipeline:
         vae,
         scheduler,
         inverters,
-        size=min(defaults.largest_size, size),
+        size=min(_LARGEST_SIZE, size),
         steps=spec.generator_steps or defaults.steps,
         guidance=defaults.guidance if spec.guidance is None else spec.guidance,
         pad=pad,

@@ -22,14 +22,12 @@ _LAYOUTS: dict[tuple[str, str, str], type[nn.Module]] = {
 class InversionNetwork(nn.Module):
     """Its state dict has SEARLE's keys. The input is the projected image feature, not normalised."""
 
-    def __init__(
-        self, feature: int, hidden: int, word: int, activation: type[nn.Module] = nn.GELU, dropout: float = 0.0
-    ) -> None:
+    def __init__(self, feature: int, hidden: int, word: int, activation: type[nn.Module] = nn.GELU) -> None:
         super().__init__()
         self.widths = (feature, word)
-        self.layers = nn.Sequential(
-            *(nn.Linear(feature, hidden), activation(), nn.Dropout(dropout)),
-            *(nn.Linear(hidden, hidden), activation(), nn.Dropout(dropout)),
+        self.layers = nn.Sequential(  # the dropout layers only keep the numbering
+            *(nn.Linear(feature, hidden), activation(), nn.Dropout(0.0)),
+            *(nn.Linear(hidden, hidden), activation(), nn.Dropout(0.0)),
             nn.Linear(hidden, word),
         )
 

@@ -1,7 +1,7 @@
 """CIG (Wang et al., 2025): generate a picture of the target, and add it to any composer's query."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,16 +13,7 @@ from cig_core.digests import digest
 from cig_core.errors import InputError
 from cig_core.loading import Parts
 from cig_core.models.composers.inversion import Inversion
-from cig_core.retriever import (
-    BoundQuery,
-    Generators,
-    Model,
-    Request,
-    Staged,
-    fixed_generators,
-    phrasings,
-    unit,
-)
+from cig_core.retriever import BoundQuery, Generators, Model, Request, Staged, fixed_generators, phrasings, unit
 
 if TYPE_CHECKING:  # it imports open_clip, which takes seconds
     from cig_core.models.generator import Pipeline
@@ -32,31 +23,29 @@ HELD_CONSTANT = "gradients treat the pseudo-target as a constant"
 _FULL_GRADIENT_STEPS = 8
 
 
+@dataclass(eq=False)
 class Cig(Model):
     """With `frozen`, the pseudo-target is made once from the clean reference, and certificates are conditional."""
 
-    def __init__(
-        self,
-        base: Model,
-        pipeline: "Pipeline | None",
-        fusion: str,
-        weight: float,
-        frozen: bool,
-        through_generator: bool,
-        reader: Model | None = None,
-    ) -> None:
-        if fusion == "token" and not isinstance(base, Inversion):
+    base: Model
+    reader: Model  # embeds the pseudo-target
+    pipeline: "Pipeline | None"
+    fusion: str
+    weight: float
+    frozen: bool
+    through_generator: bool
+
+    def __post_init__(self) -> None:
+        base = self.base
+        if self.fusion == "token" and not isinstance(base, Inversion):
             raise InputError("--fusion token needs the inversion composer; use text or image")
-        self.base, self.pipeline, self.fusion, self.weight = base, pipeline, fusion, weight
-        self.reader = reader or base  # embeds the pseudo-target
-        self.frozen, self.through_generator = frozen, through_generator
         self.image_size, self.device, self.pixels = base.image_size, base.device, base.pixels
         self.may_change = base.may_change
         self.thread_safe, self.preprocessing = base.thread_safe, base.preprocessing
 
     def with_query_side(self, base: Model, pipeline: "Pipeline") -> "Cig":
         """Other parts read the reference. The pseudo-target has no noise, so its reader stays."""
-        return Cig(base, pipeline, self.fusion, self.weight, self.frozen, self.through_generator, self.reader)
+        return replace(self, base=base, pipeline=pipeline)
 
     def preprocess(self, image: Image.Image) -> Tensor:
         return self.base.preprocess(image)
@@ -133,4 +122,4 @@ def load(parts: Parts, base: Model) -> Cig:
     pipeline = None if spec.pseudo_targets else parts.pipeline
     short = pipeline is not None and pipeline.steps <= _FULL_GRADIENT_STEPS
     through = spec.generator_gradient == "full" or (spec.generator_gradient == "auto" and short)
-    return Cig(base, pipeline, spec.fusion, spec.fusion_weight, spec.composer == "cig-frozen", through)
+    return Cig(base, base, pipeline, spec.fusion, spec.fusion_weight, spec.composer == "cig-frozen", through)

@@ -14,18 +14,9 @@ import transformers
 from torch import Tensor, nn
 
 from cig_core.errors import InputError, in_brief, refusing
+from cig_core.models import encoders
 from cig_core.models.checkpoints import require_exact_fit
-from cig_core.models.encoders import (
-    PREFIX,
-    PROBE_TEXT,
-    Embeddings,
-    Encoder,
-    EncoderSpec,
-    Prompts,
-    Reference,
-    agree,
-    require_faithful,
-)
+from cig_core.models.encoders import PREFIX, PROBE_TEXT, Embeddings, Encoder, EncoderSpec, Prompts, Reference
 from cig_core.models.encoders.transformers_processors import ImageProcessor
 from cig_core.registry import ModelFiles
 
@@ -125,7 +116,7 @@ class TransformersTower:
         word = self.tower.embeddings.token_embedding(token[None].to(self.encoder.device))
         ours = self.pooled(self.prompts(["is on a sofa"]), word)
         theirs = self.encoder.encode_text([f"{PREFIX} {_OTHER_WORD} that is on a sofa"])
-        if not agree(ours, theirs, _ROUNDING[self.encoder.precision]):
+        if not encoders.agree(ours, theirs, _ROUNDING[self.encoder.precision]):
             raise InputError("textual inversion cannot follow this text tower: its embeddings differ from ours")
 
 
@@ -159,7 +150,7 @@ def load(spec: EncoderSpec, subfolder: str = "") -> Encoder:
             encoder, embed = _two_towers(spec, model, processor, subfolder)
         else:
             encoder, embed = _one_tower(spec, model, processor)
-        require_faithful(spec.name, encoder, Reference(processor.in_words(), processor.pixels, embed))
+        encoders.require_faithful(spec.name, encoder, Reference(processor.in_words(), processor.pixels, embed))
     encoder.facts = {"library": f"transformers ({type(model).__name__})"} | encoder.facts
     size = spec.size or encoder.preprocessing.size
     encoder.preprocessing = replace(encoder.preprocessing, size=size)
