@@ -81,8 +81,9 @@ def passes(settings: Settings, end: float | None) -> Iterator[tuple[frozenset[Wo
     """The walks through the queries, each with its deadline. What is deployed comes first: a plain retriever's attacks,
     or else the certificates."""
     if end is not None and settings.attacks.attack != "none" and settings.draws_noise:
-        first: list[Work] = ["plain attacks", "certificates"]
-        for work in first if settings.deployed == "plain" else ["certificates", "other attacks"]:
+        of_plain: list[Work] = ["plain attacks", "certificates"]
+        of_defended: list[Work] = ["certificates", "other attacks"]
+        for work in of_plain if settings.deployed == "plain" else of_defended:
             now = time.time()
             yield frozenset({work}), now + _SHARE_OF_ONE_PASS * (end - now)
     yield frozenset(get_args(Work)), end

@@ -139,8 +139,10 @@ class GalleryBuilder:
         self._models = models
         self._strict = strict
         self._plain = _PictureVectors(models, spec.retriever.precision, cache, strict)
-        self._guard = spec.guard and _PictureVectors(models.proved_side(), spec.guard.precision, cache, strict)
-        self._looks = models.looks and _PictureVectors(replace(models, plain=models.looks), "float32", cache, strict)
+        self._guard = _PictureVectors(models.proved_side(), spec.guard.precision, cache, strict) if spec.guard else None
+        self._looks = None
+        if models.looks:
+            self._looks = _PictureVectors(replace(models, plain=models.looks), "float32", cache, strict)
 
     def build(self, source: GallerySource) -> Catalogue:
         if self._looks is None:

@@ -212,7 +212,7 @@ def _plot(axes: Axes, series: Series, marked: Sequence[float], band_opacity: flo
         "level": {"linestyle": ":", "marker": ""},
         "points": {"linestyle": "", "rasterized": len(x) > _MOST_VECTOR_POINTS},
     }
-    look = {"marker": marker} | looks[series.kind]
+    look: dict[str, Any] = {"marker": marker} | looks[series.kind]
     axes.plot(x, y, label=series.name, color=colour, linewidth=1.2, markersize=3.5, fillstyle="none", **look)
     if series.band:
         step: Any = "pre" if series.kind == "steps" else None
