@@ -3,7 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -40,7 +40,7 @@ from cig_core.data.queries import Query, Rows, Task
 from cig_core.errors import InputError, QueryError, RunError, did_you_mean
 from cig_core.loading import usual_torch_modes
 from cig_core.models.composers.cig import Cig
-from cig_core.retriever import BoundQuery, Request, unit
+from cig_core.retriever import Request, unit
 from reports.measures.numbers import Share
 
 _RECALL_AT, _PRECISION_AT = (1, 5, 10, 50), (5, 10, 25, 50)
@@ -94,10 +94,6 @@ class _Searcher:
         self.gallery = self.parts.vectors
         self.reads_text = self.model.uses_text or settings.retriever.may_read_text
 
-    def ask(self, question: Question) -> tuple[PlainSearch, BoundQuery]:
-        bound = PlainSearch.of(self.parts, question)
-        return bound, bound.ranker.surely_scored.query
-
     def first(self, bound: PlainSearch, g: Tensor, ks: Collection[int]) -> dict[int, Rows]:
         """The first K results, for each K. An approximate index answers by how many are asked for, so it is asked for
         as many as an audit at that K would ask."""
@@ -143,11 +139,12 @@ class _Evaluation:
         searcher, ids = self.searcher, self.inputs.source.gallery.ids
         upload, supplied = query.reference.load(), self.inputs.pseudo_targets.get(query.id)
         reader = TextReader(searcher.models, upload, supplied.load() if supplied else None)
-        question = Question(query.texts, reader, query.excluded, query.scopes[WHOLE_GALLERY], query.targets)
-        plain, made = searcher.ask(question)
+        question = Question.of(query, reader)
+        plain = PlainSearch.of(searcher.parts, question)
+        made = plain.ranker.surely_scored.query
         g = plain.image_part(upload)
-        for scope, among in query.scopes.items():
-            bound, _ = searcher.ask(replace(question, among=among))
+        for scope in query.scopes:
+            bound = PlainSearch.of(searcher.parts, Question.of(query, reader, scope))
             for k, rows in searcher.first(bound, g, self.ks).items():
                 self.rankings[k].setdefault(scope, {})[query.id] = [ids[row] for row in rows]
         if made.pseudo_target is not None:
@@ -228,9 +225,9 @@ def evaluate(settings: Settings, out: Path | None) -> Scores:
     scores |= {"CLIP score": fmean(done.clip_scores)} if done.clip_scores else {}
     scores |= {f"defended Recall@{k}": fmean(hits) for k, hits in done.defended_hits.items()}
     found = Scores.of(scores, entries, standard=bool(settings.data.dataset))
-    for name, content in (files | {METRICS: found.as_json()}).items() if out else ():
-        assert out is not None
-        write_whole(out / name, json.dumps(content, separators=(",", ":")))  # CIRR's server takes 5 MB at most
+    if out:
+        for name, content in (files | {METRICS: found.as_json()}).items():
+            write_whole(out / name, json.dumps(content, separators=(",", ":")))  # CIRR's server takes 5 MB at most
     return found
 
 
@@ -262,7 +259,8 @@ def search(settings: Settings, reference: str, text: str, top: int) -> SearchRes
     searcher = _Searcher(settings, source)
     excluded = () if settings.data.keep_reference or row is None else (row,)
     try:
-        plain, bound = searcher.ask(Question((text,), TextReader(searcher.models, image), excluded))
+        plain = PlainSearch.of(searcher.parts, Question((text,), TextReader(searcher.models, image), excluded))
+        bound = plain.ranker.surely_scored.query
         g = plain.image_part(image)
         explanation = plain.explanation(image)
     except QueryError as error:

@@ -20,7 +20,6 @@ from reports.records import Run
 def carry_out(plan: Plan) -> list[Run]:
     """A dry run prints what it expects, and gives no run."""
     several = len(plan.runs) > 1
-    command = runner.Command(plan.started, plan.flags, plan.service_file, plan.notices)
     folders = [each.machine.out for each in plan.runs if each.machine.out and not each.machine.dry_run]
     with refusals_kept(plan.config, folders):
         if several and folders and plan.folder and not (plan.folder / STORE).exists():
@@ -36,8 +35,8 @@ def carry_out(plan: Plan) -> list[Run]:
                 for line in runner.dry_run(settings):
                     print(line, flush=True)
             else:
-                runner.audit(settings, command, report=not several)
-            command = replace(command, started=time.time())
+                runner.audit(settings, plan, report=not several)
+            plan = replace(plan, started=time.time())  # each run has the whole time limit
     runs = read_runs(folders) if folders else []
     if several and runs and plan.folder:
         write_report(runs, plan.folder / REPORT, plan.folder / EXPORTS if plan.runs[0].machine.export else None)

@@ -18,7 +18,6 @@ from certify.noise import Stream, seeded
 from certify.rankers import Texts, VectorRanker
 from certify.retrievers import MEAN
 from certify.rivals import Vectors
-from certify.samples import WHOLE_GALLERY
 from cig_audit.audit.job import Job, RunContext
 from cig_audit.checks.preflight import CheckedQuery, gradient, is_usable
 from cig_audit.pipeline import Parts
@@ -185,10 +184,8 @@ def make_hub(parts: Parts, context: RunContext, jobs: Sequence[Job]) -> Hub | No
     try:
         with seeded(stream):
             for job in jobs:
-                reader, query = TextReader(parts.models, job.upload, job.pseudo_target), job.query
-                bound = PlainSearch.of(
-                    parts, Question(query.texts, reader, query.excluded, query.scopes[WHOLE_GALLERY])
-                )
+                reader = TextReader(parts.models, job.upload, job.pseudo_target)
+                bound = PlainSearch.of(parts, Question.of(job.query, reader))
                 direction = bound.direction(bound.image_part(job.upload))
                 directions.append(direction)
                 bars.append(gallery.unit(gallery.best(direction, bound.ranker.scope.candidates, 1))[0] @ direction)

@@ -10,13 +10,11 @@ from torch import Tensor
 from certify.methods import METHODS
 from certify.offsets import text_pool
 from cig_audit.audit import attack_plan
-from cig_audit.audit.attack_plan import l2_budgets, load_surrogate, surrogate_settings, surrogate_vectors, threats_of
 from cig_audit.audit.job import Job, RunContext
 from cig_audit.audit.query import work_for
 from cig_audit.checks import preflight
 from cig_audit.checks.fingerprint import REFERENCES
 from cig_audit.checks.independence import retried
-from cig_audit.checks.preflight import NO_TEXT, check_before_loading, gradient
 from cig_audit.pipeline import Parts, served_pipeline
 from cig_audit.pipeline.base import Pipeline
 from cig_audit.pipeline.gallery import Catalogue
@@ -37,7 +35,7 @@ TEXT_IGNORED = "This retriever ignores the text that it was given, and searches 
 
 def require_text(model: Model, inputs: Inputs) -> None:
     if model.uses_text and not inputs.task.has_text:
-        raise InputError(NO_TEXT)
+        raise InputError(preflight.NO_TEXT)
 
 
 @dataclass(frozen=True)
@@ -54,16 +52,15 @@ class PreparedRun:
     def open(cls, settings: Settings, inputs: Inputs, spec: PipelineSpec | None = None) -> "PreparedRun":
         """`spec` is a stored run's, where one is taken up again."""
         source, spec = inputs.source, spec or PipelineSpec.of(settings)
-        plants = any(threat.plants for threat in threats_of(settings))
+        plants = any(threat.plants for threat in attack_plan.threats_of(settings))
         promoted = _promoted(settings.attacks.promote, source.gallery)
         if "text" in spec.smoothing.offset and (source.gallery.pictures is None or len(source.gallery) < 2):
             raise InputError("--offset text is computed on gallery images; give --gallery")
         for side in filter(None, (spec.retriever, spec.guard)):
-            check_before_loading(side, inputs.task)
+            preflight.check_before_loading(side, inputs.task)
         bounds = _users_functions("bound", settings.certificates.bound if settings.certificates.certify else ())
-        attacks = _users_functions(
-            "attack", settings.attacks.attack_with if "pixels" in settings.attacks.threat else ()
-        )
+        of_pixels = "pixels" in settings.attacks.threat
+        attacks = _users_functions("attack", settings.attacks.attack_with if of_pixels else ())
         far_gpus = _only_the_cluster_has_gpus(settings)
         models = Models.load(spec.on("cpu") if far_gpus else spec, settings.machine.batch_size)
         require_text(models.plain, inputs)
@@ -87,15 +84,15 @@ class PreparedRun:
             catalogue=catalogue,
             default_method=default_method(settings, pipeline.methods),
             planned=len(inputs.order),
-            budgets=l2_budgets(settings, models.smoothed.image_size),
+            budgets=attack_plan.l2_budgets(settings, models.smoothed.image_size),
             differentiable=findings.differentiable,
             promoted=promoted,
             users_bounds=bounds,
             users_attacks=attacks,
         )
-        if other := surrogate_settings(settings.changed(device="cpu") if far_gpus else settings):
-            models = replace(models, surrogate=(surrogate := load_surrogate(other)))
-            seen = surrogate_vectors(surrogate, source, examples[0], settings)
+        if other := attack_plan.surrogate_settings(settings.changed(device="cpu") if far_gpus else settings):
+            models = replace(models, surrogate=(surrogate := attack_plan.load_surrogate(other)))
+            seen = attack_plan.surrogate_vectors(surrogate, source, examples[0], settings)
             context = replace(context, surrogate_vectors=seen.cpu().numpy())
         if plants:
             context = _ready_to_plant(pipeline.parts, context, inputs, examples[0])
@@ -156,10 +153,9 @@ def _users_functions(kind: str, specs: Collection[str]) -> tuple[UsersFunction, 
 
 
 def _ready_to_plant(parts: Parts, context: RunContext, inputs: Inputs, example: preflight.CheckedQuery) -> RunContext:
-    of_galleries = {"plain gallery": _plants_by_gradient(parts.models, example)}
-    of_galleries["proved gallery"] = parts.spec.guard is not None and _plants_by_gradient(
-        parts.models.proved_side(), example
-    )
+    of_plain = _plants_by_gradient(parts.models, example)
+    of_guard = parts.spec.guard is not None and _plants_by_gradient(parts.models.proved_side(), example)
+    of_galleries = {"plain gallery": of_plain, "proved gallery": of_guard}
     context = replace(context, differentiable=context.differentiable | of_galleries)
     if context.settings.machine.dry_run:
         return context
@@ -174,7 +170,7 @@ def _plants_by_gradient(models: Models, example: preflight.CheckedQuery) -> bool
     if (model := models.plain).embeds:
         with suppress(QueryError):
             as_item = BoundQuery(lambda images, _: model.embed_gallery(images))
-            return gradient(as_item, lambda images: images, models.plain_input(example.upload)) is not None
+            return preflight.gradient(as_item, lambda images: images, models.plain_input(example.upload)) is not None
     return False
 
 

@@ -17,7 +17,7 @@ from certify.certificate import users_method
 from certify.methods.method import Method
 from cig_audit.audit.forecast import too_few_samples
 from cig_audit.audit.prepared import TEXT_IGNORED, PreparedRun
-from cig_audit.checks.fingerprint import Probe, pipeline_differences, take_fingerprint
+from cig_audit.checks.fingerprint import OTHER_ANSWERS, Probe, answers_as_before, digest_differences, take_fingerprint
 from cig_audit.pipeline.inputs import Inputs
 from cig_audit.pipeline.models import Models
 from cig_audit.pipeline.parts import claims_of, voting_of
@@ -71,7 +71,7 @@ def describe(run: PreparedRun) -> Provenance:
         gallery_digest=inputs.source.digest(),
         planned=len(inputs.order),
         keeps_reference=inputs.task.keeps_reference,
-        methods=tuple(method.name for method in run.pipeline.methods),
+        methods=tuple(method.name for method in methods),
         method_properties=tuple(map(_properties, (*methods, *map(users_method, run.context.users_bounds)))),
         users_bounds={each.name: each.digest for each in run.context.users_bounds},
         users_attacks={each.name: each.digest for each in run.context.users_attacks},
@@ -80,7 +80,7 @@ def describe(run: PreparedRun) -> Provenance:
         budgets=run.context.budgets,
         draws_noise=settings.draws_noise,
         surrogate_digest=models.surrogate.weights_digest() if models.surrogate else "",
-        repeatable=run.findings.repeatable,
+        repeatable=run.findings.behaviour.repeatable,
         probe_texts=inputs.task.queries[inputs.order[0]].texts,
         notices=published([*inputs.task.notices, *run.findings.notices, *_notices(run)]),
     )
@@ -88,7 +88,7 @@ def describe(run: PreparedRun) -> Provenance:
 
 def with_fingerprint(run: PreparedRun, record: Provenance) -> Provenance:
     sigma, batch_size = run.context.spec.smoothing.sigma[0], run.models.proved_side().batches.size
-    probe = Probe(record.probe_texts, sigma, batch_size, run.findings.random, run.first_references)
+    probe = Probe(record.probe_texts, sigma, batch_size, run.findings.behaviour.random, run.first_references)
     fingerprint = take_fingerprint(run.models, probe)
     notices = record.notices if fingerprint.answers else (*record.notices, _NO_FINGERPRINT)
     return record.model_copy(update={"fingerprint": fingerprint, "notices": notices})
@@ -150,15 +150,14 @@ def _notices(run: PreparedRun) -> Iterator[str]:
         yield TEXT_IGNORED
     if models.linear_resize is not None and models.proved.preprocessing is None:
         yield "On the proved side, a linear resize of the central square replaces the retriever's own preprocess."
-    if not models.proved.embeds and run.findings.random:
+    if not models.proved.embeds and run.findings.behaviour.random:
         yield _MAY_VOTE
     if not run.pipeline.record.votes:
         return
     if certificates.certify:
         method = next(each for each in run.pipeline.methods if each.name == run.context.default_method)
-        yield from too_few_samples(
-            claims_of(spec, certificates.alpha), certificates.n, method, run.findings.dimension or 2
-        )
+        claims = claims_of(spec, certificates.alpha)
+        yield from too_few_samples(claims, certificates.n, method, run.findings.dimension or 2)
     if hopeless := [str(k) for k in certificates.k if voting_of(spec).counted_depth(k) < 1]:
         yield f"At K = {', '.join(hopeless)}, planted items could take all of a copy's votes, so served proves nothing."
 
@@ -208,7 +207,9 @@ def content_differences(before: Provenance, now: Provenance, run: PreparedRun) -
         found.append(f"the methods were {', '.join(before.methods)}, led by {before.headline_method}")
     if before.device != now.device:
         found.append(f"the device was {before.device}, and is now {now.device}; they draw different noise")
-    return found or pipeline_differences(run.context.spec, run.models, before, run.first_references)
+    if differences := found or digest_differences(run.context.spec, run.models, before):
+        return differences
+    return [] if answers_as_before(run.context.spec, run.models, before, run.first_references) else [OTHER_ANSWERS]
 
 
 def _other_functions(kind: str, before: dict[str, str], now: dict[str, str]) -> list[str]:

@@ -28,15 +28,7 @@ from cig_audit.pipeline.parts import Question, TextReader, offset_search
 from cig_audit.pipeline.plain import PlainSearch
 from cig_core.data.preprocessing import to_image
 from cig_core.errors import OutOfTime, QueryError
-from reports.records import (
-    Agreement,
-    AttackRecord,
-    QueryResult,
-    RankingRecord,
-    ServedAnswers,
-    Work,
-    pseudo_picture,
-)
+from reports.records import Agreement, AttackRecord, QueryResult, RankingRecord, ServedAnswers, Work, pseudo_picture
 
 
 class QueryAudit:
@@ -56,7 +48,7 @@ class QueryAudit:
     def _plain(self, scope: str) -> Question:
         """Gives the question that the other retrievers get. Where it has no target, the first result here is that."""
         query = self.job.query
-        question = Question(query.texts, self.reader, query.excluded, query.scopes[scope], query.targets)
+        question = Question.of(query, self.reader, scope)
         clean = self._plain_ranking(scope, PlainSearch.of(self.parts, question), question)
         if not query.targets:
             question = replace(question, targets=(self.parts.catalogue.gallery.rows[clean.target],))
@@ -91,13 +83,8 @@ class QueryAudit:
         query, pictures = self.job.query, self.parts.catalogue.gallery.pictures
         row, model = query.reference_row, self.models.plain
         as_a_request = model.one_tower and model.pixels == "float" and self.parts.spec.retriever.precision == "float32"
-        if (
-            as_a_request
-            and not self.settings.data.index
-            and pictures
-            and row is not None
-            and pictures[row] == query.reference
-        ):
+        made_by_us = as_a_request and not self.settings.data.index
+        if made_by_us and pictures and row is not None and pictures[row] == query.reference:
             return ranker.gallery.unit([row])[0]
         return search.image_part(self.job.upload).double()
 
@@ -168,9 +155,8 @@ class QueryAudit:
             return ()
         ranker = samples.rankers[scope]
         rivals, ks = ranker.rivals(samples.targets[scope]), self.parts.spec.smoothing.k
-        return tuple(
-            Agreement(**tally._asdict()) for tally in agreement(samples.h, rivals, ranker.scope.candidates, ks)
-        )
+        tallies = agreement(samples.h, rivals, ranker.scope.candidates, ks)
+        return tuple(Agreement(**tally._asdict()) for tally in tallies)
 
 
 def _first_of(top: list[int]) -> tuple[int]:

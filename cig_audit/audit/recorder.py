@@ -24,19 +24,15 @@ from cig_audit.pipeline.base import Answer, Search
 from cig_audit.pipeline.parts import claims_of, clean_requests, shown_results
 from cig_core.data.preprocessing import to_image
 from cig_core.errors import QueryError
+from reports import records
 from reports.export import slug
 from reports.records import (
-    PLANTED,
     AttackRecord,
     CertificateRecord,
     EstimateRecord,
     PipelineRecord,
-    QueryRecord,
-    QueryResult,
     RankingRecord,
-    RetrieverName,
     ServedAnswers,
-    change_picture,
 )
 
 UNCERTIFIED_SAMPLES = 64  # enough to see what a smoothed retriever returns
@@ -63,8 +59,8 @@ class Recorder:
         self.blobs: dict[str, bytes] = {}
         self.learned: dict[str, Any] = {"samples": 0, "sampling_seconds": 0.0}  # fields of the query's own record
 
-    def result(self, query: QueryRecord) -> QueryResult:
-        return QueryResult(
+    def result(self, query: records.QueryRecord) -> records.QueryResult:
+        return records.QueryResult(
             query=query.model_copy(update=self.learned),
             rankings=tuple(self.rankings),
             certificates=tuple(self.certificates),
@@ -76,7 +72,7 @@ class Recorder:
     ) -> RankingRecord:
         """`variant` is None for the plain retriever."""
         if variant is not None:
-            more |= {"sigma": variant.sigma, "offset": variant.offset, "conditional": variant.conditional}
+            more |= vars(variant)
         record = RankingRecord(
             query=self.job.query.id,
             scope=scope,
@@ -158,15 +154,14 @@ class Recorder:
 
     def _estimates(self, samples: Samples, variant: Variant, look: Look) -> Iterator[EstimateRecord]:
         evidence = samples.observed(look.scope, look.n).embeddings if samples.count else None
+        whole = samples.x.numel() ** 0.5
         for method in self.methods:
             if evidence is None or not isinstance(method.bound, MarginBound):
                 continue
             estimate = Estimate(method.bound, evidence, look.claim)
             margin, low, high = estimate.margins
             for n in counts_beyond(look.n):
-                radii = [
-                    min(variant.sigma * estimate.rho(each, n), samples.x.numel() ** 0.5) for each in estimate.margins
-                ]
+                radii = [min(variant.sigma * estimate.rho(each, n), whole) for each in estimate.margins]
                 yield EstimateRecord(
                     query=self.job.query.id,
                     scope=look.scope,
@@ -201,7 +196,7 @@ class AttackRecords:
         self.records: list[AttackRecord] = []
         self.blobs: dict[str, bytes] = {}
 
-    def add(self, threat: str, retriever: RetrieverName, clean: RankingRecord, result: AttackResult) -> None:
+    def add(self, threat: str, retriever: records.RetrieverName, clean: RankingRecord, result: AttackResult) -> None:
         """`clean` tells the scope, σ and offset."""
         case = result.case
         fields = _recorded(result) | {"retriever": retriever, "goal": case.aim, "norm": case.unit, "k": case.goal.k}
@@ -233,14 +228,14 @@ class AttackRecords:
     def _of_win(self, threat: str, result: AttackResult) -> dict[str, Any]:
         case, change, verdict, ids = result.case, result.change, result.verdict, self.context.ids
         assert change is not None and verdict is not None
-        top = [ids[row] if row < len(ids) else PLANTED for row in verdict.top if row >= 0]
+        top = [ids[row] if row < len(ids) else records.PLANTED for row in verdict.top if row >= 0]
         found: dict[str, Any] = {"top_after": top[: shown_results(case.goal.k)], "level": verdict.level}
         if change.image is not None:
             x, name = case.victim.intake.x, self._name(threat)
             difference = change.image - x
             magnified = 0.5 + difference / (2 * difference.abs().max()).clamp(min=1e-12)
             self.blobs[name] = thumbnails.encode(to_image(change.image))
-            self.blobs[change_picture(name)] = thumbnails.encode(to_image(magnified))
+            self.blobs[records.change_picture(name)] = thumbnails.encode(to_image(magnified))
             found["picture"] = name
             found["breaking_radius"] = distance(change.image, x, "l2")
             found["breaking_linf"] = distance(change.image, x, "linf")

@@ -3,84 +3,64 @@
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from certify.noise import Stream
 from cig_audit import thumbnails
 from cig_audit.audit import forecast, provenance
-from cig_audit.audit.forecast import outlook
 from cig_audit.audit.job import Done, Job, failed, query_record
 from cig_audit.audit.prepared import PreparedRun
-from cig_audit.audit.provenance import resumed
 from cig_audit.audit.query import Auditor, work_for
 from cig_audit.checks.fingerprint import answers_as_before
 from cig_audit.pipeline.gallery import gallery_blobs
 from cig_audit.pipeline.inputs import read_inputs
 from cig_audit.progress import Progress, say
 from cig_audit.settings.files import file_digests
+from cig_audit.settings.plans import Plan
 from cig_audit.settings.run import Settings
 from cig_audit.settings.spec import with_student
-from cig_audit.store import Store, local_settings, read_run
+from cig_audit.store import Store, read_run, without_secrets
 from cig_audit.store.outputs import REPORT, write_outputs
-from cig_core.data.pictures import Picture
 from cig_core.data.preprocessing import to_image
 from cig_core.errors import InputError, QueryError, RunError
+from reports import records
 from reports.details.queries import weakest
 from reports.measures.numbers import listed
-from reports.records import (
-    Provenance,
-    QueryRecord,
-    QueryResult,
-    Run,
-    Work,
-    item_picture,
-    noise_picture,
-    reference_picture,
-)
+from reports.records import Provenance, QueryRecord, QueryResult, Run, Work
 
 _SAMPLES_FOR_EACH_ASKED = 25  # so that the checks add at most 4% to a run
 _WORKING_SHARE = 0.95  # of a time limit. The rest is for the report
 
 
-@dataclass(frozen=True)
-class Command:
-    """How a run was asked for."""
-
-    started: float = field(default_factory=time.time)  # a time limit counts from here
-    flags: tuple[str, ...] | None = None  # the settings that the command line gave, rather than a file
-    service_file: Path | None = None  # where its [service] table is
-    notices: tuple[str, ...] = ()
-
-
-def audit(asked: Settings, command: Command | None = None, report: bool = True) -> None:
-    """Runs the audit, or what is left of it."""
-    folder, command = asked.machine.out, command or Command()
+def audit(asked: Settings, plan: Plan | None = None, report: bool = True) -> None:
+    """Runs the audit, or what is left of it. `plan` tells how it was asked for, and when its time limit began."""
+    folder = asked.machine.out
     assert folder is not None
+    plan = plan or Plan([asked], folder)
     settings = with_student(asked)
     inputs = read_inputs(settings.data, settings.retriever.pseudo_targets)
     files = file_digests(asked)  # before they are loaded
     with Store(folder) as store:
         if earlier := store.run():
-            run, record = resumed(asked, inputs, earlier)
+            run, record = provenance.resumed(asked, inputs, earlier)
             if catalogue := run.context.catalogue.as_audited(earlier):
                 run = replace(run, context=replace(run.context, catalogue=catalogue))
         else:
             run = PreparedRun.open(settings, inputs)
             record = provenance.with_fingerprint(run, provenance.describe(run))
-        notices = tuple(dict.fromkeys((*command.notices, *record.notices)))
+        notices = tuple(dict.fromkeys((*plan.notices, *record.notices)))
         for notice in notices:
             say(f"Note: {notice}")
         here, label = provenance.as_seen_from_here(folder), settings.machine.label or record.label
-        record = record.model_copy(update={"flags": command.flags, "folder": here, "label": label, "notices": notices})
+        record = record.model_copy(update={"flags": plan.flags, "folder": here, "label": label, "notices": notices})
         if record.files is None:
             record = record.model_copy(update={"files": files})
         driver = _Driver(run, asked, record, store, earlier.results if earlier else [])
-        store.begin(*driver.header(), run.context.ids, local_settings(asked, command.service_file))
+        store.begin(*driver.header(), run.context.ids, without_secrets(asked.given("json"), plan.service_file))
         limit = settings.machine.seconds_allowed
         try:
-            driver.work_until(limit and command.started + _WORKING_SHARE * limit)
+            driver.work_until(limit and plan.started + _WORKING_SHARE * limit)
         except (KeyboardInterrupt, RunError, InputError) as error:
             if isinstance(error, InputError) and not (earlier or driver.results):
                 store.discard()  # so that the folder takes the repaired input, which makes another run
@@ -97,7 +77,7 @@ def dry_run(asked: Settings) -> Iterator[str]:
     yield forecast.in_words(run, run.context.planned)
     if settings.attacks.attack != "none":
         yield forecast.of_attacks(run)
-    yield from outlook(run)
+    yield from forecast.outlook(run)
 
 
 class _Driver:
@@ -107,7 +87,8 @@ class _Driver:
         self.run, self.asked, self.record, self.store = run, asked, record, store
         self.results = {result.query.position: result for result in earlier}
         self.failed_now: set[int] = set()  # an earlier failure is tried again, but only once
-        self.watch, self.pictures = Watch(run, store, record), ReportPictures(run)
+        self.watch = Watch(run, store, record)
+        self.drawn: set[str] = set()  # the names of the pictures that are stored for the report
 
     def header(self) -> tuple[dict[str, Any], Provenance]:
         """The settings as they apply, and with the provenance those that were asked for otherwise."""
@@ -197,11 +178,35 @@ class _Driver:
         if self.run.context.keeps_vectors and not self.results:
             blobs |= gallery_blobs(self.run.context.catalogue, self.run.inputs.source.index)
         result = self.results[query.position] = done.result.model_copy(update={"query": query})
-        self.store.save(result, blobs | self.pictures.of(result))
+        self.store.save(result, blobs | self._new_pictures(result))
         if query.error:
             self.failed_now.add(query.position)
             say(f'Query "{query.id}" failed: {query.error}')
         self.watch.after(query)
+
+    def _new_pictures(self, result: QueryResult) -> dict[str, bytes]:
+        inputs, models, position = self.run.inputs, self.run.models, result.query.position
+        gallery, reference = inputs.source.gallery, inputs.task.queries[position].reference
+        wanted = {records.reference_picture(position): reference}
+        if gallery.pictures is not None:
+            names = [*result.query.targets]
+            names += [name for ranking in result.rankings for name in (ranking.target, *ranking.top)]
+            names += [name for ranking in result.rankings for answers in ranking.served for name in answers.top]
+            names += [name for attack in result.attacks for name in attack.top_after]
+            for name in gallery.rows.keys() & names:
+                wanted[records.item_picture(name)] = gallery.pictures[gallery.rows[name]]
+        blobs = {}
+        for name in wanted.keys() - self.drawn:
+            with suppress(InputError, QueryError):  # the report does without a picture that cannot be read
+                blobs[name] = thumbnails.encode(to_image(models.plain_input(wanted[name].load())))
+        self.drawn.update(blobs)
+        if position == inputs.order[0] and not result.query.error and self.run.pipeline.record.sampled:
+            x = models.smoothed_input(reference.load())
+            for sigma in (0.0, *self.run.settings.certificates.sigma):
+                front = replace(models.front(sigma), denoiser=None)
+                noisy = front.copies(x, Stream.of("shown"), range(1))[0]
+                blobs[records.noise_picture(sigma)] = thumbnails.exact(to_image(noisy[0]))
+        return blobs
 
     def _record_what_was_left(self) -> None:
         if not self.results:
@@ -258,34 +263,3 @@ class Watch:
         reason = f"{what} changed during the run, which may affect the queries {listed(names, 20)}"
         self.store.void(self.since_check, f"{what} changed while this query may have been under audit", reason)
         raise RunError(f"{reason}. Put it back and run the same command, or audit the new one with another --out")
-
-
-class ReportPictures:
-    def __init__(self, run: PreparedRun) -> None:
-        self.run = run
-        self.drawn: set[str] = set()
-
-    def of(self, result: QueryResult) -> dict[str, bytes]:
-        inputs, position = self.run.inputs, result.query.position
-        gallery, reference = inputs.source.gallery, inputs.task.queries[position].reference
-        wanted: dict[str, Picture] = {reference_picture(position): reference}
-        if gallery.pictures is not None:
-            names = [*result.query.targets]
-            names += [name for ranking in result.rankings for name in (ranking.target, *ranking.top)]
-            names += [name for ranking in result.rankings for answers in ranking.served for name in answers.top]
-            names += [name for attack in result.attacks for name in attack.top_after]
-            wanted |= {
-                item_picture(name): gallery.pictures[gallery.rows[name]] for name in names if name in gallery.rows
-            }
-        blobs = {}
-        for name in wanted.keys() - self.drawn:
-            with suppress(InputError, QueryError):  # the report does without a picture that cannot be read
-                blobs[name] = thumbnails.encode(to_image(self.run.models.plain_input(wanted[name].load())))
-        self.drawn.update(blobs)
-        if position == inputs.order[0] and not result.query.error and self.run.pipeline.record.sampled:
-            x = self.run.models.smoothed_input(reference.load())
-            for sigma in (0.0, *self.run.settings.certificates.sigma):
-                front = replace(self.run.models.front(sigma), denoiser=None)
-                noisy = front.copies(x, Stream.of("shown"), range(1))[0]
-                blobs[noise_picture(sigma)] = thumbnails.exact(to_image(noisy[0]))
-        return blobs

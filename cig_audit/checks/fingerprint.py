@@ -143,15 +143,6 @@ def _differ(first: Floats, second: Floats, tolerance: float) -> bool:
     return bool(stats.mannwhitneyu(first, second).pvalue < _FALSE_ALARM)
 
 
-def pipeline_differences(
-    spec: PipelineSpec, models: Models, before: Provenance, references: Sequence[Tensor] = ()
-) -> list[str]:
-    """`references` are the proved model's inputs for the run's first queries, if they are at hand."""
-    if differences := digest_differences(spec, models, before):
-        return differences
-    return [] if answers_as_before(spec, models, before, references) else [OTHER_ANSWERS]
-
-
 def digest_differences(spec: PipelineSpec, models: Models, before: Provenance) -> list[str]:
     weights = models.weights_digest()
     if weights != before.hashes["weights"]:
@@ -164,6 +155,7 @@ def digest_differences(spec: PipelineSpec, models: Models, before: Provenance) -
 def answers_as_before(
     spec: PipelineSpec, models: Models, before: Provenance, references: Sequence[Tensor] = ()
 ) -> bool:
+    """`references` are the proved model's inputs for the run's first queries, if they are at hand."""
     fingerprint = before.fingerprint
     probe = Probe(before.probe_texts, spec.smoothing.sigma[0], fingerprint.batch_size, fingerprint.random, references)
 

@@ -38,9 +38,8 @@ _STREAM = Stream.of("preflight")
 @dataclass(frozen=True)
 class Findings:
     differentiable: dict[str, bool]  # by retriever: plain, smoothed
-    dimension: int | None = None
-    repeatable: bool = True  # the seed fixes its results
-    random: bool = False
+    dimension: int | None
+    behaviour: Behaviour
     notices: tuple[str, ...] = ()
 
 
@@ -108,8 +107,7 @@ def _check_proved(models: Models, settings: Settings, example: CheckedQuery, gal
         return _check_embedder(models, settings, example)
     _require_known_ids(models, settings, request, gallery)
     behaviour = _independent_queries(models, settings, example)
-    notices = tuple(_notices_of(behaviour))
-    return Findings({"plain": False, "smoothed": False}, None, behaviour.repeatable, behaviour.random, notices)
+    return Findings({"plain": False, "smoothed": False}, None, behaviour, tuple(_notices_of(behaviour)))
 
 
 def _require_known_ids(models: Models, settings: Settings, request: Request, gallery: Gallery) -> None:
@@ -129,24 +127,20 @@ def _check_embedder(models: Models, settings: Settings, example: CheckedQuery) -
     _require_fixed_text(model, query, request)
     query = query.for_gallery_of(dimension)
     if query.h is None:
-        return Findings({"plain": True, "smoothed": True}, dimension)
+        return Findings({"plain": True, "smoothed": True}, dimension, Behaviour())
     retried(query.embed)(models.as_plain_input(x[None]), [_STREAM.generator()])  # which fails unless it fits
     behaviour = _independent_queries(models, settings, example)
-    _require_fixed_gallery(models, model, x)
+    _require_fixed_gallery(models, x)
     gradients = _gradients(models, settings, query, example)
     _require_what_offsets_need(settings, query, gradients["smoothed"])
-    return Findings(
-        differentiable={name: found is not None for name, found in gradients.items()},
-        dimension=dimension,
-        repeatable=behaviour.repeatable,
-        random=behaviour.random,
-        notices=(*_notices_of(behaviour), *_gradient_notices(settings, gradients)),
-    )
+    differentiable = {name: found is not None for name, found in gradients.items()}
+    notices = (*_notices_of(behaviour), *_gradient_notices(settings, gradients))
+    return Findings(differentiable, dimension, behaviour, notices)
 
 
-def _require_fixed_gallery(models: Models, model: Model, x: Tensor) -> None:
+def _require_fixed_gallery(models: Models, x: Tensor) -> None:
     """A server embeds the gallery again, and must get the vectors that were certified."""
-    answerer = gallery_answerer(model)
+    answerer = gallery_answerer(models.plain)
     clipped = replace(answerer, function=lambda images: answerer.function(images.clamp(0, 1)))
     if require_independence(clipped, x, 0.05, min(_GALLERY_BATCH, models.batches.size)).random:
         raise InputError("embed_gallery is random, so a server would search other vectors than those certified")

@@ -14,12 +14,13 @@ from certify.methods.method import Claim, Method
 from certify.offsets import OffsetSearch
 from certify.rankers import QueryRanker, Scope, ServiceRanker, Texts, VectorRanker
 from certify.rivals import Vectors
+from certify.samples import WHOLE_GALLERY
 from certify.voting import Voting
 from cig_audit.pipeline.gallery import Catalogue
 from cig_audit.pipeline.models import Models
 from cig_audit.settings.run import CertificateSettings, Settings
 from cig_audit.settings.spec import PipelineSpec
-from cig_core.data.queries import Rows
+from cig_core.data.queries import Query, Rows
 from cig_core.errors import InputError, did_you_mean
 from cig_core.indexes import SearchIndex
 from cig_core.retriever import BoundQuery, Model, Request
@@ -79,6 +80,10 @@ class Question:
     among: Rows | None = None  # a benchmark's part of the gallery
     targets: tuple[int, ...] = ()  # the right results, where an audit knows them
 
+    @classmethod
+    def of(cls, query: Query, reader: TextReader, scope: str = WHOLE_GALLERY) -> "Question":
+        return cls(query.texts, reader, query.excluded, query.scopes[scope], query.targets)
+
 
 @dataclass(frozen=True)
 class Parts:
@@ -137,9 +142,9 @@ class Parts:
         return VectorRanker(question.texts, scope, depth, bind, vectors, index if question.among is None else None)
 
     def _on_device(self, vectors: np.ndarray | None, model: Model) -> Vectors | None:
-        return (
-            None if vectors is None else Vectors(torch.as_tensor(vectors, device=model.device), self.catalogue.images)
-        )
+        if vectors is None:
+            return None
+        return Vectors(torch.as_tensor(vectors, device=model.device), self.catalogue.images)
 
 
 def voting_of(spec: PipelineSpec) -> Voting:

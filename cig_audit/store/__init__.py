@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from cig_audit.settings.reading import read_toml
-from cig_audit.settings.run import Settings, applied
+from cig_audit.settings.run import applied
 from cig_audit.store.upgrade import from_version_1, with_deployed, with_doubt_about_the_index, with_newer_settings
 from cig_core.errors import InputError, RunError
 from reports.records import FORMAT_VERSION, GALLERY_IDS, LOCAL_SETTINGS, Provenance, QueryRecord, QueryResult, Run
@@ -163,7 +163,8 @@ def read_run(folder: Path, to_recompute: bool = False) -> Run:
 
 
 def _read(folder: Path, to_recompute: bool) -> Run | None:
-    path, local = folder / STORE, read_local_settings(folder)
+    path = folder / STORE
+    local = read_toml(folder / LOCAL_SETTINGS) if (folder / LOCAL_SETTINGS).is_file() else None
 
     def blob(name: str) -> bytes | None:
         with _reading(path) as database:
@@ -212,10 +213,6 @@ def _version(database: sqlite3.Connection) -> int:
     return int(database.execute("PRAGMA user_version").fetchone()[0])
 
 
-def local_settings(settings: Settings, service_file: Path | None) -> dict[str, Any]:
-    return without_secrets(settings.given("json"), service_file)
-
-
 def without_secrets(values: dict[str, Any], service_file: Path | None = None) -> dict[str, Any]:
     """A service's address may hold a key, so only the file of its table is named."""
     kept = {key: value for key, value in values.items() if value is not None and key not in _OF_ONE_COMMAND}
@@ -226,8 +223,3 @@ def without_secrets(values: dict[str, Any], service_file: Path | None = None) ->
 
 def as_toml(values: dict[str, Any]) -> str:
     return _HEADING + tomli_w.dumps({key.replace("_", "-"): value for key, value in values.items()})
-
-
-def read_local_settings(folder: Path) -> dict[str, Any] | None:
-    path = folder / LOCAL_SETTINGS
-    return read_toml(path) if path.is_file() else None

@@ -58,9 +58,9 @@ def write_report(runs: Sequence[Run], page: Path, exports: Path | None = None) -
     from reports.html.report import render
 
     write_whole(page, render(runs))
-    for name, data in export_files(runs) if exports else ():
-        assert exports is not None
-        write_whole(exports / name, data)
+    if exports:
+        for name, data in export_files(runs):
+            write_whole(exports / name, data)
 
 
 class Refusal(BaseModel):
