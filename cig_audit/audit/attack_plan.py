@@ -12,7 +12,7 @@ from attacks.objectives import Goal
 from attacks.planting import Planter
 from attacks.threats import THREATS
 from attacks.threats.threat import AttackOptions, Hub, Threat
-from attacks.victims import Intake, Victim
+from attacks.victims import Victim
 from certify.methods.method import Method
 from certify.noise import Stream, seeded
 from certify.rankers import Texts, VectorRanker
@@ -23,7 +23,7 @@ from cig_audit.checks.preflight import CheckedQuery, gradient, is_usable
 from cig_audit.pipeline import Parts
 from cig_audit.pipeline.inputs import GallerySource
 from cig_audit.pipeline.parts import Question, TextReader
-from cig_audit.pipeline.plain import PlainSearch
+from cig_audit.pipeline.plain import PlainSearch, plain_intake
 from cig_audit.progress import Progress, say
 from cig_audit.settings.run import RetrieverSettings, Settings
 from cig_core.batches import Batches
@@ -103,8 +103,7 @@ def planters_of(parts: Parts, context: RunContext, start: Image.Image) -> dict[V
     ):
         model = models.plain
         if model.embeds and gallery is not None:
-            x, differentiable = models.plain_input(start), context.differentiable.get(f"{name} gallery", False)
-            intake = Intake(x, models.plain_input, model.preprocessing, models.batches, differentiable, model.pixels)
+            intake = plain_intake(models, start, context.differentiable.get(f"{name} gallery", False))
             budget = context.settings.attacks.attack_upload_steps
             planters[gallery] = Planter(intake, model.embed_gallery, budget, columns and columns.columns_of)
     return planters

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import product
 
 from torch import Tensor
 
@@ -71,7 +72,8 @@ class Attacker:
         if mean is not None:
             self._attack("smoothed", mean, clean, certified)
         else:
-            self._without_mean(clean)
+            for threat, k in product(self._threats_on("smoothed"), self.ks):
+                self.found.not_run(threat.name, clean, k, _ONLY_RANKS)
         self._attack("served", served, clean, certified)
 
     def _attack(
@@ -82,11 +84,6 @@ class Attacker:
                 for case in threat.cases(Case(victim, evict(victim.targets, k), threat.unit, certified.get(k))):
                     for result in _carried_out(threat, case):
                         self.found.add(threat.name, name, clean, result)
-
-    def _without_mean(self, clean: RankingRecord) -> None:
-        for threat in self._threats_on("smoothed"):
-            for k in self.ks:
-                self.found.not_run(threat.name, clean, k, _ONLY_RANKS)
 
     def _threats_on(self, name: RetrieverName) -> list[Threat]:
         methods = list(self.methods.values())

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from math import log
 from statistics import fmean
 from typing import get_args
@@ -192,23 +193,17 @@ def best_rho(method: Method, claim: Claim, n: int, dimension: int) -> float:
 
 def too_few_samples(claims: Sequence[Claim], n: int, method: Method, dimension: int) -> Iterator[str]:
     """A notice for each K at which n alone keeps `method` from proving anything."""
+
+    def proves(claim: Claim, samples: int) -> bool:
+        return best_rho(method, claim, samples, dimension) > 0
+
     for claim in claims:
-        least = _least_n(method, claim, n, dimension)
-        if least is not None and least > n:
+        if n >= _LARGEST_SOUGHT_N or proves(claim, n):
+            continue
+        least = bisect_left(range(_LARGEST_SOUGHT_N), True, lo=n, key=partial(proves, claim))
+        if least < _LARGEST_SOUGHT_N:  # otherwise more samples are no cure
             yield (
                 f"n = {n} is too small for {method.name} to prove a radius at K = {claim.k} and "
                 f"α = {claim.alpha:g}, unless the text decides. It takes n = {least:,} if every noisy copy is "
                 f"perfect; use {max(_USUAL_LEAST_N, 2 * least):,} or more."
             )
-
-
-def _least_n(method: Method, claim: Claim, start: int, dimension: int) -> int | None:
-    """From `start` on. None where more samples are no cure."""
-
-    def proves(n: int) -> bool:
-        return best_rho(method, claim, n, dimension) > 0
-
-    if start >= _LARGEST_SOUGHT_N or proves(start):
-        return start
-    least = bisect_left(range(_LARGEST_SOUGHT_N), True, lo=start, key=proves)
-    return least if least < _LARGEST_SOUGHT_N else None

@@ -67,10 +67,8 @@ def _misplaced(shard: range, stored: Tensor, fresh: Tensor, cosines: Tensor) -> 
     """A row whose compressed vector fits its picture too badly, beside the others, to have been made from it."""
     errors = 1 - cosines[shard.start : shard.stop]
     unusual = max(1 - _LEAST_COSINE, _FAR_WORSE * float(errors.median()))
-    rows = [
-        *(shard.start + errors.argsort(descending=True)[:_SPOT_CHECKS]).tolist(),
-        *_drawn(shard, _COMPRESSED_CHECKS),
-    ]
+    worst = shard.start + errors.argsort(descending=True)[:_SPOT_CHECKS]
+    rows = [*worst.tolist(), *_drawn(shard, _COMPRESSED_CHECKS)]
     shares = []
     for row in rows:
         own_error, all_errors = 1 - cosines[row], 1 - stored @ fresh[row]
@@ -95,9 +93,8 @@ def _disagreement(index: Index, gallery: Gallery, row: int, cosine: float, embed
         remedy += '. The index has labels of its own: give --ids as JSON from label to id, such as {"7": "a.jpg"}'
     if picture.is_transparent():
         names = (NO_BACKGROUND, "black", WHITE)
-        fits = (
-            embed([replace(picture, background=checked_background(name)) for name in names]) @ _stored(index, [row])[0]
-        )
+        on_each = [replace(picture, background=checked_background(name)) for name in names]
+        fits = embed(on_each) @ _stored(index, [row])[0]
         if fits.max() >= _LEAST_COSINE or (index.lossy and fits.max() > cosine):
             best = names[int(fits.argmax())]
             remedy = f"It is transparent, and the index was made with another background: give --background {best}"

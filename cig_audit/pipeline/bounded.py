@@ -92,9 +92,8 @@ class _Evidence(Samples):
 
         def observe(image: Tensor, purpose: str, count: int) -> Observed:
             ranked = search.ranked(image)
-            return Observed(
-                listed=Ranks(np.min([places([ranked], row) for row in search.ranker.scope.targets], axis=0))
-            )
+            of_targets = [places([ranked], row) for row in search.ranker.scope.targets]
+            return Observed(listed=Ranks(np.min(of_targets, axis=0)))
 
         return observe
 

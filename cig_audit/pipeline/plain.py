@@ -10,6 +10,7 @@ from torch import Tensor
 from attacks.victims import Intake, PlainVictim
 from certify.noise import Stream
 from cig_audit.pipeline.base import Answer, AttackSetup, Result, Search
+from cig_audit.pipeline.models import Models
 from cig_audit.pipeline.parts import Parts, Question
 from cig_core.data.preprocessing import levels_of
 from cig_core.retriever import fixed_generators, unit
@@ -68,8 +69,10 @@ class PlainSearch(Search):
         return models.as_plain_input(models.plain_input(upload)[None])
 
     def victim(self, setup: AttackSetup) -> PlainVictim:
-        models = self.parts.models
-        model, x = models.plain, models.plain_input(setup.upload)
-        differentiable = setup.differentiable["plain"]
-        intake = Intake(x, models.plain_input, model.preprocessing, models.batches, differentiable, model.pixels)
+        intake = plain_intake(self.parts.models, setup.upload, setup.differentiable["plain"])
         return PlainVictim(intake, self.ranker, self.ranker.scope.targets)
+
+
+def plain_intake(models: Models, upload: Image.Image, differentiable: bool) -> Intake:
+    model, x = models.plain, models.plain_input(upload)
+    return Intake(x, models.plain_input, model.preprocessing, models.batches, differentiable, model.pixels)
