@@ -60,7 +60,7 @@ def run_from(random):
 
 
 RUNS = st.integers().map(lambda seed: run_from(Random(seed)))
-generated = settings(max_examples=150, derandomize=True, deadline=None, database=None)
+generated = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 
 
 def attacks_on(run, retriever, **fields):
