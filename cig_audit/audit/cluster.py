@@ -20,7 +20,7 @@ from cig_audit.audit.job import Done, Job
 from cig_audit.audit.prepared import PreparedRun
 from cig_audit.audit.query import Auditor
 from cig_audit.pipeline.models import Models
-from cig_audit.settings.files import ABSOLUTE_PATH, WEIGHTS, files_of, files_under, import_root, listed
+from cig_audit.settings.files import ABSOLUTE_PATH, WEIGHTS, each_of, files_of, files_under, import_root
 from cig_audit.settings.run import RetrieverSettings, locations
 from cig_core.errors import InputError, RunError
 from cig_core.factories import PLUGIN_PREFIX
@@ -197,7 +197,7 @@ def pack(settings: RetrieverSettings, further: Iterable[Path] = ()) -> ShippedFi
     """No other file leaves this machine. The workers must have the installed packages themselves."""
     files = {file for path in further for file in files_under(path)}
     roots = []
-    for location in (str(each) for key in _MODEL_KEYS for each in listed(getattr(settings, key))):
+    for location in (str(each) for key in _MODEL_KEYS for each in each_of(getattr(settings, key))):
         if root := import_root(location):
             roots.append(str(root))
         files |= files_of(location, WEIGHTS, _imported_from(root) if root else ())

@@ -66,12 +66,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     atexit.register(gc.freeze)  # or Python ends by searching all of torch's objects for cycles, for over a second
     try:
         app(_with_ray_address(sys.argv[1:] if arguments is None else arguments), prog_name="cig-audit")
-    except InputError as error:
+    except (InputError, RunError) as error:
         say(f"Error: {redact(str(error))}")
-        sys.exit(BAD_INPUT)
-    except RunError as error:
-        say(f"Error: {redact(str(error))}")
-        sys.exit(BROKEN)
+        sys.exit(BAD_INPUT if isinstance(error, InputError) else BROKEN)
     except Exception:
         say(redact(traceback.format_exc()))
         say("Error: this is a fault in cig-audit, not in your input. What a run had saved is intact.")

@@ -10,39 +10,29 @@ import typer
 from cig_audit.cli.flags import FAILED, resumable, with_flags
 from cig_audit.cli.judging import Folder
 from cig_audit.progress import say
-from cig_audit.settings.commands import (
-    HARDEN_KEYS,
-    SCAN_KEYS,
-    HardenSettings,
-    Limits,
-    ScanSettings,
-    harden_settings,
-    scan_settings,
-)
+from cig_audit.settings import commands
 from cig_audit.settings.reading import given, validated
 from cig_audit.settings.run import SERVING_KEYS, Settings
 from cig_audit.store import withdraw
 from cig_core.errors import InputError
 
 _MOST_PRINTED = 10
+Config = Annotated[
+    Path | None, typer.Argument(help="An audit.toml, for its retriever, gallery and queries. Flags win over it.")
+]
 
 
 @with_flags(
-    HardenSettings,
-    HARDEN_KEYS,
+    commands.HardenSettings,
+    commands.HARDEN_KEYS,
     first="out images tuning against_steps k student gallery queries model composer".split(),
 )
-def harden(
-    config: Annotated[
-        Path | None, typer.Argument(help="An audit.toml, for its retriever, gallery and queries. Flags win over it.")
-    ] = None,
-    **flags: Any,
-) -> None:
+def harden(config: Config = None, **flags: Any) -> None:
     """Train a small student that reads uploads in your image tower's place, for `run --hardened`.
 
     It needs no labels. The gallery, the index and the text tower stay as they are.
     """
-    started, settings = time.monotonic(), harden_settings(config, flags)
+    started, settings = time.monotonic(), commands.harden_settings(config, flags)
     from cig_audit import harden as hardening
 
     with resumable():
@@ -61,12 +51,14 @@ def harden(
         typer.echo(f"Next, add to `cig-audit run`: --hardened {shlex.quote(str(settings.hardening.out))}")
 
 
-@with_flags(ScanSettings, SCAN_KEYS, first="gallery queries model retriever index ids false_alarms hardened".split())
+@with_flags(
+    commands.ScanSettings,
+    commands.SCAN_KEYS,
+    first="gallery queries model retriever index ids false_alarms hardened".split(),
+)
 def scan(
     out: Annotated[Path, typer.Option(help="A folder for scan.html, scan.json and scan.sarif.")],
-    config: Annotated[
-        Path | None, typer.Argument(help="An audit.toml, for its retriever, gallery and queries. Flags win over it.")
-    ] = None,
+    config: Config = None,
     new: Annotated[Path | None, typer.Option(help="Judge this folder of uploads against the gallery instead.")] = None,
     **flags: Any,
 ) -> None:
@@ -75,7 +67,7 @@ def scan(
     It exits with 1 if an item is beyond the strict threshold or, with --new, if any upload is flagged.
     """
     withdraw(out / "scan.html", out / "scan.json", out / "scan.sarif")
-    scan_settings(config, flags)  # a wrong setting is refused before torch is imported
+    commands.scan_settings(config, flags)  # a wrong setting is refused before torch is imported
     from cig_audit.scan.scanner import scan_into
     from reports.scan import HTML
 
@@ -90,7 +82,7 @@ def scan(
 
 
 @with_flags(Settings, SERVING_KEYS, show_defaults=False, first="retriever service guard gallery hardened".split())
-@with_flags(Limits, first=["workers"])
+@with_flags(commands.Limits, first=["workers"])
 def serve(
     folder: Folder,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
@@ -105,7 +97,7 @@ def serve(
     It runs any plug-in and calls any service that the run names, so serve only runs that you trust. If CIG_AUDIT_TOKEN
     is set, requests need it as a bearer token. The flags for models and data say where the run's inputs lie now.
     """
-    limits = validated(Limits, given({key: flags.pop(key) for key in Limits.model_fields}))
+    limits = validated(commands.Limits, given({key: flags.pop(key) for key in commands.Limits.model_fields}))
     if limits.deployed_seconds >= limits.answer_seconds:  # or a late deployed search would fail the request
         limits = limits.model_copy(update={"deployed_seconds": limits.answer_seconds / 2})
     try:

@@ -46,10 +46,9 @@ def search(
     ]
     typer.echo(json.dumps(rows) if as_json else "\n".join("{rank:3}  {cosine:.4f}  {id}".format(**row) for row in rows))
     if sheet:
-        query = [
-            ("Reference", found.reference),
-            *([("Pseudo-target", found.pseudo_target)] if found.pseudo_target else []),
-        ]
+        query = [("Reference", found.reference)]
+        if found.pseudo_target:
+            query.append(("Pseudo-target", found.pseudo_target))
         results = [
             (f"{rank}. cosine {cosine:.3f}\n{name}", image)
             for rank, (name, cosine, image) in enumerate(found.results, 1)

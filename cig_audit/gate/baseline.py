@@ -9,6 +9,7 @@ from typing import Any
 
 from cig_audit.gate import outcomes
 from cig_audit.gate.outcomes import NoAttackOfThatSize, Outcomes, Selection
+from cig_audit.settings.files import each_of
 from cig_audit.settings.run import AttackSettings
 from cig_audit.store import read_run
 from cig_core.errors import InputError
@@ -119,7 +120,7 @@ def weaker_attacks(earlier: Selection, then: Trial, chosen: Selection, now: Tria
             if after[key] < before[key]:
                 yield f"{flag} was {before[key]}, and is now only {after[key]}"
         elif key in _EACH_ADDS_AN_ATTACK:
-            if lost := [each for each in _each_of(before[key]) if each not in _each_of(after[key])]:
+            if lost := [each for each in each_of(before[key]) if each not in each_of(after[key])]:
                 yield f"only the baseline was attacked with --{flag}{'' if lost == [True] else f' {lost[0]}'}"
         elif before[key] != after[key] and after[key] != "minimal":  # which searches on where pgd stops
             yield f"{flag} was {before[key]}, and is now {after[key]}"
@@ -153,10 +154,6 @@ def _attack_settings(chosen: Selection) -> dict[str, Any]:
         "attack_samples": attacks.samples(options.n if chosen.judged.sampled else sys.maxsize),
         "attack_planted": attacks.attack_planted or options.planted or chosen.k,
     }
-
-
-def _each_of(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value] if value else []
 
 
 def other_retriever(earlier: Selection, chosen: Selection) -> Iterator[str]:

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from cig_audit.settings.reading import anchored, read_toml, validated
+from cig_audit.settings.reading import anchored, given, read_toml, validated
 from cig_audit.settings.run import Offset
 from cig_core.errors import InputError
 from cig_core.options import Options, option
@@ -90,17 +90,17 @@ class Rule(Options):
 
 def read_rules(config: Path | None, flags: dict[str, Any]) -> list[Rule]:
     """Each [[gate]] of the file is a rule, and flags win in every one."""
-    given = {key: value for key, value in flags.items() if value is not None}
+    asked = given(flags)
     if config is None:
-        return [validated(Rule, given)]
+        return [validated(Rule, asked)]
     listed = read_toml(config).get("gate")
     listed = [listed] if isinstance(listed, dict) else listed
     if not listed or not isinstance(listed, list) or not all(isinstance(rule, dict) for rule in listed):
         raise InputError(f"{config} has no [[gate]] rules")
-    if "radius" in given or "steps" in given:  # a size in either unit replaces the file's
-        given = {"radius": None, "steps": None} | given
-    rules = [anchored(Rule, rule, config.parent) | given for rule in listed]
-    if "baseline" in given and any(map(_can_compare, rules)):
+    if "radius" in asked or "steps" in asked:  # a size in either unit replaces the file's
+        asked = {"radius": None, "steps": None} | asked
+    rules = [anchored(Rule, rule, config.parent) | asked for rule in listed]
+    if "baseline" in asked and any(map(_can_compare, rules)):
         rules = [rule if _can_compare(rule) else rule | {"baseline": None} for rule in rules]
     return [validated(Rule, rule, f"{config.name}, [[gate]]: ") for rule in rules]
 

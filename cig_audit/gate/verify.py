@@ -101,13 +101,8 @@ def verify(folder: Path, names: Sequence[str], count: int, moved: Mapping[str, A
 
 def _choose(run: Run, names: Sequence[str], count: int) -> list[QueryResult]:
     done = {result.query.id: result for result in run.results if result.certificates}
-    refuse(
-        [
-            f'the run has no certificate for query "{name}"{did_you_mean(name, done)}'
-            for name in names
-            if name not in done
-        ]
-    )
+    unknown = [name for name in names if name not in done]
+    refuse([f'the run has no certificate for query "{name}"{did_you_mean(name, done)}' for name in unknown])
     if not done:
         raise InputError("the run has no certificates")
     # Not by the run's seed: its author must not know which queries will be checked.

@@ -5,7 +5,7 @@ from math import floor
 from statistics import fmean, median
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from cig_audit.serve.audited import Choice
 from cig_audit.serve.live_gallery import LiveGallery
@@ -46,11 +46,7 @@ class Reply(BaseModel):
     notes: list[str] = Field(description="What was not done as it was asked, such as a text that was cut short")
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class AuditSummary(_Record):
+class AuditSummary(BaseModel, frozen=True):
     """The figures are null once it is stale."""
 
     state: AuditState
@@ -76,13 +72,13 @@ class AuditSummary(_Record):
     put_back: float | None = Field(default=None, description="The results that the guard put back for them, on average")
 
 
-class GallerySummary(_Record):
+class GallerySummary(BaseModel, frozen=True):
     digest: str
     size: int
     left_out: int = Field(default=0, description="Further items, whose pictures could not be embedded")
 
 
-class Guarantee(_Record):
+class Guarantee(BaseModel, frozen=True):
     statement: str = Field(description="What the audit proved of its own queries")
     request_proof: str = Field(description="What the steps of a request with certify say")
     conditions: list[str]

@@ -67,9 +67,8 @@ class RemoteServer:
     def guarantee(self, upload: bytes) -> Guarantee:
         """What the server says that it serves. First, a search with `upload` shows whether it votes at all."""
         spec = self.spec
-        if not votes(
-            self.client.request("POST", spec.url, **ServiceRequest([upload]).content(spec.format, spec.fields))
-        ):
+        content = ServiceRequest([upload]).content(spec.format, spec.fields)
+        if not votes(self.client.request("POST", spec.url, **content)):
             raise InputError(
                 f"{spec.in_words()} does not vote or guard, so no certificate is about it. To audit it as it is, "
                 "describe it in a [service] table for `cig-audit run`; `cig-audit serve` can then guard it"
@@ -153,11 +152,11 @@ def _judge(run: Run, data: DataSettings, server: RemoteServer, repeats: int) -> 
                 trials.append(SentPicture(certificate, number == 0, answers, targets))
             progress.advance()
 
-    return _verdict(run, choice, trials)
+    return _verdict(choice, trials)
 
 
-def _verdict(run: Run, choice: Choice, trials: list[SentPicture]) -> GateVerdict:
-    voting, pipeline = choice.voting, run.pipeline("served")
+def _verdict(choice: Choice, trials: list[SentPicture]) -> GateVerdict:
+    voting, pipeline = choice.voting, choice.run.pipeline("served")
     settings = f"K = {choice.k}, σ = {choice.sigma:g} and m = {voting.samples}" if pipeline.votes else f"K = {choice.k}"
     checks = [
         Check("it serves this run", True, f"{settings}, for {pipeline.words}."),
@@ -167,12 +166,12 @@ def _verdict(run: Run, choice: Choice, trials: list[SentPicture]) -> GateVerdict
     if pipeline.keeps is not None:
         checks.append(_deployed_side_answers(trials))
     if pipeline.votes:
-        checks.append(_enough_votes(trials, voting, choice, run))
+        checks.append(_enough_votes(trials, choice))
         if fresh := _fresh_noise(trials):
             checks.append(fresh)
         else:
             notes.append("Too few votes were split to tell whether the noise is fresh; raise --serve-requests.")
-    return GateVerdict(run.name, checks, notes)
+    return GateVerdict(choice.run.name, checks, notes)
 
 
 def _covered_pictures(run: Run, query: Query, certificate: CertificateRecord) -> Iterator[Image.Image]:
@@ -223,11 +222,12 @@ def _deployed_side_answers(trials: list[SentPicture]) -> Check:
     return Check("the deployed search answers", not alone, detail)
 
 
-def _enough_votes(trials: list[SentPicture], voting: Voting, choice: Choice, run: Run) -> Check:
+def _enough_votes(trials: list[SentPicture], choice: Choice) -> Check:
     """A radius r says that a copy of the clean picture votes for the target with probability Φ(Φ⁻¹(p*) + r/σ) or more,
     and a copy of any picture within r with probability p*. That shows another model or σ long before a loss does."""
+    voting, provenance = choice.voting, choice.run.provenance
     p_star, short = voting.needed_share(choice.k), []
-    whole = 3**0.5 * (run.provenance.smoothed_image_size or run.provenance.image_size)  # √D, the largest radius
+    whole = 3**0.5 * (provenance.smoothed_image_size or provenance.image_size)  # √D, the largest radius
     for trial in trials:
         certificate = trial.certificate
         if certificate.radius >= 0.999 * whole:  # the picture plays no part, and a hit then needs no vote

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
-from threading import Lock
 from typing import Any, NamedTuple
 from weakref import finalize
 
@@ -19,14 +18,7 @@ from cig_audit.audit.prepared import TEXT_IGNORED
 from cig_audit.pipeline import Parts, served_pipeline
 from cig_audit.pipeline.base import DefendedSearch, Pipeline
 from cig_audit.pipeline.parts import Question, TextReader
-from cig_audit.serve.audited import (
-    CONDITIONAL,
-    GLOBAL_GENERATORS,
-    AuditedModels,
-    Choice,
-    NotAsAudited,
-    spec_for_serving,
-)
+from cig_audit.serve import audited
 from cig_audit.serve.examples import Example, examples
 from cig_audit.serve.guarantee import Found, Guarantee, Reply, guarantee_of
 from cig_audit.serve.live_gallery import LiveGallery
@@ -87,10 +79,10 @@ class ServedRetriever:
         **moved: Any,
     ) -> None:
         self._run = stored = read_run(Path(run))
-        self._choice = Choice.of(stored, k, sigma, offset)
+        self._choice = audited.Choice.of(stored, k, sigma, offset)
         with objects_named({"retriever": moved.get("retriever")}) as named:
-            self._settings, self._spec = settings, spec = spec_for_serving(stored, moved | named)
-            self._audited = AuditedModels(stored, spec, settings.machine.batch_size)
+            self._settings, self._spec = settings, spec = audited.spec_for_serving(stored, moved | named)
+            self._audited = audited.AuditedModels(stored, spec, settings.machine.batch_size)
         models = self._audited.models
         self._reader = TextReader(models)
         self._deployed = None
@@ -101,7 +93,7 @@ class ServedRetriever:
             self._gallery = LiveGallery(stored, settings, spec, models)
             self._state = self._present_state()
             self._audited.require_the_same_ranker(same_gallery=not self._gallery.why_stale)
-        except NotAsAudited as error:
+        except audited.NotAsAudited as error:
             raise InputError(str(error)) from error
 
     @property
@@ -195,7 +187,7 @@ class ServedRetriever:
                 if self._gallery.catalogue is not self._state.pipeline.parts.catalogue:
                     self._state = self._present_state()
                 self._audited.require_the_same_ranker(same_gallery=not self._gallery.why_stale)
-            except NotAsAudited as error:
+            except audited.NotAsAudited as error:
                 self._stopped = str(error)
                 raise
             except InputError as error:
@@ -216,10 +208,8 @@ class ServedRetriever:
 
     def _present_state(self) -> _State:
         catalogue, models = self._gallery.catalogue, self._audited.models
-        for notice in (
-            *catalogue.gallery.notices,
-            *(f"Left out for now: {why}" for why in catalogue.problems.values()),
-        ):
+        left_out = [f"Left out for now: {why}" for why in catalogue.problems.values()]
+        for notice in (*catalogue.gallery.notices, *left_out):
             _log.warning("%s", redact(notice))
         parts = Parts(self._spec, models, catalogue)
         if self._deployed:
@@ -264,14 +254,14 @@ class ServedRetriever:
             return bound
         try:
             if ranker.query.conditional:
-                raise InputError(CONDITIONAL)
+                raise InputError(audited.CONDITIONAL)
         except NoDirectionError as error:
             raise InputError(f"the retriever cannot read this text: {error}") from error
         if state.offsets is None or not ranker.reads_image:
             return bound
         own = gallery_id if gallery_id is not None and state.gallery.find(gallery_id) is not None else None
         try:
-            with GLOBAL_GENERATORS:
+            with audited.GLOBAL_GENERATORS:
                 offset = state.offsets.get(ranker.query, ranker.prepared_texts, own)
         except InputError as error:  # a picture of the gallery has gone since the last recheck
             raise RunError(str(error)) from error
@@ -287,7 +277,7 @@ class DeployedSide:
         self._seconds, self._after_the_guard = seconds, after_the_guard
         self._most_late = _MOST_LATE if thread_safe else 1  # or else all would wait for its turn to end
         self._late: list[AsyncResult[Any]] = []
-        self._lock = Lock()
+        self._lock = threading.Lock()
         self._threads = ThreadPool(_THREADS)  # daemon threads
         finalize(self, self._threads.close)
 

@@ -40,11 +40,11 @@ def model_locations(settings: Settings) -> dict[str, list[str]]:
     if (file := settings.retriever.guard) and file.is_file():
         own = read_guard(file, settings.retriever).model_dump(exclude_unset=True)
         named |= {f"guard's {key}": own.get(key) for key in named}
-    return {key.replace("_", "-"): [str(each) for each in listed(value)] for key, value in named.items() if value}
+    return {key.replace("_", "-"): [str(each) for each in each_of(value)] for key, value in named.items() if value}
 
 
-def listed(value: Any) -> tuple[Any, ...]:
-    return value if isinstance(value, tuple) else (value,) if value else ()
+def each_of(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, list | tuple) else (value,) if value else ()
 
 
 def files_of(location: str, suffixes: Collection[str], imported: Iterable[Path] = ()) -> set[Path]:
