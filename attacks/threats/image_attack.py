@@ -19,7 +19,7 @@ from attacks.referee import Promise, Referee
 from attacks.threats.threat import Access, AttackResult, Case, Change, EvidenceFile, Threat
 from attacks.users_attack import UsersAttack
 from attacks.victims import Intake, Verdict, Victim
-from certify.retrievers import MEAN
+from certify.retrievers import MEAN, CertifiedRetriever
 
 _NO_GRADIENTS = "the retriever has no gradients; --attack minimal runs a gradient-free attack"
 _TOO_FEW_REQUESTS = "--attack-requests is too small for the search to send anything"
@@ -76,14 +76,11 @@ class Surface(ABC):
         retrievers = {promise.retriever for promise in self._promises()}
         if MEAN in retrievers and self.case.certified_side.certified_as is not MEAN:
             return [edge for edge in [self.proved()] if edge > 0]
-        edges = (self._largest(each for each in self._promises() if each.retriever is kind) for kind in retrievers)
-        return sorted({edge for edge in edges if edge > 0})
+        return sorted({edge for edge in map(self._proved_of, retrievers) if edge > 0})
 
     def proved(self) -> float:
         """The largest budget that is proved of the victim itself."""
-        return self._largest(
-            each for each in self._promises() if each.retriever is self.case.certified_side.certified_as
-        )
+        return self._proved_of(self.case.certified_side.certified_as)
 
     def in_unit(self, budget: float) -> float:
         return budget
@@ -99,8 +96,8 @@ class Surface(ABC):
     def _promises(self) -> Iterable[Promise]:
         return self.case.certified.promises if self.case.certified else ()
 
-    def _largest(self, promises: Iterable[Promise]) -> float:
-        return max(map(self.covered_by, promises), default=0.0)
+    def _proved_of(self, retriever: CertifiedRetriever | None) -> float:
+        return max((self.covered_by(each) for each in self._promises() if each.retriever is retriever), default=0.0)
 
 
 def attack_image(surface: Surface, threat: Threat) -> list[AttackResult]:

@@ -15,7 +15,7 @@ from cig_audit.progress import Progress
 from cig_audit.settings.commands import ScanSettings
 from cig_core.data.gallery import Gallery
 from cig_core.data.preprocessing import valid
-from cig_core.data.queries import Query, read_queries, read_query_folder
+from cig_core.data.queries import Query, read_queries
 from cig_core.errors import InputError, QueryError
 from cig_core.retriever import BoundQuery, Model, Request, unit
 
@@ -49,13 +49,9 @@ class Probes:
 
 
 def read_probes(settings: ScanSettings, gallery: Gallery) -> list[Query]:
-    path, keep = settings.scan.queries, settings.data.keep_reference
-    if path is None:
+    if settings.scan.queries is None:
         return []
-    if path.is_dir():
-        queries = read_query_folder(path, gallery, keep).queries
-    else:
-        queries = read_queries(path, gallery, keep, settings.scan.encoding).queries
+    queries = read_queries(settings.scan.queries, gallery, settings.data.keep_reference, settings.scan.encoding).queries
     return [queries[i] for i in np.sort(np.random.default_rng(0).permutation(len(queries))[:MOST_PROBES])]
 
 

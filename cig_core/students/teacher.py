@@ -151,19 +151,13 @@ def _with_student(model: Model, student: Student) -> Model:
 
 
 class _PluginWithStudent(Model):
-    """The plug-in still embeds the gallery and the text."""
+    """Only a query side, in which the plug-in still embeds the text."""
 
     thread_safe = True  # h no longer runs the user's code
 
     def __init__(self, plugin: Model, student: Student) -> None:
         self.plugin, self.student = plugin, student
         self.image_size, self.device = plugin.image_size, plugin.device
-
-    def preprocess(self, image: Image.Image) -> Tensor:
-        return self.plugin.preprocess(image)
-
-    def embed_gallery(self, images: Tensor) -> Tensor:
-        return self.plugin.embed_gallery(images)
 
     def bind(self, request: Request) -> BoundQuery:
         return replace(self.plugin.bind(request), h=Staged(self.student))
