@@ -6,10 +6,9 @@ from enum import Enum
 from functools import cached_property
 from typing import get_args
 
-from reports.export import as_csv
 from reports.findings import record
 from reports.findings.record import OF_PLANTING, WIDE_REACH, Evidence, Finding, Severity, finding_id
-from reports.html import data_url, page_environment
+from reports.html import csv_url, data_url, page_environment
 from reports.measures.numbers import listed
 from reports.records import Record
 from reports.summary import advice
@@ -144,7 +143,7 @@ def render(scan: Scan, of_item: Thumbnail, of_query: Thumbnail) -> str:
     return template.render(
         scan=scan,
         groups={standing: found for standing in Standing if (found := _suspects(scan, standing))},
-        flagged_csv=data_url("text/csv", as_csv(_row(scan, item) for item in scan.flagged)),
+        flagged_csv=csv_url(_row(scan, item) for item in scan.flagged),
         most_items=_MOST_ITEMS,
         most_queries=_MOST_QUERIES,
         of_item=of_item,

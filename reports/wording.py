@@ -149,5 +149,5 @@ def loss_in_words(trial: Trial) -> str:
     return f"{cause} {deed(trial)} for {lost.in_words()} {queries}."
 
 
-def joined(words: list[str], conjunction: str = "and") -> str:
-    return f"{', '.join(words[:-1])} {conjunction} {words[-1]}" if len(words) > 1 else "".join(words)
+def joined(words: list[str]) -> str:
+    return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)

@@ -23,10 +23,8 @@ def facts(run: Run) -> Iterator[tuple[str, str]]:
         yield "Sampling", f"n = {options.n:,}, α = {options.alpha:g}, seed {options.seed}"
     if is_sampled(run):
         yield "Noisy pictures", _PIXELS[provenance.pixels]
-    yield (
-        "A reference in the gallery",
-        f"{'takes part in' if provenance.keeps_reference else 'is left out of'} its own ranking",
-    )
+    role = "takes part in" if provenance.keeps_reference else "is left out of"
+    yield "A reference in the gallery", f"{role} its own ranking"
     if student := provenance.student:
         yield "Student", f"{student.architecture}, trained on {student.training_pictures:,} pictures. {student.summary}"
     if provenance.serving_index:

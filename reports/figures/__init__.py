@@ -58,8 +58,7 @@ class Axis:
     label: str  # with its unit
     share: bool = False  # from 0 to 1
     log: bool = False
-    linear_below: float | None = None  # it is logarithmic only above this, so that it can start at 0
-    ticks: Sequence[float] = ()
+    ticks: Sequence[float] = ()  # it is then logarithmic above the first, and linear below so that it can start at 0
     names: Sequence[str] = ()  # of the places 0, 1, 2 and so on, where it counts nothing
     of_radii: bool = False  # it ends soon after the certified radii do, however far the attacks went
 
@@ -129,12 +128,12 @@ def under_attack(label: str, trial: Trial, sizes: Sequence[float], unit: float =
     return replace(of_shares(label, x, shares, ATTACKED + place, "attack"), of_plain=trial.retriever == PLAIN)
 
 
-def with_text_only(view: View, k: int, series: list[Series], label: str = "text only") -> list[Series]:
+def with_text_only(view: View, k: int, series: list[Series]) -> list[Series]:
     share, drawn = view.text_only_recall(k), [each for each in series if each.x]
     if share is None or not drawn:
         return drawn
     ends = [0.0, max(x for each in drawn for x in each.x)]
-    return [*drawn, replace(of_shares(label, ends, [share, share], TEXT_ONLY, "level"), of_plain=True)]
+    return [*drawn, replace(of_shares("text only", ends, [share, share], TEXT_ONLY, "level"), of_plain=True)]
 
 
 def of_points(label: str, pairs: Iterable[tuple[float, float]], style: int) -> Series:

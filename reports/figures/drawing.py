@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from reports.figures import Axis, Chart, Panel, Series
@@ -172,12 +172,9 @@ def _scale(axes: Axes, name: str, axis: Axis, largest: float) -> None:
         set_scale("log")
         low, high = drawn.get_view_interval()
         drawn.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,), numticks=12))
-    elif axis.linear_below:
-        set_scale("symlog", linthresh=axis.linear_below, linscale=0.3 if axis.ticks else 0.5)
-        subs = (1, 2, 5) if largest < 40 * axis.linear_below else (1,)
-        decades = [axis.linear_below * 10**power for power in range(10)]
-        drawn.set_major_locator(FixedLocator([0, *(decade * sub for decade in decades for sub in subs)]))
-        set_limits(-0.1 * axis.linear_below, (1.1 if axis.ticks else 1.3) * max(largest, axis.linear_below))
+    elif axis.ticks and (first := axis.ticks[0]):
+        set_scale("symlog", linthresh=first, linscale=0.3)
+        set_limits(-0.1 * first, 1.1 * max(largest, first))
     else:
         drawn.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10] if axis.share else [1, 2, 5, 10]))
     if axis.of_radii:

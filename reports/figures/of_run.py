@@ -34,16 +34,11 @@ def _panels(view: View, series: Callable[[SmoothingKey, int], Iterable[Series]])
     if view.stop_radius:
         return []
     missing = not_tried(view.defended.untried)
-    panels = (
-        Panel(
-            f"K = {k}, {view.label(smoothing)}{missing}",
-            [each for each in series(smoothing, k) if each.x],
-            k,
-            smoothing,
-        )
-        for smoothing, k in product(view.smoothings, view.ks)
-    )
-    return [panel for panel in panels if panel.series]
+    panels = []
+    for smoothing, k in product(view.smoothings, view.ks):
+        if drawn := [each for each in series(smoothing, k) if each.x]:
+            panels.append(Panel(f"K = {k}, {view.label(smoothing)}{missing}", drawn, k, smoothing))
+    return panels
 
 
 def _explained(caption: str, panels: Sequence[Panel]) -> str:
@@ -116,7 +111,7 @@ def summary(trials: Trials) -> Chart:
         if group:
             panels.append(Panel(title, [*attacks, *_without_attack(card, own)], card.k))
     unit = "steps on average (ℓ2)" if card.on_average else "steps (ℓ∞)"
-    x = Axis(f"Size of the change, in {unit}", linear_below=card.budgets[0], ticks=card.budgets)
+    x = Axis(f"Size of the change, in {unit}", ticks=card.budgets)
     y = Axis(f"{measure(view)} at K = {card.k}", share=True)
     caption = "The lines of one panel count the same queries."
     return Chart("summary", f"{view.word.capitalize()} against steps", caption, x, y, panels)

@@ -2,10 +2,11 @@
 
 import base64
 import re
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from reports.details.tables import Table
 from reports.export import as_csv
 from reports.figures import Chart, Panel, drawing
 from reports.findings.record import Evidence
@@ -34,12 +35,8 @@ def chart_picture(chart: Chart, panel: Panel) -> str:
     return data_url("image/svg+xml", svg.replace(b"'DejaVu Sans'", b"'DejaVu Sans', Verdana"))
 
 
-def chart_data(chart: Chart) -> str:
-    return data_url("text/csv", as_csv(chart.records()))
-
-
-def table_data(table: Table) -> str:
-    return data_url("text/csv", as_csv(table.records()))
+def csv_url(records: Iterable[Mapping[str, Any]]) -> str:
+    return data_url("text/csv", as_csv(records))
 
 
 class RunFiles:
