@@ -48,7 +48,7 @@ class Part:
 
     @cached_property
     def tables(self) -> dict[str, Table]:
-        return {"scorecard": tables.scorecard(self.card)} | tables.tables(self.view, self.card.trials)
+        return {"scorecard": tables.scorecard(self.card)} | tables.tables(self.card.trials)
 
     @cached_property
     def charts(self) -> dict[str, Chart]:

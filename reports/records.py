@@ -86,6 +86,9 @@ class RankingRecord(Record):
     served: tuple[ServedAnswers, ...] = ()  # on the smoothed retriever's record
     text_only_rank: int | None = None  # on the plain one's: the target's place if the picture is ignored
 
+    def served_at(self, k: int) -> ServedAnswers | None:
+        return next((answers for answers in self.served if answers.k == k), None)
+
 
 class CertificateRecord(Record):
     query: str

@@ -6,7 +6,7 @@ from itertools import product
 
 from reports.details.provenance import shown
 from reports.details.tables import SUMMARY, Table, summaries
-from reports.measures.numbers import Change, Share, in_steps
+from reports.measures.numbers import Change, Share, in_steps, reaching
 from reports.measures.views import View, step_size
 from reports.records import QueryResult, Run
 
@@ -53,14 +53,14 @@ def _on_shared_queries(first: View, other: View) -> tuple[View, View]:
         query = result.query
         return query.id, query.text, query.targets, query.reference_digest
 
-    others = {asked(result): result for result in other.results if "certificates" not in result.query.pending}
-    shared = [each for each in first.results if asked(each) in others and "certificates" not in each.query.pending]
+    others = {asked(result): result for result in other.defended.results}
+    shared = [result for result in first.defended.results if asked(result) in others]
     return replace(first, results=shared), replace(other, results=[others[asked(result)] for result in shared])
 
 
 def _paired_measures(first: View, other: View, k: int) -> Iterator[tuple[str, list[bool], list[bool]]]:
     """Radii are paired at equal sizes in steps, since the runs' images may differ in size."""
-    yield f"plain {first.measured}", first.plain_flags(k), other.plain_flags(k)
+    yield f"plain {first.measured}", first.ranked_flags(k), other.ranked_flags(k)
     if not (first.methods and other.methods):
         return
     for smoothing in other.smoothings:
@@ -70,9 +70,7 @@ def _paired_measures(first: View, other: View, k: int) -> Iterator[tuple[str, li
         headline = min(view.headline_radius(own) / step_size(view.run) for view, own in sides)
         stopped = any(view.stop_radius for view, _ in sides)
         for steps in [headline] if stopped else sorted({0, headline, 1}):
-            before, after = (
-                [size > 0 and size >= steps for size in view.radii_in_steps(own, k, view.method)] for view, own in sides
-            )
+            before, after = (reaching(view.radii_in_steps(own, k, view.method), steps) for view, own in sides)
             size = f"at {in_steps(f'{steps:.3g}')}" if steps else "above 0"
             yield f"certified {size}, {' against '.join(names)}", before, after
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, Win, certified_by, clean_recall, deployed
 from reports.measures.numbers import floor, in_steps
-from reports.measures.views import SmoothingKey, View, covered_steps, step_size, views
+from reports.measures.views import SmoothingKey, View, step_size, views
 from reports.records import AttackRecord, CertificateRecord, QueryRecord, Run
-from reports.summary.scorecard import Scorecard, clean_results
+from reports.summary.scorecard import Scorecard, clean_results, wanted_items
 from reports.wording import capital, change_size, deed, joined, retriever_name, steps_of, threat_words, win_in_words
 
 # What has no size sorts after every size, in this order.
@@ -35,8 +35,7 @@ class WinEvidence:
 def evidence(win: Win) -> WinEvidence:
     view, retriever = win.trial.view, win.trial.retriever
     attack, query = win.attack, win.result.query
-    ranking = view.ranking(win.result, retriever.smoothing)
-    wanted = query.targets or ((ranking.target,) if ranking else ())
+    wanted = wanted_items(view, win.result, retriever.smoothing)
     before = clean_results(view, win.result, retriever, attack.k)
     after = attack.top_after[: attack.k]
     if attack.goal == "evict" and not set(wanted).isdisjoint(after):
@@ -161,22 +160,15 @@ def _sheet(trials: Trials, smoothing: SmoothingKey | None, k: int) -> Sheet:
         own = certificates[view.method][i] if view.methods else None
         cells = [_certified(view, own)] if view.methods else []
         cells += [min(_broken_at(trial, i) for trial in each) for each in attacked.values()]
-        rows.append(
-            QueryRow(
-                index=i,
-                status=_status(view, i, k, own, shown, judged),
-                cells=cells,
-                radii=", ".join(
-                    f"{view.marked(method)} {floor(min(row.radius, view.stop_radius or inf))}"
-                    for method, each in certificates.items()
-                    if (row := each[i])
-                ),
-                results={
-                    name: found for each, name in names.items() if (found := clean_results(view, result, each, k))
-                },
-                wins=[evidence(win) for trial in shown if (win := trial.win(i))],
-            )
+        status = _status(view, i, k, own, shown, judged)
+        radii = ", ".join(
+            f"{view.marked(method)} {floor(min(row.radius, view.stop_radius or inf))}"
+            for method, each in certificates.items()
+            if (row := each[i])
         )
+        results = {name: found for each, name in names.items() if (found := clean_results(view, result, each, k))}
+        wins = [evidence(win) for trial in shown if (win := trial.win(i))]
+        rows.append(QueryRow(i, status, cells, radii, results, wins))
     columns = [f"{names[defended]} certified below"] if view.methods else []
     columns += [f"{names[retriever]} broken at" for retriever in attacked]
     rows.sort(key=lambda row: (row.status.order, view.results[row.index].query.position))
@@ -220,12 +212,8 @@ def _cause(trials: list[Trial]) -> str:
     return f"{retriever_name(trials[0].view, trials[0].retriever)}, by {joined(list(threats))}"
 
 
-def _certified_steps(view: View, row: CertificateRecord) -> float:
-    return covered_steps(row) if view.covers_uploads else row.radius / step_size(view.run)
-
-
 def _of_certificate(view: View, own: CertificateRecord) -> Status:
-    if not (steps := _certified_steps(view, own)):
+    if not (steps := view.certified_steps(own)):
         return Status("no certificate", "right with no attacker", (0,))
     name = "certified" if steps >= 1 or view.stop_radius else "under 1 step"
     return Status("in doubt" if view.run.discredited else name, "conditional" if own.conditional else "", (steps,))
@@ -234,7 +222,7 @@ def _of_certificate(view: View, own: CertificateRecord) -> Status:
 def _certified(view: View, row: CertificateRecord | None) -> Cell:
     if row is None:
         return Cell(_NOT_ATTACKED, 0, "not tried")
-    if not (steps := _certified_steps(view, row)):
+    if not (steps := view.certified_steps(row)):
         return Cell(0, 0, "resize not covered" if row.radius else "nothing")
     if view.stop_radius:
         steps = min(steps, view.stop_radius / step_size(view.run))

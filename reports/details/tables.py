@@ -301,22 +301,20 @@ def groups(view: View) -> Table:
 
 def summaries(view: View) -> Iterator[list[str]]:
     for smoothing, k in product(view.smoothings_or_plain, view.ks):
-        plain, text_only = Share.of(view.plain_flags(k)), view.text_only_recall(k)
+        plain, text_only = view.plain_recall(k), view.text_only_recall(k)
         cells = [view.label(smoothing), str(k), str(len(view.results)), str(plain), str(text_only or DASH)]
         if smoothing is None or not view.methods or view.run.discredited:
             yield [*cells, DASH, "nothing", DASH, DASH]
             continue
         case, radius = (smoothing, k, view.method), view.headline_radius(smoothing)
-        certified = [
-            _certified_at_one_step(view, *case),
-            view.certified(*case, radius).with_interval(),
-            f"{radius:.3g}",
-        ]
-        yield [*cells, str(view.smoothed_recall(*case)), *certified]
+        at_one_step = _certified_at_one_step(view, *case)
+        at_radius = view.certified(*case, radius).with_interval()
+        yield [*cells, str(view.smoothed_recall(*case)), at_one_step, at_radius, f"{radius:.3g}"]
 
 
-def tables(view: View, trials: Trials) -> dict[str, Table]:
-    made = [make(view) for make in (clean, certificates_in_steps, certificates, groups, offsets)]
-    made += [estimates(view), needed_samples(view)]
+def tables(trials: Trials) -> dict[str, Table]:
+    view = trials.view
+    of_the_view = (clean, certificates_in_steps, certificates, groups, offsets, estimates, needed_samples)
+    made = [make(view) for make in of_the_view]
     made += [attacked(trials, "l2"), attacked(trials, "linf"), gap(trials), planted(view), serving(view), index(view)]
     return {table.name: table for table in made if table.rows}

@@ -99,7 +99,7 @@ class Trial:
             return [budget / self.unit for budget in run.provenance.budgets]
         if self.norm == "linf":
             return list(run.options.attack_linf)
-        tried = (max(row.largest_budget, row.breaking_size or 0) for rows in self.rows for row in rows)
+        tried = (max(row.largest_budget, row.breaking_size or 0) for row in self.records())
         asked = {"steps": run.options.attack_upload_steps, "edits": run.options.attack_edits}
         largest = asked.get(self.norm) or int(max(tried, default=0))
         return [0] if self.norm == "none" else list(range(1, max(1, largest) + 1))

@@ -87,7 +87,7 @@ class Corruptions:
         after = list(kept.values())
         share = Share(sum(after), len(after), self.trial.unattacked)
         if after and {*before, *after} <= {0, 1}:
-            return Recall(share, Change.of_flags(list(map(bool, before)), list(map(bool, after))))
+            return Recall(share, Change.of_flags(before, after))
         return Recall(share, Change.of_values(before, after))
 
 

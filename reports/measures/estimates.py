@@ -1,8 +1,9 @@
 """What the margin methods would certify with more samples. No certificate, count or gate reads this module."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from reports.measures.numbers import reaching
 from reports.measures.views import SmoothingKey, View
 from reports.records import EstimateRecord
 
@@ -29,12 +30,10 @@ class Projection:
     total: int  # queries. One that failed has no row
 
     def certified(self, radius: float = 0) -> Projected:
-        def count(radii: Iterable[float]) -> int:
-            return sum(own > 0 and own >= radius for own in radii)
-
-        low = count(row.radius_low for row in self.rows)
-        high = count(row.radius_high for row in self.rows)
-        return Projected(count(row.radius for row in self.rows), low, high, self.total)
+        likely = sum(reaching((row.radius for row in self.rows), radius))
+        low = sum(reaching((row.radius_low for row in self.rows), radius))
+        high = sum(reaching((row.radius_high for row in self.rows), radius))
+        return Projected(likely, low, high, self.total)
 
     def abstaining(self) -> Projected:
         """As `View.margin_abstention` counts them: a positive margin, and no radius."""

@@ -46,6 +46,11 @@ class Share:
         return f"{10 * self.count // 1 / 10:,.10g} of {self.total:,}{not_tried(self.untried)}"
 
 
+def reaching(sizes: Iterable[float], size: float) -> list[bool]:
+    """Which certified sizes cover this one. A size of 0 is no certificate, so it covers nothing."""
+    return [own > 0 and own >= size for own in sizes]
+
+
 def not_tried(count: int) -> str:
     """To follow a figure or a label."""
     return f" ({count:,} not tried)" if count else ""

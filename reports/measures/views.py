@@ -13,16 +13,9 @@ from math import fsum, inf, nextafter
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from reports.measures.numbers import Share
-from reports.records import (
-    AttackRecord,
-    CertificateRecord,
-    PipelineRecord,
-    QueryResult,
-    RankingRecord,
-    Run,
-    ServedAnswers,
-)
+from reports import records
+from reports.measures.numbers import Share, reaching
+from reports.records import AttackRecord, CertificateRecord, PipelineRecord, QueryResult, RankingRecord, Run
 
 
 class SmoothingKey(NamedTuple):
@@ -44,10 +37,6 @@ def covered_steps(row: CertificateRecord | None) -> float:
     if row is None or row.upload_steps is None:
         return 0.0
     return nextafter(row.upload_steps, 0) if row.sigma else row.upload_steps
-
-
-def _answers_at(ranking: RankingRecord, k: int) -> ServedAnswers | None:
-    return next((answers for answers in ranking.served if answers.k == k), None)
 
 
 def _margin_abstains(row: CertificateRecord) -> bool:
@@ -137,8 +126,8 @@ class View:
         """The one whose certificates are about real requests, and allow for --planted."""
         return next((method for method in self.methods if self.pipeline_of(method).takes_requests), None)
 
-    def methods_for(self, *claims: str) -> list[str]:
-        return [method for method in self.methods if self.run.provenance.method(method).certifies in claims]
+    def methods_for(self, claim: str) -> list[str]:
+        return [method for method in self.methods if self.run.provenance.method(method).certifies == claim]
 
     def marked(self, method: str) -> str:
         """A user's bound must not be taken for one of ours."""
@@ -199,7 +188,7 @@ class View:
         return fmean(self.radii(smoothing, k, method))
 
     def certified_flags(self, smoothing: SmoothingKey, k: int, method: str, radius: float) -> list[bool]:
-        return [own > 0 and own >= radius for own in self.radii(smoothing, k, method)]
+        return reaching(self.radii(smoothing, k, method), radius)
 
     def certified(self, smoothing: SmoothingKey, k: int, method: str, radius: float) -> Share:
         return Share.of(self.certified_flags(smoothing, k, method, radius), self.defended.untried)
@@ -214,11 +203,10 @@ class View:
         return Share.of((row is not None and row.status != "miss" for row in rows), self.defended.untried)
 
     def ranked_recall(self, smoothing: SmoothingKey, k: int) -> Share:
-        rankings = self.defended.rankings(smoothing)
-        return Share.of((_within(each.rank if each else None, k) for each in rankings), self.defended.untried)
+        return Share.of(self.defended.ranked_flags(k, smoothing), self.defended.untried)
 
-    def served_answers(self, smoothing: SmoothingKey, k: int) -> list[ServedAnswers | None]:
-        return [_answers_at(each, k) if each else None for each in self.rankings(smoothing)]
+    def served_answers(self, smoothing: SmoothingKey, k: int) -> list[records.ServedAnswers | None]:
+        return [each.served_at(k) if each else None for each in self.rankings(smoothing)]
 
     def served_recall(self, smoothing: SmoothingKey, k: int) -> Share:
         """By real requests. The served retriever's bound is one-sided, so a certificate's status cannot tell."""
@@ -227,17 +215,23 @@ class View:
         return Share(hits, len(answers), self.defended.untried)
 
     def plain_recall(self, k: int) -> Share:
-        return Share.of(self.plain_flags(k), self.untried)
+        return Share.of(self.ranked_flags(k), self.untried)
+
+    def text_only_flags(self, k: int) -> list[bool]:
+        """Empty where no query has a text that counts."""
+        ranks = [each.text_only_rank if each else None for each in self.rankings(None)]
+        return [_within(rank, k) for rank in ranks] if any(ranks) else []
 
     def text_only_recall(self, k: int) -> Share | None:
-        ranks = [each.text_only_rank if each else None for each in self.rankings(None)]
-        return Share.of((_within(rank, k) for rank in ranks), self.untried) if any(ranks) else None
+        flags = self.text_only_flags(k)
+        return Share.of(flags, self.untried) if flags else None
+
+    def certified_steps(self, row: CertificateRecord | None) -> float:
+        """The largest change that is certified: of the upload where that is covered, or else of the model's input."""
+        return row.radius / step_size(self.run) if row and not self.covers_uploads else covered_steps(row)
 
     def radii_in_steps(self, smoothing: SmoothingKey, k: int, method: str) -> list[float]:
-        """The largest change that is certified: of the upload where that is covered, or else of the model's input."""
-        if self.covers_uploads:
-            return [covered_steps(row) for row in self.defended.certificates(smoothing, k, method)]
-        return [radius / step_size(self.run) for radius in self.radii(smoothing, k, method)]
+        return [self.certified_steps(row) for row in self.defended.certificates(smoothing, k, method)]
 
     @cached_property
     def covers_uploads(self) -> bool:
@@ -245,8 +239,7 @@ class View:
         return any(row and row.upload_steps is not None for rows in self._rows.values() for row in rows)
 
     def step_flags(self, smoothing: SmoothingKey, k: int, method: str, steps: float) -> list[bool]:
-        covered = map(covered_steps, self.defended.certificates(smoothing, k, method))
-        return [own > 0 and own >= steps for own in covered]
+        return reaching(map(covered_steps, self.defended.certificates(smoothing, k, method)), steps)
 
     def certified_at(self, smoothing: SmoothingKey, k: int, method: str, steps: float) -> Share | None:
         """In steps of the upload where that is covered, or else of the model's input. None if it was not decided."""
@@ -280,8 +273,8 @@ class View:
     def rankings(self, smoothing: SmoothingKey | None) -> list[RankingRecord | None]:
         return [self.ranking(result, smoothing) for result in self.results]
 
-    def plain_flags(self, k: int) -> list[bool]:
-        return [_within(each.rank if each else None, k) for each in self.rankings(None)]
+    def ranked_flags(self, k: int, smoothing: SmoothingKey | None = None) -> list[bool]:
+        return [_within(each.rank if each else None, k) for each in self.rankings(smoothing)]
 
 
 def is_sampled(run: Run) -> bool:

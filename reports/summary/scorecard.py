@@ -10,7 +10,7 @@ from math import inf
 from statistics import median
 
 from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, certified_by, clean_recall, deployed
-from reports.measures.numbers import Share, counted, floor
+from reports.measures.numbers import Share, counted, floor, reaching
 from reports.measures.views import SmoothingKey, View, step_size
 from reports.records import QueryResult
 from reports.wording import capital, joined, retriever_name, steps_of, threat_words, top, wanted_result
@@ -212,16 +212,14 @@ class Scorecard:
         if size > self.decided_up_to:
             return _NOT_TRIED
         sizes = self.certified_sizes(self.view, smoothing)
-        return Share.of((own > 0 and own >= size for own in sizes), self.view.defended.untried)
+        return Share.of(reaching(sizes, size), self.view.defended.untried)
 
     @cached_property
     def blind(self) -> Blind:
         """The text alone or, where no query has one that counts, the K items that most queries want."""
         view = self.view
-        plain = {result.query.id: view.ranking(result, None) for result in view.results}
-        ranks = {query: ranking.text_only_rank if ranking else None for query, ranking in plain.items()}
-        if any(ranks.values()):
-            return Blind("the text alone", {query: (rank or inf) <= self.k for query, rank in ranks.items()})
+        if flags := view.text_only_flags(self.k):
+            return Blind("the text alone", {result.query.id: flags[i] for i, result in enumerate(view.results)})
         missed = {result.query.id: wanted_items(view, result) for result in view.results}
         right = dict.fromkeys(missed, False)
         for _ in range(self.k):
@@ -318,10 +316,10 @@ class Scorecard:
         return f"The findings also show wins by {joined(others)}." if others else ""
 
 
-def wanted_items(view: View, result: QueryResult) -> tuple[str, ...]:
-    """A query's targets or, if it has none, the plain retriever's first result."""
-    plain = view.ranking(result, None)
-    return result.query.targets or ((plain.target,) if plain else ())
+def wanted_items(view: View, result: QueryResult, smoothing: SmoothingKey | None = None) -> tuple[str, ...]:
+    """A query's targets or, if it has none, the result that stands for them; by default the plain retriever's first."""
+    ranking = view.ranking(result, smoothing)
+    return result.query.targets or ((ranking.target,) if ranking else ())
 
 
 def clean_results(view: View, result: QueryResult, retriever: RetrieverKey, k: int) -> tuple[str, ...]:
@@ -329,5 +327,5 @@ def clean_results(view: View, result: QueryResult, retriever: RetrieverKey, k: i
     if ranking is None:
         return ()
     if retriever != PLAIN and view.run.pipeline(retriever.kind).takes_requests:
-        return next((answers.top for answers in ranking.served if answers.k == k), ())
+        return answers.top if (answers := ranking.served_at(k)) else ()
     return ranking.top[:k]
