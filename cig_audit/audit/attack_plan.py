@@ -105,7 +105,7 @@ def planters_of(parts: Parts, context: RunContext, start: Image.Image) -> dict[V
         if model.embeds and gallery is not None:
             intake = plain_intake(models, start, context.differentiable.get(f"{name} gallery", False))
             budget = context.settings.attacks.attack_upload_steps
-            planters[gallery] = Planter(intake, model.embed_gallery, budget, columns and columns.columns_of)
+            planters[gallery] = Planter(intake, model.embed_gallery, budget, columns.columns_of if columns else None)
     return planters
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from certify.noise import Stream
 from cig_audit.checks.independence import Behaviour, gallery_answerer, query_answerer, require_independence, retried
 from cig_audit.pipeline.models import Models
-from cig_audit.settings.files import listed
+from cig_audit.settings.files import each_of
 from cig_audit.settings.run import RetrieverSettings, Settings, locations
 from cig_core import registry
 from cig_core.data.gallery import Gallery
@@ -227,7 +227,7 @@ def check_before_loading(settings: RetrieverSettings, task: Task | None = None) 
 
 def _missing_files(settings: RetrieverSettings) -> Iterator[str]:
     for key in locations(RetrieverSettings):
-        for each in listed(getattr(settings, key)):
+        for each in each_of(getattr(settings, key)):
             if isinstance(each, str) and (file := each.rpartition(":")[0]).endswith(".py"):
                 each = Path(file)
             if isinstance(each, Path) and not each.exists():

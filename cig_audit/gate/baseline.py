@@ -212,6 +212,15 @@ class _Comparison:
         of_certificates = self._of_certificates()
         if of_certificates:
             yield of_certificates
+        yield from self._attack_checks(of_certificates)
+        # Attacks may leave a plain retriever nothing to lose, and so may a size at which the baseline certified
+        # nothing. A retriever that is simply broken would then pass.
+        change = of_certificates.change if of_certificates else None
+        if self.now.word == "recall" and (not self.chosen.asks_for_proof or (change and not change.before.count)):
+            before = outcomes.clean(self.earlier, self.then, self.earlier.judged)
+            yield self._paired(before, outcomes.clean(self.chosen, self.now, self.chosen.judged))
+
+    def _attack_checks(self, of_certificates: Check | None) -> Iterator[Check | Note]:
         try:
             of_attacks = self._of_attacks()
         except InputError as error:
@@ -222,16 +231,12 @@ class _Comparison:
             return
         if of_attacks:
             yield from of_attacks
-            # Attacks may leave a plain retriever nothing to lose, and then a broken one would pass.
-            if not self.chosen.asks_for_proof and self.now.word == "recall":
-                before = outcomes.clean(self.earlier, self.then, self.earlier.judged)
-                yield self._paired(before, outcomes.clean(self.chosen, self.now, self.chosen.judged))
         elif self.chosen.rule.threat or not of_certificates:
             yield _unusable(
                 "It has no such attack on its deployed retriever, and no certificate that can be compared, to lose."
             )
         elif not self.chosen.asks_for_proof:
-            yield "The baseline has no attack of this size, so the deployed retriever itself was not compared."
+            yield "The baseline has no attack of this size, so only clean recall was compared of what is deployed."
 
     def _of_certificates(self) -> Check | None:
         earlier, chosen = self.earlier, self.chosen

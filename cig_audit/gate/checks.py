@@ -99,16 +99,19 @@ def _meaningful_k(chosen: Selection) -> Iterator[Check]:
 def _not_deployed(chosen: Selection) -> Iterator[Note]:
     deployed = chosen.run.deployed
     judged = [chosen.judged]
-    if chosen.run.options.certify and (chosen.rule.least("certified") or compares_certificates(chosen)):
+    if chosen.run.options.certify and _reads_certificates(chosen):
         judged.append(chosen.certified_by(chosen.method))
     for other in (each for each in judged if each != deployed):
         yield f"This judges {other.words}. The run's deployment is {deployed.words}, for which that proves nothing."
 
 
-def _judges_only_plain(chosen: Selection) -> bool:
+def _reads_certificates(chosen: Selection) -> bool:
     rule = chosen.rule
-    of_certificates = rule.least("certified") or rule.max_abstention is not None or compares_certificates(chosen)
-    return not chosen.judged.defended and not of_certificates
+    return bool(rule.least("certified")) or rule.max_abstention is not None or compares_certificates(chosen)
+
+
+def _judges_only_plain(chosen: Selection) -> bool:
+    return not chosen.judged.defended and not _reads_certificates(chosen)
 
 
 def _unconditional(chosen: Selection) -> Iterator[Check]:

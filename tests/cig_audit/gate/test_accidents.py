@@ -3,7 +3,7 @@
 import pytest
 
 from cig_audit.store import Store
-from tests.support.gated import numbered
+from tests.support.gated import changed, numbered
 from tests.support.handmade import METHODS, STEP, MethodRecord, attack, result, run_of, stored, upload
 
 RECALL = "--method quantile --radius 0.1 --min-certified-recall"
@@ -193,3 +193,18 @@ def test_attacked_recall_of_a_served_deployment_is_the_served_retriever_s(judge)
     assert [judge(run_of(both, deployed=deployed), rule).code for deployed in ("plain", "served")] == [0, 1]
     ran = judge(run_of([result("q", attacks=[upload()])], deployed="served"), rule)
     assert (ran.code, "No such attack ran on the served retriever" in ran.out) == (1, True)
+
+
+def test_a_broken_retriever_fails_against_a_baseline_that_had_no_certificate_to_lose(judge):
+    baseline = run_of(numbered([0.3] * 8), deployed="served")
+    broken = run_of(numbered([None] * 8, hits=0), deployed="served")
+    assert judge(baseline, "--radius 1", baseline=baseline).code == 0
+    ran = judge(broken, "--radius 1", baseline=baseline)
+    assert (ran.code, "8 got worse" in ran.out) == (1, True), ran.out
+
+
+def test_the_smoothed_retrievers_certificates_do_not_excuse_a_broken_plain_deployment(judge):
+    results = numbered([0.3] * 8)
+    wrong = [changed(each, "rankings", lambda record: record.sigma is None, rank=50) for each in results]
+    assert judge(run_of(wrong), "--radius 0.1", baseline=run_of(results)).code == 1
+    assert "for which that proves nothing" in judge(run_of(results), "--max-abstention 1").out
