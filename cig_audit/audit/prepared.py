@@ -144,7 +144,8 @@ def _examples(models: Models, inputs: Inputs) -> list[preflight.CheckedQuery]:
 
 
 def _users_functions(kind: str, specs: Collection[str]) -> tuple[UsersFunction, ...]:
-    functions = tuple(UsersFunction.load(kind, spec) for spec in specs)
+    """By name, so that the order in which they are given changes no record."""
+    functions = tuple(sorted((UsersFunction.load(kind, spec) for spec in specs), key=lambda function: function.name))
     names = [*METHODS, *(function.name for function in functions)]
     for function in functions:
         if names.count(function.name) > 1:
