@@ -28,7 +28,7 @@ from cig_core.students import Student
 from cig_core.students.mlp import Mlp
 from cig_core.students.weighing import Looks, Weighing, item_columns
 
-GRID: dict[str, tuple[float, ...]] = {
+_GRID: dict[str, tuple[float, ...]] = {
     "student": (1, 0.5, 0.25, 0),
     "mean": (1, 0.5, 0),
     "thumbnail": (0, 0.05, 0.1, 0.2, 0.4, 0.8),
@@ -121,7 +121,7 @@ class Trials:
         return looks, torch.cat([looks(part) for part in self.pictures.split(256)])
 
     def _grid(self, unit: Weighing, weighs_student: bool) -> Iterator[Weighing]:
-        grid = GRID | {name: (0,) for name in _LOOKS if not getattr(unit, name)}
+        grid = _GRID | {name: (0,) for name in _LOOKS if not getattr(unit, name)}
         if not weighs_student:
             grid |= {"student": (1,), "mean": (1,)}
         has_text = any(trial.w is not None for trial in self.all)
