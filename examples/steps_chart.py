@@ -1,4 +1,4 @@
-"""Sets the runs of docs/results.md in one chart of recall against steps.
+"""Sets the runs of one set of queries in one chart of recall against steps.
 
 python examples/steps_chart.py CHART.png TITLE K MLP_RUN PLAIN_RUN VOTE_RUN_FOR_1_STEP VOTE_RUN_FOR_2_STEPS
 

@@ -15,9 +15,7 @@ from tests.support.pretend_gpu import pretend_gpu
 from tests.support.world import TOYS, radii, results, select
 
 DEMO = ["--model", "demo", "--gallery", FILES / "gallery", "--queries", FILES / "queries.csv"]
-LIGHT = (
-    "--subset 2 --n 200 --k 5 --attack-queries 1 --attack-steps 2 --attack-draws 2 --attack-samples 64 --offset-steps 2"
-)
+LIGHT = "--subset 2 --n 200 --k 5 --attack-queries 1 --attack-steps 2 --attack-draws 2 --attack-samples 64"
 
 only_on_a_real_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -38,7 +36,7 @@ def test_the_stand_in_refuses_what_cuda_refuses():
 @pytest.mark.parametrize(
     "flags",
     [
-        "--composer sum --offset none --offset text --offset query --promote bag-red-plain",
+        "--composer sum --offset none --offset text --offset query --offset-steps 2 --promote bag-red-plain",
         "--composer text --attack none",
         "--composer image --pixels 8bit --precision bf16",
         "--composer inversion --stop-at-radius 0.05",
