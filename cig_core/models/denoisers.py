@@ -4,7 +4,6 @@ import inspect
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import diffusers
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -84,6 +83,8 @@ class OneStep:
 
 
 def load(path: str, device: torch.device) -> OneStep:
+    import diffusers  # it takes seconds, and every audit imports this module
+
     diffusers.utils.logging.disable_progress_bar()
     files, problem = ModelFiles(path), f"{path} is not an unconditional diffusion model on RGB pixels"
     index = files.config("model_index.json")

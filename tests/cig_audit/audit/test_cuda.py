@@ -86,7 +86,7 @@ def test_scores_and_samples_stay_on_the_device(cli, tmp_path):
 
 
 def test_verifying_serving_evaluating_and_searching(cli, tmp_path, gpu):
-    assert cli("run", DEMO, LIGHT, "--attack none --offset text --out", tmp_path).code == 0
+    assert cli("run", DEMO, LIGHT, "--attack none --offset text --offset-steps 2 --out", tmp_path).code == 0
     assert (ran := cli("verify", tmp_path)).code == 0, ran.err + ran.out
     vector = cig_audit.SmoothedRetriever(tmp_path).query_vector(FILES / "gallery" / "bag-red-plain.png", "is blue")
     assert np.linalg.norm(vector) == pytest.approx(1)

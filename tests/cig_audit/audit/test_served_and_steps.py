@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 from certify.methods import METHODS
-from certify.methods import votes as vote
 from certify.methods.method import Method, RadiusBound
+from certify.methods.votes import majority_bound
 from certify.retrievers import MAJORITY
 from tests.support import ramps, reference
 from tests.support.world import final, radii, save, select
@@ -91,7 +91,7 @@ def test_settings_that_would_void_the_claim(cli, world, monkeypatch, retriever, 
 
 def test_a_method_is_one_record_and_one_line(audit, cli, world, monkeypatch):
     def half_of_vote(ranks, claim):
-        whole = vote.bound(ranks, claim)
+        whole = majority_bound(ranks, claim)
         return RadiusBound(whole.rho / 2, whole.margin, whole.margin_lower, whole.retrieved)
 
     monkeypatch.setitem(METHODS, "timid", Method("timid", MAJORITY, "ranks", half_of_vote, "Claims half as much."))

@@ -216,11 +216,11 @@ def test_no_certify_draws_no_noise_and_the_report_and_gate_say_that_nothing_was_
     ramps.ramp_world(world, levels=[130, 170])
     content = audit(ALONE, "--threat upload --threat text", retriever=RAMP)
     assert (content["certificates"], {each["retriever"] for each in content["rankings"]}) == ([], {"plain"})
-    assert "Nothing was proved" in page(world)
+    assert "Nothing is certified" in page(world)
     run = world.root / "run"
     assert cli("gate", run, "--radius 0.1 --min-certified-recall 0").code == 1
     ran = cli("gate", run, "--threat upload --steps 2 --min-attacked-recall 1")
-    assert (ran.code, "nothing was proved" in ran.out.lower()) == (0, True)
+    assert (ran.code, "nothing is certified" in ran.out.lower()) == (0, True)
     assert cli("gate", run, "--threat upload --steps 3 --min-attacked-recall 1").code == 1
     assert cli("gate", run, "--threat gallery --min-attacked-recall 0").code == 2
 
