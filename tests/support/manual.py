@@ -29,7 +29,7 @@ _MAY_FAIL = ("gate", "scan")  # what they find depends on the model
 def lay_out_examples(folder, settings_files):
     """examples/, as the manual has its reader make it."""
     with (FILES / "queries.csv").open() as file:
-        queries = list(csv.DictReader(file))[:3]
+        queries = list(csv.DictReader(file))[:5]
     names = {name for query in queries for name in (query["reference"], query["target"])}
     pictures = sorted((FILES / "gallery").iterdir())
     pictures = {*pictures[::12], *(each for each in pictures if {each.name, each.stem} & names)}
@@ -39,11 +39,11 @@ def lay_out_examples(folder, settings_files):
     for others in ("grocery/dataset/train", "photos/train", "shoes/train", "../PICTURES"):
         _copy(sorted((FILES / "gallery").iterdir())[5::9], examples / others)
     for name in ("grocery", "photos", "shoes"):
-        for table in ("queries.csv", "tuning.csv"):
+        for table, rows in (("queries.csv", queries[:3]), ("tuning.csv", queries[3:])):
             with (examples / name / table).open("w", newline="") as file:
                 writer = csv.DictWriter(file, queries[0])
                 writer.writeheader()
-                writer.writerows(queries)
+                writer.writerows(rows)
     for path in settings_files:
         (examples / path.name).write_text(tomli_w.dumps(tomllib.loads(path.read_text()) | {"model": "demo"}))
     for script in (ROOT / "examples").glob("*.py"):

@@ -82,7 +82,7 @@ def test_frozen_pseudo_targets_from_a_folder_are_conditional_everywhere(cli, tmp
     content = results(tmp_path / "run")
     assert final(content, method="quantile")[0]["status"] == "certified"  # only the supplied picture leads there
     assert all(row["conditional"] for name in ("certificates", "attacks", "rankings") for row in content[name])
-    assert "conditionally proved" in ran.out
+    assert "The defended retriever (conditional) is certified" in ran.out
     assert cli("gate", tmp_path / "run", "--method quantile --radius 0 --min-certified-recall 0").code == 1
 
 

@@ -53,7 +53,9 @@ def test_a_file_after_ray_is_the_settings_file(cli, tmp_path):
 
 def test_a_keyword_that_evaluate_does_not_have_is_refused():
     others = options_of(Settings).keys() - {*EVALUATION_KEYS, "out"}
-    assert {"keep", "sigma", "resize"} < others
+    assert {"sigma", "resize"} < others
+    with pytest.raises(ValueError, match="takes --keep only with a student"):
+        cig_audit.evaluate(model="demo", keep=1, k=5)
     for key in others:
         with pytest.raises(ValueError, match=f"{key.replace('_', '-')} is a setting of `run`"):
             cig_audit.evaluate(model="demo", **{key: 1})

@@ -41,7 +41,8 @@ def client(retriever):
 
 def test_it_answers_and_describes_itself(client, shared_world):
     results = post(client, shared_world.root / "ref-2.png", text="größer 大").json()["results"]
-    assert (len(results), results[0]["id"], set(results[0])) == (5, "item-02.png", {"id", "votes", "kept", "guarded"})
+    assert (len(results), results[0]["id"]) == (5, "item-02.png")
+    assert set(results[0]) == {"id", "votes", "kept", "guarded", "plain"}
     left = post(client, shared_world.root / "ref-2.png", exclude=["item-02", "item-03"]).json()["results"]
     assert {"item-02.png", "item-03.png"}.isdisjoint(each["id"] for each in left)
     assert client.get("/health").status_code == 200
