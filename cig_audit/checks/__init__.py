@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from cig_core.digests import digest
 
+TOLERANCE = {"float32": 1e-4, "bf16": 2e-2}  # by how much rounding may move an answer
 _KEPT_DIMENSION = 16
 
 

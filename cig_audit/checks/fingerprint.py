@@ -13,7 +13,7 @@ from torch import Tensor
 
 from certify.noise import Stream
 from certify.rivals import Floats
-from cig_audit.checks import shortened
+from cig_audit.checks import TOLERANCE, shortened
 from cig_audit.checks.independence import SAME, Answerer, distances, gallery_answerer, query_answerer, retried
 from cig_audit.pipeline.models import Models
 from cig_audit.settings.spec import PipelineSpec
@@ -23,8 +23,6 @@ from cig_core.embeddings import probe_images
 from cig_core.errors import NoDirectionError, QueryError, RunError
 from cig_core.retriever import Model, Request, unit
 from reports.records import Fingerprint, Provenance
-
-TOLERANCE = {"float32": 1e-4, "bf16": 2e-2}
 
 _TINTS = ((0.1, 0.1, 0.15), (0.85, 0.9, 0.9), (0.7, 0.3, 0.2), (0.2, 0.4, 0.6))
 REFERENCES = 2  # of the run's own queries

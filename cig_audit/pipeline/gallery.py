@@ -14,7 +14,7 @@ from safetensors.numpy import load, save
 from torch import Tensor
 
 from certify.rankers import Texts
-from cig_audit.checks.fingerprint import TOLERANCE
+from cig_audit.checks import TOLERANCE
 from cig_audit.checks.index import check_compressed, spot_check
 from cig_audit.pipeline.inputs import GallerySource
 from cig_audit.pipeline.models import Models

@@ -14,7 +14,8 @@ from torch import Tensor
 from certify.noise import Stream, seeded
 from certify.samples import WHOLE_GALLERY
 from certify.voting import Voting
-from cig_audit.checks.fingerprint import OTHER_ANSWERS, TOLERANCE, answers_as_before, digest_differences
+from cig_audit.checks import TOLERANCE
+from cig_audit.checks.fingerprint import OTHER_ANSWERS, answers_as_before, digest_differences
 from cig_audit.pipeline.models import Models
 from cig_audit.pipeline.parts import voting_of
 from cig_audit.settings.run import SERVING_KEYS, RetrieverSettings, Settings
