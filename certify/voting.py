@@ -192,9 +192,9 @@ class Copies:
 
     def _is_up(self, work: Callable[[Tensor, Generators], T]) -> bool:
         """A fixed picture shows it. A search may find nothing in that, so the last copy that it answered is tried
-        too, or further copies if it has answered none yet."""
+        too. That may have come with another text, so further copies are tried until one of this query's is answered."""
         pictures = [torch.full_like(self.x[None], 0.5), *self.front.answered.copy()]
-        if len(pictures) == 1:
+        if not self._answered:
             noise = self.stream.child("outage").gaussian(range(_FIRST_LOOK), tuple(self.x.shape), self.x.device)
             pictures += (self.x + self.front.sigma * noise).split(1)
         for picture in pictures:
