@@ -172,10 +172,14 @@ def _compare(stored: QueryResult, fresh: QueryResult, tolerance: float) -> Check
         return Check(name, False, f"It failed here: {fresh.query.error}")
     if problem := next(_differences(stored, fresh, tolerance), None):
         return Check(name, False, problem)
-    pairs = zip(stored.certificates, fresh.certificates, strict=True)
+    pairs = zip(sorted(stored.certificates, key=_case), sorted(fresh.certificates, key=_case), strict=True)
     largest = max(abs(row.radius - twin.radius) for row, twin in pairs)
     agreeing = counted(len(stored.certificates), "certificate agrees", "certificates agree")
     return Check(name, True, f"{agreeing}; the largest difference in radius is {largest:.2g}.")
+
+
+def _case(row: Record) -> str:
+    return row.model_dump_json(include=_CASE)
 
 
 def _differences(stored: QueryResult, fresh: QueryResult, tolerance: float) -> Iterator[str]:
@@ -183,7 +187,9 @@ def _differences(stored: QueryResult, fresh: QueryResult, tolerance: float) -> I
         yield "It misstates whether the student was trained on its picture."
     rows: list[CertificateRecord | EstimateRecord] = [*stored.certificates, *stored.estimates]
     twins = [*fresh.certificates, *(fresh.estimates if stored.estimates else ())]
-    if [row.model_dump(include=_CASE) for row in rows] != [row.model_dump(include=_CASE) for row in twins]:
+    rows.sort(key=_case)  # a user's bounds may be named in any order
+    twins.sort(key=_case)
+    if [*map(_case, rows)] != [*map(_case, twins)]:
         yield "The stored rows are not those that its settings give."
         return
     for row, twin in zip(rows, twins, strict=True):
