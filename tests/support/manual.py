@@ -82,6 +82,8 @@ def _our_command(words, cli):
     smaller = _SMALLER.get(words[0], "").split()
     if words[0] == "demo" and "--n" in words:  # a script may ask for the rows at this n
         smaller = smaller[2:]
+    if "gallery" in words:  # the demo model is robust, so a planted picture needs more places to win one
+        smaller += ["--k", "10"]
     ours = {word[2:].replace("-", "_") for word in smaller if word.startswith("--") and word not in words}
     with patch.object(plans, "refuse_idle", lambda asked, *runs: refuse_idle(set(asked) - ours, *runs)):
         ended = cli([*words, *smaller, *(["--port", "0"] if words[0] == "serve" else [])])
