@@ -142,7 +142,9 @@ def check_certificates(run, said, k):
         assert "Nothing is certified" in said
         return
     total = len(run.results)
-    assert re.search(rf"certified against 1 step for {proved(run, k, 1)} of {total}\b", said)
+    size, count = re.search(rf"certified against ([\d.]+) steps? for (\d+) of {total}\b", said).groups()
+    assert int(count) == proved(run, k, float(size))
+    assert float(size) == 1 or (float(size) < 1 and proved(run, k, 1) == 0)  # less only where one step has none
     assert f"the text alone gets {by_text(run, k)} of {total}" in said
 
 

@@ -47,7 +47,7 @@ def test_figure_data_counts_what_the_results_hold(run_folder):
     figure = cig_audit.figure(run_folder, "gap")
     assert isinstance(figure, Figure)
     assert sorted(figure.axes[0].lines[0].get_xdata()) == sorted(own)[1:]
-    with pytest.raises(ValueError, match="choose from steps, certified"):
+    with pytest.raises(ValueError, match="choose from summary, steps, certified"):
         cig_audit.figure(run_folder, "other")
 
 
@@ -91,9 +91,9 @@ def test_every_figure_and_table_exports(cli, run_folder, tmp_path, without_chart
     encoded, forms = drawing.encoded, iter(["pdf", "svg", "png"])  # only the first figure: encoding is most of the time
     monkeypatch.setattr(drawing, "encoded", lambda figure, form: encoded(figure, form) if next(forms, None) else b"")
     assert cli("report", run_folder, "--out", tmp_path / "page.html", "--export", tmp_path).code == 0
-    assert (tmp_path / "figure-steps.pdf").read_bytes().startswith(b"%PDF")
-    assert ElementTree.parse(tmp_path / "figure-steps.svg").getroot().tag.endswith("svg")
-    assert Image.open(tmp_path / "figure-steps.png").width > 500
+    assert (tmp_path / "figure-summary.pdf").read_bytes().startswith(b"%PDF")
+    assert ElementTree.parse(tmp_path / "figure-summary.svg").getroot().tag.endswith("svg")
+    assert Image.open(tmp_path / "figure-summary.png").width > 500
     for (
         name
     ) in "summary certified vote abstention margins bounds offsets gap noise certified-by-offset-text-margin".split():
