@@ -59,6 +59,7 @@ def _copy(pictures, folder):
 def follow(page, cli, monkeypatch):
     """Runs its sh and python blocks in the current folder. Gives each of our commands, with how it ended."""
     monkeypatch.setattr("cig_audit.serve.http.listening.listen", lambda server, reserved, has_token: None)
+    monkeypatch.setattr("cig_audit.harden.recipe.MLP_STEPS", 20)  # of `try`, which has no flag for it
     ran, names = [], {}
     for language, block in re.findall(r"```(sh|python)\n(.*?)```", page.read_text(encoding="utf-8"), re.S):
         if language == "python":
