@@ -72,7 +72,8 @@ def test_a_certificate_in_steps_is_not_set_against_an_attack_on_average():
     assert cells(run)["Defended retriever"][2::2] == ["1 of 1", "0 of 1", "0 of 1"]
 
 
-def test_the_terminal_and_the_gate_show_the_same_table(cli, tmp_path):
+def test_the_terminal_and_the_gate_show_the_same_table(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")  # a narrow terminal folds the rows
     run = stories.hardened()
     gate = "--k 5 --steps 1 --min-certified-recall 0.5 --markdown"
     assert cli("gate", stored(run, tmp_path), gate, tmp_path / "gate.md").code == 0
