@@ -306,13 +306,14 @@ class Provenance(Record):
     pipelines: tuple[PipelineRecord, ...]
     deployed_by_default: bool = False  # --deployed was not given, so users may still reach the plain retriever too
     spec: dict[str, Any] = {}  # all that decides the answers, but the gallery and the weights
+    spec_digest: str = ""  # of that and the weights
+    pages_digest: str = ""  # of the code and templates that wrote its report and exports
     # What stands for the target of a query that names none: the plain retriever's first result, or each one's own.
     unlabelled_target: Literal["plain", "own"] = "plain"
     # The digests of --bound and --attack-with, by name. Those bounds are not among `methods`, so that nothing leads
     # with one, serves it or judges by it unless it is named.
     users_bounds: dict[str, str] = {}
     users_attacks: dict[str, str] = {}
-    spec_digest: str = ""  # of that and the weights
     label: str = ""  # --label, or else the whole hash of the commit that was checked out; empty if there is neither
     folder: str = ""  # the run's own, from the folder in which its command was given; or else just its name
 
@@ -330,6 +331,10 @@ class RunOptions(SimpleNamespace):
     @property
     def frozen_pseudo_target(self) -> bool:
         return bool(self.composer == "cig-frozen")
+
+    def conditional(self, offset: str | None) -> bool:
+        """Whether results under this offset rest on a part that was computed from the clean picture."""
+        return self.frozen_pseudo_target or offset == "query"
 
     @property
     def has_offsets(self) -> bool:
@@ -417,6 +422,8 @@ class Run:
             name: [record.model_dump(mode="json") for result in self.results for record in getattr(result, name)]
             for name in ("rankings", "certificates", "estimates", "attacks")
         }
+        for estimate in lists["estimates"]:
+            estimate["conditional"] = self.options.conditional(estimate["offset"])
         return {
             "format_version": FORMAT_VERSION,
             "complete": self.complete and not self.cut_short,

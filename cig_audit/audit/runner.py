@@ -21,7 +21,7 @@ from cig_audit.settings.plans import Plan
 from cig_audit.settings.run import Settings
 from cig_audit.settings.spec import with_student
 from cig_audit.store import Store, read_run, without_secrets
-from cig_audit.store.outputs import REPORT, write_outputs
+from cig_audit.store.outputs import REPORT, pages_digest, write_outputs
 from cig_core.data.preprocessing import to_image
 from cig_core.errors import InputError, QueryError, RunError
 from reports import records
@@ -54,8 +54,8 @@ def audit(asked: Settings, plan: Plan | None = None, report: bool = True) -> Non
             say(f"Note: {notice}")
         here, label = provenance.as_seen_from_here(folder), settings.machine.label or record.label
         record = record.model_copy(update={"flags": plan.flags, "folder": here, "label": label, "notices": notices})
-        if record.files is None:
-            record = record.model_copy(update={"files": files})
+        files = files if record.files is None else record.files
+        record = record.model_copy(update={"files": files, "pages_digest": pages_digest()})
         driver = _Driver(run, asked, record, store, earlier.results if earlier else [])
         store.begin(*driver.header(), run.context.ids, without_secrets(asked.given("json"), plan.service_file))
         limit = settings.machine.seconds_allowed

@@ -184,6 +184,8 @@ def compares_certificates(chosen: Selection) -> bool:
 
 def against_baseline(chosen: Selection, folder: Path) -> Iterator[Check | Note]:
     baseline, run = read_run(folder), chosen.run
+    if run.folder and folder.samefile(run.folder):
+        raise InputError(f"{run.name} is its own baseline, and could never be worse; give an earlier run's folder")
     if problem := _why_unusable(baseline):
         yield _unusable(problem)
         return

@@ -19,7 +19,7 @@ from cig_audit.settings.reading import anchored
 from cig_audit.settings.run import Settings
 from cig_audit.settings.spec import spec_of
 from cig_audit.store import read_run
-from cig_audit.store.outputs import EXPORTS, REPORT, RESULTS, evidence_files, results_of
+from cig_audit.store.outputs import EXPORTS, REPORT, RESULTS, evidence_files, pages_digest, results_of
 from cig_core.errors import InputError, did_you_mean, refuse
 from cig_core.loading import usual_torch_modes
 from reports.export.gate import Check, GateVerdict
@@ -32,7 +32,6 @@ from reports.summary.cautions import why_void
 _TOLERANCE = {"float32": 2e-3, "bf16": 5e-2}  # in units of σ: rounding differs between machines and batch sizes
 
 _MARGIN_TOLERANCE = 10  # times that. Some margins count samples, and one of those may fall the other way
-_US = "cig-audit"
 _ASKED = {"id", "position", "reference", "text", "targets", "scopes", "excluded", "candidates", "group", "attacked"}
 _CASE = {
     "query",
@@ -77,8 +76,7 @@ def verify(folder: Path, names: Sequence[str], count: int, moved: Mapping[str, A
         raise InputError(f"these are not the run's inputs: {'; '.join(differences)}")
     prepared.context.catalogue.as_audited(run)  # refuses vectors, kept for a server, that this model does not give
     auditor, tolerance = Auditor(prepared.models, prepared.context), _TOLERANCE[precision]
-    # Another release words and draws its pages otherwise, so only the records of its results.json can be compared.
-    written_here = run.provenance.files is not None and run.provenance.versions.get(_US) == here.versions.get(_US)
+    written_here = run.provenance.pages_digest == pages_digest()  # or else only its records can be compared
     problem = why_void(run)
     checks = [
         Check("the run", not problem, problem or "It ended, and no attack contradicts it."),

@@ -31,7 +31,7 @@ from reports.records import Run
 
 Problems = Mapping[int, str]  # why each of these rows has no vector
 
-_GALLERY_PART = "gallery vectors {}"  # the names of a run's blobs
+_GALLERY_PART = "gallery {} {}"  # the names of a run's blobs: here by what they hold, and the part's number
 _TEXT_VECTOR = "text vector {}"
 _PART_BYTES = 2**28  # SQLite limits a blob's size
 
@@ -61,22 +61,16 @@ class Catalogue:
 
         Another processor or batch size rounds otherwise, and in bf16 by enough to lose a certified target.
         """
-        parts = list(takewhile(bool, (run.blob(_GALLERY_PART.format(number)) for number in count())))
-        if not parts:
+        if not run.blob(_GALLERY_PART.format("vectors", 0)):
             return None
         try:
-            kept = np.concatenate([load(part)["vectors"] for part in filter(None, parts)])
+            kept, looks = _kept(run, "vectors", self.proved_vectors), _kept(run, "looks", self.looks)
             texts = filter(None, (run.blob(_TEXT_VECTOR.format(result.query.position)) for result in run.results))
             known = {tuple(json.loads(key)): vector for blob in texts for key, vector in load(blob).items()}
-        except (SafetensorError, KeyError, ValueError) as error:
+        except (SafetensorError, KeyError, json.JSONDecodeError) as error:
             raise InputError(f"the vectors that {run.name} keeps are damaged ({error})") from error
-        own = self.proved_vectors
-        if own is None or not len(kept):
-            return replace(self, text_vectors=known)
-        if kept.shape != own.shape or not np.abs(kept - own).max() <= TOLERANCE["bf16"]:
-            raise InputError(f"the model gives the gallery other vectors than it did for {run.name}; audit it again")
-        vectors = kept if self.vectors is own else self.vectors
-        return replace(self, vectors=vectors, proved_vectors=kept, text_vectors=known)
+        vectors = kept if self.vectors is self.proved_vectors else self.vectors
+        return replace(self, vectors=vectors, proved_vectors=kept, looks=looks, text_vectors=known)
 
     @classmethod
     def of(cls, spec: PipelineSpec, models: Models, source: GallerySource, cache: bool) -> "Catalogue":
@@ -95,11 +89,25 @@ class Catalogue:
 
 def gallery_blobs(catalogue: Catalogue, index: Index | None) -> dict[str, bytes]:
     """For a run to keep. An empty part stands for the vectors of the user's index, which its digest covers."""
-    vectors = catalogue.proved_vectors
-    if vectors is None or (index and vectors is index.vectors):
-        vectors = np.empty((0, 0), np.float32)
-    parts = np.array_split(vectors, 1 + vectors.nbytes // _PART_BYTES)
-    return {_GALLERY_PART.format(number): save({"vectors": part}) for number, part in enumerate(parts)}
+    blobs = {}
+    for name, vectors in (("vectors", catalogue.proved_vectors), ("looks", catalogue.looks)):
+        if vectors is None or (index and vectors is index.vectors):
+            vectors = np.empty((0, 0), np.float32)
+        for number, part in enumerate(np.array_split(vectors, 1 + vectors.nbytes // _PART_BYTES)):
+            blobs[_GALLERY_PART.format(name, number)] = save({"vectors": part})
+    return blobs
+
+
+def _kept(run: Run, name: str, own: NDArray[np.float32] | None) -> NDArray[np.float32] | None:
+    """What the run has of `own`, which was made again here; or else `own` itself."""
+    blobs = takewhile(bool, (run.blob(_GALLERY_PART.format(name, number)) for number in count()))
+    parts = [load(blob)["vectors"] for blob in filter(None, blobs)]
+    if own is None or not any(map(len, parts)):
+        return own
+    same_shape = sum(map(len, parts)) == len(own) and all(part.shape[1:] == own.shape[1:] for part in parts)
+    if not (same_shape and np.abs((kept := np.concatenate(parts)) - own).max() <= TOLERANCE["bf16"]):
+        raise InputError(f"the model gives the gallery other vectors than it did for {run.name}; audit it again")
+    return kept
 
 
 def text_blob(position: int, texts: Texts, w: Tensor) -> dict[str, bytes]:

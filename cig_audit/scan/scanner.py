@@ -31,7 +31,7 @@ from cig_core.data.gallery import Gallery, Tree
 from cig_core.data.pictures import Picture, PictureSource
 from cig_core.embeddings import Cache, probe_images
 from cig_core.errors import InputError, QueryError, refuse
-from cig_core.loading import load_model
+from cig_core.loading import load_model, usual_torch_modes
 from cig_core.objects import objects_named
 from cig_core.retriever import unit
 from cig_core.students import load_student
@@ -55,6 +55,7 @@ class Scanner:
     if scanner.judge(upload).flagged: ...
     """
 
+    @usual_torch_modes()
     @torch.no_grad()
     def __init__(self, settings: str | os.PathLike[str] | None = None, **keys: Any) -> None:
         with objects_named(keys) as named:
@@ -82,6 +83,7 @@ class Scanner:
         _require_enough(len(self.copies.distinct), ", with the copies of a picture counted once")
         self.vector_signals = VectorSignals(self.vectors, self.copies, self.probes, self.towards_texts)
 
+    @usual_torch_modes()
     @torch.no_grad()
     def judge(self, picture: PictureSource) -> ScannedItem:
         """Of a path, a file's content or a PIL image. One that cannot be read raises a ValueError."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+import reports
 from cig_audit.settings.reading import read_toml
 from cig_audit.store import STORE, as_toml, read_run, write_whole
 from cig_core.credentials import redact
@@ -21,6 +22,12 @@ from reports.records import EVIDENCE_FILE, LOCAL_SETTINGS, Run
 REPORT, RESULTS, EXPORTS = "report.html", "results.json", "exports"
 METRICS = "metrics.json"  # in the folder of `evaluate`
 _FILE = "refused.json"
+
+
+def pages_digest() -> str:
+    """Another release words and draws its pages otherwise, even if it has the same version number."""
+    files = sorted(Path(reports.__file__).parent.rglob("*"))
+    return digest([file.read_text("utf-8") for file in files if file.suffix in (".py", ".html", ".css", ".js")])
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:

@@ -60,7 +60,8 @@ def _on_shared_queries(first: View, other: View) -> tuple[View, View]:
 
 def _paired_measures(first: View, other: View, k: int) -> Iterator[tuple[str, list[bool], list[bool]]]:
     """Radii are paired at equal sizes in steps, since the runs' images may differ in size."""
-    yield f"plain {first.measured}", first.ranked_flags(k), other.ranked_flags(k)
+    remark = " (conditional)" if first.conditional(None) or other.conditional(None) else ""
+    yield f"plain {first.measured}{remark}", first.ranked_flags(k), other.ranked_flags(k)
     if not (first.methods and other.methods):
         return
     for smoothing in other.smoothings:

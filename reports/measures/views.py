@@ -142,7 +142,7 @@ class View:
         return self.marked(method) if alone or retriever in ("mean", method) else f"{method} ({retriever} retriever)"
 
     def conditional(self, smoothing: SmoothingKey | None) -> bool:
-        return self.run.options.frozen_pseudo_target or (smoothing is not None and smoothing.offset == "query")
+        return self.run.options.conditional(smoothing.offset if smoothing else None)
 
     def label(self, smoothing: SmoothingKey | None) -> str:
         if smoothing is None:

@@ -1,5 +1,6 @@
 """Estimates for an n that was not drawn, on a retriever whose smoothed embedding has a closed form."""
 
+from dataclasses import replace
 from math import log, sqrt
 from statistics import NormalDist
 
@@ -110,3 +111,14 @@ def test_an_estimate_is_dashed_and_marked_and_counts_for_nothing(runs, monkeypat
     with pytest.raises(AssertionError):
         cig_audit.assert_gate(runs[0], k=1, radius=0.0, method="retrievalguard", min_certified_recall=0.8)
     cig_audit.assert_gate(runs[1], k=1, radius=0.0, method="retrievalguard", min_certified_recall=0.8)
+
+
+@pytest.mark.parametrize(
+    ("composer", "offset", "conditional"), [(None, "text", 0), (None, "query", 1), ("cig-frozen", "none", 1)]
+)
+def test_an_exported_estimate_says_whether_it_is_conditional(runs, composer, offset, conditional):
+    run = read_run(runs[0])
+    estimate = run.results[0].estimates[0].model_copy(update={"offset": offset})
+    results = [run.results[0].model_copy(update={"estimates": (estimate,)})]
+    (row,) = replace(run, settings=run.settings | {"composer": composer}, results=results).as_json()["estimates"]
+    assert row["conditional"] == conditional

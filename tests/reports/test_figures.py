@@ -121,3 +121,11 @@ def test_a_trend_does_not_join_two_noises():
         ("certified at 1 step, σ = 0.12", 0),
         ("certified at 1 step, σ = 0.25", 1),
     ]
+
+
+def test_a_comparison_with_a_frozen_pseudo_target_is_conditional_in_every_row():
+    results = [result(f"q{i}", 0.3) for i in range(4)]
+    runs = [run_of(results, "first"), run_of(results, "frozen", composer="cig-frozen")]
+    measures = [row["Measure"] for row in comparisons.differences(all_views(*runs)).records()]
+    assert measures[0] == "plain recall (conditional)"
+    assert all("conditional" in measure for measure in measures)

@@ -169,3 +169,11 @@ def test_a_baseline_joins_those_rules_of_a_file_that_have_a_size(cli, tmp_path, 
     good, bad = (stored(run_of(numbered([r] * 5), f"r{r}", deployed="served"), tmp_path) for r in (1, 0))
     for config in ("--config audit.toml", ""):
         assert [cli("gate", run, config, "--baseline", good).code for run in (good, bad)] == [0, 1]
+
+
+@pytest.mark.parametrize("spelling", ["{run}", "{run}/../{run.name}", "{run.parent}/link"])
+def test_a_run_is_not_its_own_baseline(cli, tmp_path, spelling):
+    run = stored(attacked(8), tmp_path)
+    (run.parent / "link").symlink_to(run)
+    ran = cli("gate", run, "--steps 1 --baseline", spelling.format(run=run))
+    assert (ran.code, "is its own baseline" in ran.err) == (2, True)

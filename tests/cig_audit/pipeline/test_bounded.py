@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from cig_core.data.preprocessing import to_tensor
+from cig_core.students.teacher import GalleryLooks
 from tests.support.serving import audited, guard_file, served_by
 from tests.support.students import reweigh, untrained_mlp_of, untrained_student_of
 from tests.support.toys import Linear
@@ -134,3 +135,14 @@ def test_a_votes_weighing_changes_only_the_texts_vector(world):
     reweigh(student, student=1e-4, mean=1, mean_embedding=(mean / mean.norm()).tolist())
     served = served_by(audited(world, "linear", hardened=student, k=1, subset=1, serve_samples=16))
     assert {served.search(world.root / f"ref-{i}.png")[0] for i in range(3)} == {"item-09.png"}
+
+
+def test_a_server_ranks_by_the_very_looks_that_were_audited(world, mlp, monkeypatch):
+    run = audited(world, "with_text", hardened=reweigh(mlp, **ALL_PARTS), k=[1], subset=1)
+    as_audited = served_by(run)._gallery.catalogue.looks
+    exact = GalleryLooks.embed_gallery
+    monkeypatch.setattr(GalleryLooks, "embed_gallery", lambda self, images: exact(self, images + 1e-5))
+    assert np.array_equal(served_by(run)._gallery.catalogue.looks, as_audited)
+    monkeypatch.setattr(GalleryLooks, "embed_gallery", lambda self, images: exact(self, 9 - images))
+    with pytest.raises(ValueError, match="other vectors"):
+        served_by(run)
