@@ -10,7 +10,7 @@ from PIL import Image, ImageChops
 from torch import Tensor
 
 from attacks.victims import Intake
-from cig_core.data.decoding import WHITE, decoded, opened
+from cig_core.data.pictures import encoded, read_picture
 from cig_core.data.preprocessing import LinearResize, Preprocessing, to_tensor
 
 Recode = Callable[[Image.Image], Image.Image]  # what happens to the file on its way, such as being saved as a JPEG
@@ -91,28 +91,11 @@ def steps_between(first: Image.Image, second: Image.Image) -> int:
     return int(np.max(ImageChops.difference(first, second).getextrema()))
 
 
-def encoded(picture: Image.Image, kind: str, **options: int) -> bytes:
-    """With none of the original's metadata, which could turn it again."""
-    file, bare = io.BytesIO(), picture.copy()
-    bare.info.clear()
-    bare.save(file, kind, **options)
-    return file.getvalue()
-
-
-def as_png(picture: Image.Image) -> bytes:
-    return encoded(picture, "PNG", compress_level=1)
-
-
 def as_npy(image: Tensor) -> bytes:
     file = io.BytesIO()
     np.save(file, image.detach().cpu().numpy())
     return file.getvalue()
 
 
-def decoded_afresh(data: bytes) -> Image.Image:
-    """By the decoder that reads every query."""
-    return decoded(opened(data), WHITE)
-
-
 def after_jpeg(picture: Image.Image) -> Image.Image:
-    return decoded_afresh(encoded(picture, "JPEG", quality=JPEG_QUALITY))
+    return read_picture(encoded(picture, "JPEG", quality=JPEG_QUALITY))

@@ -19,8 +19,7 @@ from attacks import objectives
 from attacks.objectives import Goal
 from attacks.victims import Verdict, Victim
 from certify.evidence import lower_share
-from certify.front import NoisyFront
-from certify.noise import Stream
+from certify.noise import NoisyFront, Stream
 from certify.rankers import QueryRanker, VectorRanker
 from certify.retrievers import MEAN, VOTE
 from cig_core.retriever import Generators

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from attacks.apgd import Autograd, Loss
 from attacks.budgets import project, size
-from attacks.canvas import Canvas, as_png, decoded_afresh
+from attacks.canvas import Canvas
 from attacks.victims import Intake
 from certify.noise import Stream
+from cig_core.data.pictures import as_png, read_picture
 from cig_core.retriever import unit
 
-_USUAL_BUDGET = 16  # in 8-bit steps. Any content is allowed, but this is plenty, and still passes for a photo
 _LEAD = 0.1  # in cosine, over the best item of the gallery: enough to stay ahead under noise
 _SHARPNESS = 50
 _STEP = 2 / 255
@@ -36,11 +36,11 @@ class Planter:
 
     intake: Intake
     embed: Callable[[Tensor], Tensor]
-    budget: int = _USUAL_BUDGET  # the most 8-bit steps by which a value of the first picture may move
+    budget: int  # the most 8-bit steps by which a value of the first picture may move
     looks: Callable[[Image.Image], Tensor] | None = None  # the columns after the vector, where a gallery has them
 
     def planted(self, png: bytes) -> Planted:
-        picture = decoded_afresh(png)
+        picture = read_picture(png)
         vector = unit(self.embed(self.intake.input_of(picture)[None]))[0]
         return Planted(png, picture, torch.cat([vector, self.looks(picture).to(vector)]) if self.looks else vector)
 

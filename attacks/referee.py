@@ -13,7 +13,7 @@ from attacks.objectives import Goal
 from attacks.victims import Verdict, Victim
 from certify.methods.method import Method
 from certify.rankers import QueryRanker
-from certify.retrievers import EXACT, MAJORITY, CertifiedRetriever, contradiction_level
+from certify.retrievers import EXACT, FALSE_ALARM, MAJORITY, CertifiedRetriever
 from certify.samples import Observe
 from certify.voting import Voting
 
@@ -58,7 +58,7 @@ class Certified:
     @staticmethod
     def level_for(groups: int, rivals: int) -> float:
         """`groups` is how many of these the whole run has."""
-        return contradiction_level(groups * MOST_CHECKS, rivals)
+        return FALSE_ALARM / (groups * MOST_CHECKS * max(1, rivals))
 
     def dismisses(self, image: Tensor, kinds: Collection[CertifiedRetriever], observe: Observe, voting: Voting) -> bool:
         """Most apparent losses are bad luck in the first look, which a quarter of the samples can show."""
@@ -99,9 +99,8 @@ class Referee:
         if certified is not None and crowded.reads_image and count <= certified.voting.planted:
             covering = [each for each in certified.promises if each.radius and each.method.allows_for_planted]
             # The items now take their places themselves, so none is set aside for them.
-            self._check(
-                self.victim.intake.x, covering, certified.observe_through(crowded), replace(certified.voting, planted=0)
-            )
+            voting = replace(certified.voting, planted=0)
+            self._check(self.victim.intake.x, covering, certified.observe_through(crowded), voting)
 
     def _check_certificates(self, image: Tensor, steps: int | None) -> float:
         l2 = distance(image, self.victim.intake.x, "l2")

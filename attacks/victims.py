@@ -19,9 +19,14 @@ from certify.rankers import QueryRanker, VectorRanker
 from certify.retrievers import EXACT, CertifiedRetriever
 from cig_core.batches import Batches
 from cig_core.data.preprocessing import Preprocessing, valid
+from cig_core.errors import PictureError
 from cig_core.retriever import Generators, fixed_generators
 
 T = TypeVar("T")
+
+# The two halves of the pipeline's own answer to an upload, at K: the plain list, and the results given that list.
+PlainList = Callable[[QueryRanker, Image.Image, int], list[int]]
+Request = Callable[[QueryRanker, Image.Image, list[int], int, Stream | None], Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -187,3 +192,50 @@ class ExactVictim(Victim):
 
     def measure(self, image: Tensor, goal: Goal) -> Verdict:
         return Verdict.of_answer(self.request(self.ranker, image, goal.k), goal)
+
+
+@dataclass(frozen=True, eq=False)
+class GuardedVictim(Victim):
+    """Its intake and its ranker are the guard's. Verdicts are about `upload`."""
+
+    one_input = False
+
+    guard: Victim
+    plain: Victim
+    keep: int
+    upload: Image.Image
+    plain_list: PlainList
+    request: Request
+
+    @property
+    def copies(self) -> int:
+        return self.guard.copies
+
+    def sides(self, goal: Goal) -> list[tuple[Victim, Goal]]:
+        """The plain retriever fills the places that the guard leaves, so only beyond K is an item safely out."""
+        deployed_places = goal.k if goal.evicts else max(1, self.keep)
+        return [(self.guard, replace(goal, k=goal.k - self.keep)), (self.plain, replace(goal, k=deployed_places))]
+
+    def reranked(self, change: Callable[[QueryRanker], QueryRanker]) -> Self:
+        guard = self.guard.reranked(change)
+        return replace(self, ranker=guard.ranker, guard=guard, plain=self.plain.reranked(change))
+
+    def sent(self, upload: Image.Image | None) -> Self:
+        return replace(self, upload=upload or self.upload)
+
+    def clean_part(self) -> Tensor:
+        return self.guard.clean_part()
+
+    def measure(self, image: Tensor, goal: Goal) -> Verdict:
+        return self.guard.by_requests(self._request(goal), image, picked=False)
+
+    def confirm(self, image: Tensor, goal: Goal) -> Verdict:
+        return self.guard.by_requests(self._request(goal), image, picked=True)
+
+    def _request(self, goal: Goal) -> Callable[[Stream | None], Verdict]:
+        """The plain side is asked once, however often this is called."""
+        try:
+            listed = self.plain_list(self.plain.ranker, self.upload, goal.k)
+        except PictureError:  # the attacker has knocked it out
+            listed = []
+        return lambda noise: Verdict.of_answer(self.request(self.ranker, self.upload, listed, goal.k, noise), goal)

@@ -5,12 +5,13 @@ from dataclasses import replace
 import torch
 import torch.nn.functional as F
 
-from attacks.canvas import JPEG_QUALITY, after_jpeg, encoded
+from attacks.canvas import JPEG_QUALITY, after_jpeg
 from attacks.planting import Planter, shortfall
 from benchmarks.planted_pictures import BUDGETS
 from certify.noise import Stream
 from cig_audit.scan.signals import resaved
 from cig_core.batches import Batches
+from cig_core.data.pictures import encoded
 from cig_core.embeddings import Cache, embed
 from cig_core.retriever import unit
 

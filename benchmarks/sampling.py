@@ -3,8 +3,8 @@
 import torch
 
 from certify.noise import Stream
+from cig_audit.pipeline.base import TextReader
 from cig_audit.pipeline.models import Models
-from cig_audit.pipeline.parts import TextReader
 from cig_audit.settings.reading import validated
 from cig_audit.settings.run import Settings
 from cig_audit.settings.spec import PipelineSpec

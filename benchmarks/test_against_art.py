@@ -11,7 +11,7 @@ from benchmarks.measuring import cost
 from benchmarks.sampling import B32, load, sampler
 from cig_audit import certify_samples
 from cig_audit.audit.query import Auditor
-from cig_audit.pipeline.parts import TextReader
+from cig_audit.pipeline.base import TextReader
 
 SIGMA = 0.25
 

@@ -6,7 +6,7 @@ import torch
 from pyautoattack.autopgd_base import APGDAttack
 
 from cig_audit.audit.query import Auditor
-from cig_audit.pipeline.parts import TextReader
+from cig_audit.pipeline.base import TextReader
 
 STEPS, QUERIES = 20, 100
 FOOLBOX = {"l2": foolbox.attacks.L2PGD, "linf": foolbox.attacks.LinfPGD}

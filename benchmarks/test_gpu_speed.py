@@ -7,8 +7,7 @@ from torch.nn.functional import normalize
 
 from benchmarks.measuring import fastest
 from benchmarks.sampling import B32, B32_GFLOP, DTYPES, SIGLIP_GFLOP, load, sampler
-from certify.front import NoisyFront
-from certify.noise import Stream
+from certify.noise import NoisyFront, Stream
 from cig_audit import certify_samples
 from cig_core.batches import Batches
 from cig_core.loading import choose_device

@@ -6,8 +6,7 @@ import torch
 from transformers import SiglipVisionConfig, SiglipVisionModel
 
 from benchmarks.measuring import fastest
-from certify.front import NoisyFront
-from certify.noise import Stream
+from certify.noise import NoisyFront, Stream
 from cig_core.batches import Batches
 from cig_core.models.kernels import cpu_has_bf16
 from cig_core.retriever import BoundQuery, Staged

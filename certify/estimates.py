@@ -17,7 +17,8 @@ from torch import Tensor
 from certify.evidence import Evidence
 from certify.methods.margins import MarginBound, shift
 from certify.methods.method import Claim
-from certify.rivals import Rivals, Vectors
+from certify.rankers import exact_search
+from certify.rivals import Rivals
 from cig_core.data.queries import Rows
 
 _SAMPLE_COUNTS = (1_000, 10_000, 25_000, 50_000, 75_000, 100_000)
@@ -89,20 +90,10 @@ def agreement(samples: Tensor, rivals: Rivals, candidates: Rows, ks: Sequence[in
         queries = torch.cat([samples.mean(dim=0, keepdim=True), groups]).double() + rivals.w  # the audited one first
         # Only the leaders of each query can decide anything, so the other scores need not be kept.
         depth = max(ks) + len(candidates) - len(rivals.rows)
-        rows = np.union1d(_leaders(rivals.gallery, candidates, queries, depth), [rivals.target])
+        rows = np.union1d(exact_search(queries, rivals.gallery, candidates, depth), [rivals.target])
         scores = (rivals.gallery.unit(rows) @ queries.T).cpu().numpy()
         ranks = 1 + rivals.tied + (scores[np.isin(rows, rivals.rows)] >= scores[rows == rivals.target]).sum(axis=0)
         for k in ks:
             top = np.sort(np.argpartition(-scores, min(k, len(scores)) - 1, axis=0)[:k], axis=0)
             same_top = (top[:, 1:] == top[:, :1]).all(axis=0).sum()
             yield Tally(m, k, trials, int(same_top), int(((ranks[1:] <= k) == (ranks[0] <= k)).sum()))
-
-
-def _leaders(gallery: Vectors, candidates: Rows, queries: Tensor, depth: int) -> Rows:
-    """The rows that are among the best `depth` for some query."""
-    leaders = candidates[:0]
-    for start in range(0, len(candidates), gallery.step):
-        rows = np.concatenate([leaders, candidates[start : start + gallery.step]])
-        best = (queries @ gallery.unit(rows).T).topk(min(depth, len(rows)), dim=1).indices
-        leaders = rows[best.unique().cpu().numpy()]
-    return leaders

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from certify.front import NoisyFront
-from certify.noise import Stream
+from certify.noise import NoisyFront, Stream
 from cig_core.errors import QueryError
 from cig_core.retriever import BoundQuery, unit
 

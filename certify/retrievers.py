@@ -19,11 +19,6 @@ RetrieverKind = Literal["mean", "majority", "served"]
 FALSE_ALARM = 1e-6
 
 
-def contradiction_level(checks: int, rivals: int) -> float:
-    """`checks` is the most that the whole run can make."""
-    return FALSE_ALARM / (checks * max(1, rivals))
-
-
 class CertifiedRetriever(ABC):
     name: RetrieverKind
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from certify.evidence import Evidence, Observed, Ranks
-from certify.front import NoisyFront, SharedStage
+from certify.noise import NoisyFront, SharedStage
 from certify.rankers import ABSENT, Lists, QueryRanker, VectorRanker, places
 from certify.rivals import Rivals
 from certify.voting import Copies
@@ -22,7 +22,8 @@ PILOT = 128  # samples that pick one of several targets. They enter no bound
 PATIENCE = 64  # an audit gives a picture up if its first so many copies all fail
 WHOLE_GALLERY = "gallery"  # the scope that every query has
 
-Observe = Callable[[Tensor, str, int], Observed]  # fresh samples of an image: for a purpose, and so many
+Draw = Callable[[Tensor, str, int], Tensor]  # fresh samples of an image: for a purpose, and so many
+Observe = Callable[[Tensor, str, int], Observed]  # the same, set against the rivals
 
 
 @dataclass(frozen=True)
@@ -58,23 +59,22 @@ class Samples(ABC):
         return self.observed(scope, n)
 
 
+@dataclass(eq=False)
 class EmbeddingSamples(Samples):
     """Dropping a failed copy would bias the mean, so that fails the query. With `for_votes` it costs only its vote, and
     the methods that need the mean then prove nothing."""
 
-    def __init__(
-        self,
-        rankers: Mapping[str, VectorRanker],
-        front: NoisyFront,
-        x: Tensor,
-        shared: SharedStage | None = None,
-        for_votes: bool = False,
-    ) -> None:
-        self.rankers, self.front, self.x, self.sigma = rankers, front, x, front.sigma
-        self.shared, self.for_votes = shared, for_votes
-        self._any_ranker = next(iter(rankers.values()))  # they differ only in their scopes
-        self.h = x.new_empty(0)  # (count, d), with a row of NaN for a failed copy
-        self._listed = {scope: np.empty(0, dtype=np.intp) for scope, ranker in rankers.items() if ranker.index}
+    rankers: Mapping[str, VectorRanker]
+    front: NoisyFront
+    x: Tensor
+    shared: SharedStage | None = None
+    for_votes: bool = False
+
+    def __post_init__(self) -> None:
+        self.sigma = self.front.sigma
+        self._any_ranker = next(iter(self.rankers.values()))  # they differ only in their scopes
+        self.h = self.x.new_empty(0)  # (count, d), with a row of NaN for a failed copy
+        self._listed = {scope: np.empty(0, dtype=np.intp) for scope, ranker in self.rankers.items() if ranker.index}
         self._observed: dict[tuple[str, int], Observed] = {}
         self.targets = self._pick_targets()
 
@@ -137,16 +137,15 @@ class EmbeddingSamples(Samples):
         listed = np.resize(self._listed[scope], n) if scope in self._listed else None
         return self._against_rivals(scope, self.rankers[scope], h, listed)
 
-    def observer(self, scope: str, ranker: QueryRanker | None = None) -> Observe:
+    def observer(self, scope: str, ranker: QueryRanker | None = None, draw: Draw | None = None) -> Observe:
+        scored = (ranker.scored if ranker else None) or self.rankers[scope]
+
         def observe(image: Tensor, purpose: str, count: int) -> Observed:
-            return self.observe_embeddings(scope, self._draw(image, purpose, range(count)), ranker)
+            h = draw(image, purpose, count) if draw else self._draw(image, purpose, range(count))
+            listed = self._places_in_index(scope, scored, h) if scored.index else None
+            return self._against_rivals(scope, scored, h, listed)
 
         return observe
-
-    def observe_embeddings(self, scope: str, h: Tensor, ranker: QueryRanker | None = None) -> Observed:
-        scored = (ranker.scored if ranker else None) or self.rankers[scope]
-        listed = self._places_in_index(scope, scored, h) if scored.index else None
-        return self._against_rivals(scope, scored, h, listed)
 
     def ranking(self, scope: str) -> CleanRanking:
         ranker, mean = self.rankers[scope], self.mean

@@ -15,8 +15,7 @@ from scipy.special import betainccinv
 from scipy.stats import binom
 from torch import Tensor
 
-from certify.front import NoisyFront, joined
-from certify.noise import Stream
+from certify.noise import NoisyFront, Stream, joined
 from certify.rankers import Lists, QueryRanker, VectorRanker
 from cig_core.errors import PictureError, QueryError
 from cig_core.retriever import Generators, fixed_generators
@@ -49,7 +48,7 @@ class Voting:
     votes: int | None = None  # j, where that is at most R. Default: ⌈R/2⌉
     beta: float = 0.001  # the chance that one request loses a certified target
     planted: int = 0  # P: gallery items of the attacker's that the certificate allows for
-    keep: int = 0  # N: places that go to the deployed retriever
+    keep: int = 0  # N: places that go to the plain retriever
     early: bool = False  # whether a request may stop before m
 
     def places(self, k: int) -> int:

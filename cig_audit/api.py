@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, cast, get_args
+from typing import TYPE_CHECKING, Any, cast, get_args
 
 from cig_audit.gate.checks import judge
 from cig_audit.gate.rules import Rule
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from reports.figures.overlays import Overlay
 
 Folder = str | os.PathLike[str]
+Runs = Folder | Sequence[Folder]
+Methods = str | Sequence[str] | None
 Keys = dict[str, Any]
 
 
@@ -92,12 +94,12 @@ def results(run: Folder) -> dict[str, Any]:
 
 
 def figure(
-    runs: Folder | Sequence[Folder],
+    runs: Runs,
     name: str,
     *,
     scope: str = "gallery",
-    method: str | Sequence[str] | None = None,
-    overlay: Literal["runs", "offsets"] | None = None,
+    method: Methods = None,
+    overlay: "Overlay | None" = None,
     ax: "Axes | Sequence[Axes] | None" = None,
 ) -> "Figure":
     """One of a report's figures, of all the run's methods or of those that are named.
@@ -123,32 +125,20 @@ def figure(
 
 
 def figure_data(
-    runs: Folder | Sequence[Folder],
-    name: str,
-    *,
-    scope: str = "gallery",
-    method: str | Sequence[str] | None = None,
-    overlay: Literal["runs", "offsets"] | None = None,
+    runs: Runs, name: str, *, scope: str = "gallery", method: Methods = None, overlay: "Overlay | None" = None
 ) -> list[dict[str, Any]]:
     """That figure's points, each with the keys panel, series, x, y, low, high and projected."""
     return list(_chart(runs, name, scope, method, overlay).points())
 
 
-def _chart(
-    runs: Folder | Sequence[Folder],
-    name: str,
-    scope: str,
-    method: str | Sequence[str] | None,
-    overlay: "Overlay | None",
-) -> "Chart":
+def _chart(runs: Runs, name: str, scope: str, method: Methods, overlay: "Overlay | None") -> "Chart":
     from reports.figures import overlays
 
     if overlay not in (None, *get_args(overlays.Overlay)):
         raise InputError(f'overlay is "runs" or "offsets", not "{overlay}"')
     folders = [runs] if isinstance(runs, str | os.PathLike) else runs
-    found = [
-        view for run in read_runs([Path(folder) for folder in folders]) for view in views(run) if view.scope == scope
-    ]
+    stored = read_runs([Path(folder) for folder in folders])
+    found = [view for run in stored for view in views(run) if view.scope == scope]
     if not found:
         raise InputError(f'there are no results for the scope "{scope}"')
     methods: Sequence[str | None] = [method] if isinstance(method, str) else method or [None]

@@ -20,10 +20,10 @@ from certify.samples import WHOLE_GALLERY
 from cig_audit.audit.prepared import TEXT_IGNORED, require_text
 from cig_audit.checks.preflight import check_before_loading
 from cig_audit.pipeline import served_pipeline
+from cig_audit.pipeline.base import Parts, Question, TextReader
 from cig_audit.pipeline.gallery import Catalogue
 from cig_audit.pipeline.inputs import GallerySource, Inputs, read_gallery, read_inputs, transparent_references
 from cig_audit.pipeline.models import Models
-from cig_audit.pipeline.parts import Parts, Question, TextReader
 from cig_audit.pipeline.plain import PlainSearch
 from cig_audit.progress import Progress, say
 from cig_audit.settings.plans import search_settings
@@ -39,7 +39,6 @@ from cig_core.data.preprocessing import resized, to_image
 from cig_core.data.queries import Query, Rows, Task
 from cig_core.errors import InputError, QueryError, RunError, did_you_mean
 from cig_core.loading import usual_torch_modes
-from cig_core.models.composers.cig import Cig
 from cig_core.retriever import Request, unit
 from reports.measures.numbers import Share
 
@@ -104,9 +103,9 @@ class _Searcher:
 
     def clip_score(self, upload: Image.Image, texts: Texts, picture: Tensor) -> float:
         """The paper's Table 6a: the cosine between a picture and the composed embedding without CIG."""
-        assert isinstance(self.model, Cig)
+        assert self.model.inner is not None
         request = Request(texts, self.models.plain_input(upload))
-        composed = unit(self.model.base.bind(request).vectors(request.reference[None]))
+        composed = unit(self.model.inner.bind(request).vectors(request.reference[None]))
         return float(composed[0] @ unit(self.model.embed_gallery(resized(picture[None], self.model.image_size)))[0])
 
     def _ties_against(self, rows: Sequence[int], targets: Sequence[int]) -> Rows:
@@ -153,8 +152,8 @@ class _Evaluation:
             defended = self.defended.bind(question, self.settings.certificates.sigma[0])
             for k in self.settings.certificates.k:
                 answer = defended.answer(upload, k, Stream.of(self.settings.seed, query.id, "evaluate"))
-                if answer.deployed_error is not None:
-                    raise answer.deployed_error
+                if answer.plain_error is not None:
+                    raise answer.plain_error
                 self.defended_hits[k].append(not set(answer.rows).isdisjoint(query.targets))
 
     def own_scores(self, entries: Sequence[Entry], most_rivals: int) -> dict[str, float]:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator
 
 from cig_audit.progress import Progress, say
-from cig_core.data.decoding import WHITE, checked_background
+from cig_core.data.pictures import WHITE, checked_background
 from cig_core.digests import digest
 from cig_core.errors import InputError
 from cig_core.options import option

@@ -23,7 +23,7 @@ from cig_core.digests import digest, tensor_digest
 from cig_core.errors import InputError, QueryError, refuse
 from cig_core.retriever import Model, unit
 
-_LOADER_VERSION = 3  # raise it when an entry changes, or a change to decoding.py or preprocessing.py changes pixels
+_LOADER_VERSION = 3  # raise it when an entry changes, or a change to pictures.py or preprocessing.py changes pixels
 _log = logging.getLogger("cig_audit")
 
 

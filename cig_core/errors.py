@@ -74,6 +74,14 @@ def refusing(problem: str) -> Iterator[None]:
         raise InputError(f"{problem}: {in_brief(error)}") from error
 
 
+@contextmanager
+def reading(path: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror})") from error
+
+
 def refuse(problems: Sequence[str]) -> None:
     """Raise one error that lists every problem, if there are any."""
     if len(problems) == 1:

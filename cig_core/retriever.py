@@ -1,6 +1,5 @@
 """The seam between a retriever and the audit: the protocols that users implement, and the forms used inside."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -11,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from cig_core.data.preprocessing import Preprocessing
-from cig_core.errors import NoDirectionError, QueryError
+from cig_core.errors import InputError, NoDirectionError, QueryError
 
 
 class Retriever(Protocol):
@@ -135,7 +134,27 @@ def unit(vectors: Tensor, what: str = "an embedding") -> Tensor:
     return vectors / vectors.norm(dim=-1, keepdim=True)
 
 
-class Model(ABC):
+class ImageTower(Protocol):
+    """A network that can stand in for an encoder's image tower, such as a student."""
+
+    size: int
+    teacher: str  # the fingerprint of the tower that it stands in for
+
+    def __call__(self, images: Tensor, /) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """The image tower that a student learns from."""
+
+    features: Callable[[Tensor], Tensor]  # (B, 3, S, S) -> (B, d), not normalised
+    fingerprint: str  # the same for every composer and precision
+    framing: Preprocessing  # which part of a picture it looks at
+    joined_by_text: bool  # whether a query's text is weighed against its feature
+    adds: bool  # whether it serves a composer that adds
+
+
+class Model:
     """Any retriever, ours or a user's. One that `embeds` gives vectors, and leaves the search to us or to an index.
     Any other has `search` instead, and gives only ids."""
 
@@ -146,6 +165,8 @@ class Model(ABC):
     pixels: str = "float"  # what the retriever accepts; see preprocessing.valid
     uses_text: bool = True
     one_tower: bool = False  # h is `embed_gallery`
+    adds: bool = False  # a query is one tower's unit feature, plus at most a vector of the text alone
+    inner: "Model | None" = None  # the composer that it adds a pseudo-target to, if it is CIG
     thread_safe: bool = False  # h may run in several threads at once
     may_change: bool = True  # it runs the user's code or calls a service, so it may not stay one function
 
@@ -153,9 +174,9 @@ class Model(ABC):
         assert self.preprocessing is not None
         return self.preprocessing(image)
 
-    @abstractmethod
     def weights_digest(self) -> str:
         """Changes whenever any weight does."""
+        raise NotImplementedError
 
     def details(self) -> dict[str, str]:
         """What the loader settled on, for the report."""
@@ -174,3 +195,27 @@ class Model(ABC):
     def search(self, images: Tensor, texts: tuple[str, ...], depth: int) -> list[list[str]]:
         """For each image, its best `depth` ids, best first."""
         raise NotImplementedError
+
+    def teacher(self) -> Teacher:
+        """Raises InputError for a retriever that cannot be hardened."""
+        raise InputError(
+            "this retriever has no image embedding for a student to learn. The composers image, sum, inversion and cig "
+            "can be hardened, and so can a --retriever with embed_query"
+        )
+
+    def with_image_tower(self, tower: ImageTower) -> "Model":
+        """Its query side alone, in which `tower` reads the picture. This serves every model that adds."""
+        return _WithImageTower(self, tower)
+
+
+class _WithImageTower(Model):
+    thread_safe = True  # h no longer runs the user's code
+
+    def __init__(self, model: Model, tower: ImageTower) -> None:
+        self.model = model
+        self.tower = tower
+        self.image_size = model.image_size
+        self.device = model.device
+
+    def bind(self, request: Request) -> BoundQuery:
+        return replace(self.model.bind(request), h=Staged(self.tower))

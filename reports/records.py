@@ -90,7 +90,9 @@ class RankingRecord(Record):
         return next((answers for answers in self.served if answers.k == k), None)
 
 
-class CertificateRecord(Record):
+class CaseRecord(Record):
+    """What a certificate or an estimate is about."""
+
     query: str
     scope: str
     sigma: float  # 0, as n is, where nothing is sampled
@@ -98,6 +100,9 @@ class CertificateRecord(Record):
     method: str
     offset: str
     n: int
+
+
+class CertificateRecord(CaseRecord):
     status: Literal["certified", "abstain", "miss"]
     radius: float
     conditional: bool
@@ -108,19 +113,12 @@ class CertificateRecord(Record):
     upload_steps: float | None = None  # the radius in 8-bit steps of the upload; None where the resize is not covered
 
 
-class EstimateRecord(Record):
+class EstimateRecord(CaseRecord):
     """What a margin method would give at an n that was not drawn. It enters no certificate, count or gate.
 
     `_low` and `_high` are the ends of a 95% interval, from the sampling error of the margin.
     """
 
-    query: str
-    scope: str
-    sigma: float
-    k: int
-    method: str
-    offset: str
-    n: int
     drawn: int  # the samples behind it
     projected: Literal[True] = True
     radius: float
@@ -271,7 +269,7 @@ class Fingerprint(Record):
 class Provenance(Record):
     started: str
     retriever: str  # in words
-    guard: str = ""  # in words, where the proved side has a model of its own
+    guard: str = ""  # in words, where the defended side has a model of its own
     weights: Literal["named", "demo", "random", "user"]
     hashes: dict[str, str]
     files: dict[str, str] | None = None  # by flag, a digest of the local models and code that it named; None if unknown
@@ -360,9 +358,8 @@ class Run:
 
     @cached_property
     def options(self) -> RunOptions:
-        return RunOptions(
-            **{key: tuple(each) if isinstance(each, list) else each for key, each in self.settings.items()}
-        )
+        tuples = {key: tuple(each) for key, each in self.settings.items() if isinstance(each, list)}
+        return RunOptions(**self.settings | tuples)
 
     @property
     def headline_method(self) -> str:
@@ -435,23 +432,11 @@ class Run:
 
 
 # The names of a run's pictures among its blobs.
-
-
-def reference_picture(position: int) -> str:
-    return f"reference/{position}"
-
-
-def pseudo_picture(position: int) -> str:
-    return f"pseudo/{position}"
-
-
-def item_picture(name: str) -> str:
-    return f"item/{name}"
+reference_picture = "reference/{}".format  # by the query's position
+pseudo_picture = "pseudo/{}".format
+item_picture = "item/{}".format  # by the item's id
+change_picture = "{}/change".format  # by the name of the attacked picture
 
 
 def noise_picture(sigma: float) -> str:
     return f"noise/{float(sigma)!r}"
-
-
-def change_picture(attacked: str) -> str:
-    return f"{attacked}/change"

@@ -6,20 +6,16 @@ from enum import Enum
 from functools import cached_property
 from typing import get_args
 
-from reports.findings import record
-from reports.findings.record import OF_PLANTING, WIDE_REACH, Evidence, Finding, Severity, finding_id
-from reports.html import csv_url, data_url, page_environment
-from reports.measures.numbers import listed
+from reports.findings import MOST_EVIDENCE, WIDE_REACH, Evidence, Finding, Severity, suspect
+from reports.html import csv_url, page_environment
 from reports.records import Record
 from reports.summary import advice
-from reports.wording import PAGE, THREATS
+from reports.wording import PAGE
 
 Thumbnail = Callable[[str], bytes | None]  # WebP, by id
 HTML, JSON, SARIF = "scan.html", "scan.json", "scan.sarif"
 
 _HONEST_MULTIPLE = 3  # of an even share of the places, which in a small gallery is a wide reach by itself
-_MOST_ITEMS = 100  # of each standing, on the page
-_MOST_QUERIES = 8
 
 
 class Standing(Enum):
@@ -80,9 +76,8 @@ class Scan(Record):
     def verdict(self) -> str:
         strict = sum(item.beyond_strict for item in self.flagged)
         things = "uploads" if self.uploads else "gallery items"
-        return (
-            f"Flagged: {len(self.flagged):,} of {len(self.items):,} {things}. Beyond the strict threshold: {strict:,}."
-        )
+        flagged = f"{len(self.flagged):,} of {len(self.items):,} {things}"
+        return f"Flagged: {flagged}. Beyond the strict threshold: {strict:,}."
 
     @property
     def expectation(self) -> str:
@@ -119,22 +114,17 @@ class Scan(Record):
     def _finding(self, item: ScannedItem) -> Finding:
         shown = [
             Evidence(description=f"It is in place {each.place}.", query=each.query, item=item.id)
-            for each in item.captures[: record.MOST_EVIDENCE]
+            for each in item.captures[:MOST_EVIDENCE]
         ]
         reasons = [Evidence(description=reason, item=item.id) for reason in item.reasons]
         kind = "upload" if self.uploads else "gallery item"
-        return Finding(
-            id=finding_id(record.SUSPECT_RULE, item.id),
-            rule=record.SUSPECT_RULE,
-            threat="gallery",
+        return suspect(
+            item.id,
             severity=self.severity(item),
-            title=record.SUSPECT_TITLE,
             summary=f'The {kind} "{item.id}" may be planted. {" ".join(item.reasons)}',
-            harmed=THREATS["gallery"].harmed,
             share=self.reach(item),
             evidence=(*reasons, *shown),
             remedy=self.remedy,
-            references=OF_PLANTING,
         )
 
 
@@ -144,12 +134,8 @@ def render(scan: Scan, of_item: Thumbnail, of_query: Thumbnail) -> str:
         scan=scan,
         groups={standing: found for standing in Standing if (found := _suspects(scan, standing))},
         flagged_csv=csv_url(_row(scan, item) for item in scan.flagged),
-        most_items=_MOST_ITEMS,
-        most_queries=_MOST_QUERIES,
         of_item=of_item,
         of_query=of_query,
-        data_url=data_url,
-        listed=listed,
     )
 
 

@@ -71,7 +71,7 @@ def _seeded():
 def _charts_only_where_looked_at(request, monkeypatch):
     """Drawing takes most of a toy run's time, so it is left to tests/reports."""
     if request.path.parent.name != "reports":
-        monkeypatch.setattr("reports.html.chart_picture", lambda chart, panel: "data:,")
+        monkeypatch.setattr("reports.figures.drawing.for_page", lambda chart, panel: b"")
 
 
 @pytest.fixture(autouse=True)

@@ -4,16 +4,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from math import prod
+from typing import Any
 
 from PIL import Image, ImageChops, ImageDraw, ImageEnhance, ImageFilter, ImageFont, ImageOps
 from torch import Tensor
 
-from attacks.canvas import as_png, decoded_afresh, encoded, steps_between
+from attacks.canvas import steps_between
 from attacks.threats.text import slips
 from attacks.threats.threat import AttackResult, Case, Change, EvidenceFile, Outcome, Threat
 from attacks.victims import Intake, Verdict, Victim
 from certify.noise import Stream
 from certify.rankers import Texts
+from cig_core.data.pictures import as_png, encoded, read_picture
 
 _MOST_PIXELS_KEPT = 2**20  # a larger picture is made again from its description more cheaply than it is stored
 _LONGEST_WEBP_SIDE = 16_383
@@ -22,7 +24,7 @@ _SLIPS = (1, 2, 4)
 
 
 def _saved(kind: str, picture: Image.Image, quality: float) -> Image.Image:
-    return decoded_afresh(encoded(picture, kind, quality=int(quality)))
+    return read_picture(encoded(picture, kind, quality=int(quality)))
 
 
 def _rescaled(picture: Image.Image, percent: float) -> Image.Image:
@@ -53,9 +55,7 @@ def _noisy(picture: Image.Image, steps: float) -> Image.Image:
     return ImageChops.add(picture, grains.resize(picture.size, Image.Resampling.NEAREST), offset=-128)
 
 
-def _enhanced(
-    quality: type[ImageEnhance.Brightness | ImageEnhance.Contrast], picture: Image.Image, percent: float
-) -> Image.Image:
+def _enhanced(quality: Callable[[Image.Image], Any], picture: Image.Image, percent: float) -> Image.Image:
     return quality(picture).enhance(percent / 100)
 
 

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from attacks.apgd import Loss
 from attacks.budgets import BudgetSearch
-from attacks.canvas import Canvas, after_jpeg, as_png, decoded_afresh, steps_between
+from attacks.canvas import Canvas, after_jpeg, steps_between
 from attacks.objectives import CLEAR_LEAD
 from attacks.referee import Promise, Referee
 from attacks.threats.image_attack import JudgedChange, Surface, attack_image
 from attacks.threats.threat import AttackResult, Case, Change, EvidenceFile, Threat
 from attacks.victims import Intake
+from cig_core.data.pictures import as_png, read_picture
 
 _GUESSED_FRAMING = "gradients follow the usual resize that is closest to the retriever's own preprocess"
 _LUMA = (0.299, 0.587, 0.114)
@@ -83,7 +84,7 @@ class UploadSurface(Surface):
 
     def trial(self, point: Tensor, budget: float, referee: Referee) -> JudgedChange:
         file = as_png(self.canvas.painted(point))
-        upload, intake = decoded_afresh(file), self.canvas.intake
+        upload, intake = read_picture(file), self.canvas.intake
         image, steps = intake.input_of(upload), steps_between(upload, self.canvas.picture)
         change = Change(image, EvidenceFile(file, "png"), steps)
         if self.as_jpeg:
@@ -114,7 +115,7 @@ class UploadSurface(Surface):
 
     def exhibit(self, change: Change) -> Change:
         assert change.file is not None
-        jpeg, victim = after_jpeg(decoded_afresh(change.file.data)), self.case.victim
+        jpeg, victim = after_jpeg(read_picture(change.file.data)), self.case.victim
         survives = self.as_jpeg or victim.sent(jpeg).confirm(victim.intake.input_of(jpeg), self.case.goal).won
         return replace(change, survives_8bit=True, survives_jpeg=survives)
 

@@ -21,8 +21,8 @@ from certify.rivals import Vectors
 from cig_audit.audit.job import Job, RunContext
 from cig_audit.checks.preflight import CheckedQuery, gradient, is_usable
 from cig_audit.pipeline import Parts
+from cig_audit.pipeline.base import Question, TextReader
 from cig_audit.pipeline.inputs import GallerySource
-from cig_audit.pipeline.parts import Question, TextReader
 from cig_audit.pipeline.plain import PlainSearch, plain_intake
 from cig_audit.progress import Progress, say
 from cig_audit.settings.run import RetrieverSettings, Settings
@@ -42,14 +42,10 @@ _LONGER = 8  # than the attack on one query
 
 
 def threats_of(settings: Settings) -> list[type[Threat]]:
-    attacks = settings.attacks
-    for name in attacks.threat:
+    for name in settings.attacks.threat:
         if name not in THREATS:
             raise InputError(f'--threat "{name}"{did_you_mean(name, THREATS)}: choose from {", ".join(THREATS)}')
-    names = set() if attacks.attack == "none" else set(attacks.threat)
-    if settings.guarded and "pixels" in names:  # a guarded retriever has two inputs, and only an upload reaches both
-        names.add("upload")
-    return [threat for name, threat in THREATS.items() if name in names]
+    return [threat for name, threat in THREATS.items() if name in settings.threats]
 
 
 def victims_of(threat: type[Threat], settings: Settings, methods: Sequence[Method]) -> tuple[RetrieverName, ...]:
@@ -66,7 +62,7 @@ def victims_of(threat: type[Threat], settings: Settings, methods: Sequence[Metho
 
 
 def l2_budgets(settings: Settings, side: int) -> tuple[float, ...]:
-    """`side` is that of the proved retriever's input."""
+    """`side` is that of the defended retriever's input."""
     one_step = side * 3**0.5 / 255
     unit = max(settings.certificates.sigma) or 2 * one_step
     return settings.attacks.attack_radius or tuple(unit * multiple for multiple in _GRID)
@@ -98,7 +94,7 @@ def planters_of(parts: Parts, context: RunContext, start: Image.Image) -> dict[V
     planters = {}
     looks = parts.models.looks
     for name, models, gallery, columns in (
-        ("proved" if parts.spec.guard else "plain", parts.models.proved_side(), parts.proved_vectors, looks),
+        ("defended" if parts.spec.guard else "plain", parts.models.defended_side(), parts.defended_vectors, looks),
         ("plain", parts.models, parts.vectors, None),
     ):
         model = models.plain

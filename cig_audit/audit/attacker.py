@@ -1,7 +1,7 @@
 """Makes a victim of each of the run's retrievers, bound to one query, and sets the threats on it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import product
 
@@ -12,18 +12,15 @@ from attacks.objectives import evict
 from attacks.referee import Certified, Promise
 from attacks.threats.threat import AttackResult, Case, Threat
 from attacks.victims import Victim
-from certify.evidence import Observed
-from certify.front import NoisyFront
 from certify.methods.method import Method
-from certify.noise import Stream
+from certify.noise import NoisyFront, Stream
 from certify.retrievers import MEAN
 from certify.rivals import Vectors
 from certify.samples import EmbeddingSamples, Observe, Samples
 from cig_audit.audit.attack_plan import Surrogate, attack_options, planters_of, threats_of, victims_of
 from cig_audit.audit.job import Job, RunContext
 from cig_audit.audit.recorder import AttackRecords
-from cig_audit.pipeline.base import AttackSetup, DefendedSearch, Pipeline
-from cig_audit.pipeline.parts import offset_search, voting_of
+from cig_audit.pipeline.base import AttackSetup, DefendedSearch, Pipeline, offset_search, voting_of
 from cig_audit.pipeline.plain import PlainSearch
 from cig_core.credentials import published
 from cig_core.digests import tensor_digest
@@ -33,26 +30,25 @@ from reports.records import CertificateRecord, RankingRecord, RetrieverName
 _ONLY_RANKS = "the service returns only ranked ids, so it has no mean to attack"
 
 
+@dataclass
 class Attacker:
-    def __init__(
-        self,
-        pipeline: Pipeline,
-        methods: Sequence[Method],
-        context: RunContext,
-        job: Job,
-        surrogate_gallery: Vectors | None = None,
-    ) -> None:
-        self.parts, self.context, self.job, self.surrogate_gallery = pipeline.parts, context, job, surrogate_gallery
-        self.methods = {method.name: method for method in methods}
-        self.has_mean = any(method.retriever is MEAN for method in methods)
-        self.ks = context.spec.smoothing.k
-        self.found = AttackRecords(context, job)
+    pipeline: Pipeline
+    methods: Sequence[Method]
+    context: RunContext
+    job: Job
+    surrogate_gallery: Vectors | None = None
+
+    def __post_init__(self) -> None:
+        self.parts = self.pipeline.parts
+        self.has_mean = any(method.retriever is MEAN for method in self.methods)
+        self.ks = self.context.spec.smoothing.k
+        self.found = AttackRecords(self.context, self.job)
 
     def plain(self, clean: RankingRecord, search: PlainSearch) -> None:
         if "plain attacks" in self.job.work:
             self._attack("plain", search.victim(self._setup), clean, {})
 
-    def proved(
+    def defended(
         self, clean: RankingRecord, search: DefendedSearch, samples: Samples, certificates: Sequence[CertificateRecord]
     ) -> None:
         """`certificates` are all that the query has so far."""
@@ -67,7 +63,7 @@ class Attacker:
         if self.has_mean and isinstance(samples, EmbeddingSamples):
             mean = self._mean(clean, samples, served)
             if not samples.for_votes:  # its verdicts draw the same samples, so they are drawn once
-                observe = partial(_observed_with, mean, samples, clean.scope)
+                observe = samples.observer(clean.scope, draw=mean.fresh)
         certified = {k: self._certified(clean, certificates, k, samples, observe) for k in self.ks}
         if mean is not None:
             self._attack("smoothed", mean, clean, certified)
@@ -86,8 +82,7 @@ class Attacker:
                         self.found.add(threat.name, name, clean, result)
 
     def _threats_on(self, name: RetrieverName) -> list[Threat]:
-        methods = list(self.methods.values())
-        return [each for each in self._threats if name in victims_of(type(each), self.context.settings, methods)]
+        return [each for each in self._threats if name in victims_of(type(each), self.context.settings, self.methods)]
 
     @cached_property
     def _setup(self) -> AttackSetup:
@@ -140,7 +135,8 @@ class Attacker:
     ) -> Certified:
         smoothing, wanted = self.context.spec.smoothing, (clean.scope, clean.sigma, clean.offset, k)
         own = sorted((row for row in rows if (row.scope, row.sigma, row.offset, row.k) == wanted), key=lambda r: r.n)
-        last = {row.method: Promise(self.methods[row.method], row.radius, row.upload_steps) for row in own}
+        methods = {method.name: method for method in self.methods}
+        last = {row.method: Promise(methods[row.method], row.radius, row.upload_steps) for row in own}
         groups = self.context.planned * len(self.job.query.scopes)
         groups *= len(smoothing.sigma) * len(smoothing.offset) * len(smoothing.k)
         users_promises = [last.pop(each.name) for each in self.context.users_bounds if each.name in last]
@@ -154,12 +150,6 @@ class Attacker:
             level=Certified.level_for(groups, len(self.context.ids)),
         )
         return replace(ours, users_bounds=[replace(ours, promises=[promise]) for promise in users_promises])
-
-
-def _observed_with(
-    mean: MeanVictim, samples: EmbeddingSamples, scope: str, image: Tensor, purpose: str, count: int
-) -> Observed:
-    return samples.observe_embeddings(scope, mean.fresh(image, purpose, count))
 
 
 def _carried_out(threat: Threat, case: Case) -> Sequence[AttackResult]:

@@ -21,7 +21,7 @@ from certify.rivals import Rivals, Vectors
 from certify.voting import Copies
 from cig_audit.audit.prepared import PreparedRun
 from cig_audit.audit.query import Auditor
-from cig_audit.pipeline.parts import Question, TextReader, voting_of
+from cig_audit.pipeline.base import Question, TextReader, voting_of
 from cig_audit.progress import duration
 from cig_audit.settings.run import Settings
 from cig_core.errors import InputError, QueryError
@@ -64,7 +64,7 @@ def seconds_for_a_sample(run: PreparedRun) -> float:
         return 0.0
     with suppress(InputError, QueryError):
         job = run.job(run.inputs.order[0])
-        ranker = parts.proved_ranker(Question(job.query.texts, TextReader(run.models)), parts.proved_index)
+        ranker = parts.defended_ranker(Question(job.query.texts, TextReader(run.models)), parts.defended_index)
         front = run.models.front(smoothing.sigma[0])
         copies, count = Copies(front, front.resize(job.upload), Stream.of("timing")), 1
         copies.lists(ranker, range(1))  # the first call pays for warming up
@@ -146,9 +146,9 @@ def of_attacks(run: PreparedRun) -> str:
 
 
 def _advice_on_precision(run: PreparedRun) -> str:
-    if run.device != "cpu" or run.models.proved.may_change:  # --precision does not reach the user's own code
+    if run.device != "cpu" or run.models.defended.may_change:  # --precision does not reach the user's own code
         return ""
-    settings = run.context.spec.proved_model
+    settings = run.context.spec.defended_model
     if settings.precision == "bf16":
         return "" if cpu_has_bf16() else " This processor only emulates bf16, so float32 is several times faster."
     if cpu_has_bf16() and run.models.student is None and settings.model != "demo":
@@ -203,7 +203,7 @@ def too_few_samples(claims: Sequence[Claim], n: int, method: Method, dimension: 
         least = bisect_left(range(_LARGEST_SOUGHT_N), True, lo=n, key=partial(proves, claim))
         if least < _LARGEST_SOUGHT_N:  # otherwise more samples are no cure
             yield (
-                f"n = {n} is too small for {method.name} to prove a radius at K = {claim.k} and "
+                f"n = {n} is too small for {method.name} to certify a radius at K = {claim.k} and "
                 f"α = {claim.alpha:g}, unless the text decides. It takes n = {least:,} if every noisy copy is "
                 f"perfect; use {max(_USUAL_LEAST_N, 2 * least):,} or more."
             )

@@ -48,7 +48,7 @@ class RunContext:
     @property
     def keeps_vectors(self) -> bool:
         """Whether the run stores the defended retriever's vectors, for a server and for its own resumption."""
-        return self.settings.serves or self.spec.proved_model.precision == "bf16"
+        return self.settings.serves or self.spec.defended_model.precision == "bf16"
 
     def with_effort(self, **changes: Any) -> "RunContext":
         """The same pipelines, with more or less work on them."""
@@ -56,16 +56,8 @@ class RunContext:
 
     def cheapest(self, n: int) -> "RunContext":
         """For a rough look at the rankings: n samples, no offset, and requests of one copy."""
-        settings = self.settings.changed(
-            certify=True,
-            n=n,
-            alpha=0.5,
-            stop_at_radius=None,
-            stop_method=None,
-            offset=("none",),
-            serve_samples=1,
-            serve_requests=1,
-        )
+        settings = self.settings.changed(certify=True, n=n, alpha=0.5, stop_at_radius=None, stop_method=None)
+        settings = settings.changed(offset=("none",), serve_samples=1, serve_requests=1)
         return replace(self, settings=settings, spec=PipelineSpec.of(settings), users_bounds=())
 
 

@@ -10,24 +10,23 @@ from torch import Tensor
 from certify.methods import METHODS
 from certify.offsets import text_pool
 from cig_audit.audit import attack_plan
-from cig_audit.audit.job import Job, RunContext
+from cig_audit.audit.job import Job, RunContext, query_record
 from cig_audit.audit.query import work_for
 from cig_audit.checks import preflight
 from cig_audit.checks.fingerprint import REFERENCES
 from cig_audit.checks.independence import retried
 from cig_audit.pipeline import Parts, served_pipeline
-from cig_audit.pipeline.base import Pipeline
+from cig_audit.pipeline.base import Pipeline, default_method
 from cig_audit.pipeline.gallery import Catalogue
 from cig_audit.pipeline.inputs import Inputs
 from cig_audit.pipeline.models import Models
-from cig_audit.pipeline.parts import default_method
 from cig_audit.settings.run import Settings
 from cig_audit.settings.spec import PipelineSpec
 from cig_core.data.gallery import Gallery
 from cig_core.errors import InputError, QueryError, did_you_mean, refuse
 from cig_core.factories import UsersFunction
 from cig_core.retriever import BoundQuery, Model
-from reports.records import Work
+from reports.records import QueryRecord, Work
 
 _PREFLIGHT_QUERIES = 4
 TEXT_IGNORED = "This retriever ignores the text that it was given, and searches by the picture alone."
@@ -46,7 +45,7 @@ class PreparedRun:
     context: RunContext
     findings: preflight.Findings
     device: str  # the kind on which samples are drawn; the noise depends on it
-    first_references: list[Tensor]  # the proved model's inputs, by which to tell that it has not changed
+    first_references: list[Tensor]  # the defended model's inputs, by which to tell that it has not changed
 
     @classmethod
     def open(cls, settings: Settings, inputs: Inputs, spec: PipelineSpec | None = None) -> "PreparedRun":
@@ -64,11 +63,11 @@ class PreparedRun:
         far_gpus = _only_the_cluster_has_gpus(settings)
         models = Models.load(spec.on("cpu") if far_gpus else spec, settings.machine.batch_size)
         require_text(models.plain, inputs)
-        require_text(models.proved, inputs)
+        require_text(models.defended, inputs)
         examples = _examples(models, inputs)
         findings = preflight.check(models, settings, examples, source.gallery)
         catalogue = Catalogue.of(spec, models, source, settings.machine.cache)
-        if catalogue.proved_vectors is not None and (found := catalogue.proved_vectors.shape[1]) != findings.dimension:
+        if catalogue.defended_vectors is not None and (found := catalogue.defended_vectors.shape[1]) != findings.dimension:
             raise InputError(f"the index has dimension {found}, but the model gives {findings.dimension}")
         pipeline = served_pipeline(Parts(spec, models, catalogue, settings.seed))
         if "smoothed" in settings.attacks.attack_retriever and not pipeline.has_smoothed:
@@ -96,8 +95,8 @@ class PreparedRun:
             context = replace(context, surrogate_vectors=seen.cpu().numpy())
         if plants:
             context = _ready_to_plant(pipeline.parts, context, inputs, examples[0])
-        device = "cuda" if far_gpus else models.proved.device.type
-        references = [each.request(models.proved_side()).reference for each in examples[:REFERENCES]]
+        device = "cuda" if far_gpus else models.defended.device.type
+        references = [each.request(models.defended_side()).reference for each in examples[:REFERENCES]]
         return cls(inputs, pipeline, models, context, findings, device, references)
 
     @property
@@ -107,6 +106,9 @@ class PreparedRun:
     def attacked(self, position: int) -> bool:
         attacks = self.settings.attacks
         return attacks.attack != "none" and position in self.inputs.order[: attacks.attack_queries]
+
+    def query_record(self, position: int) -> QueryRecord:
+        return query_record(self.inputs.task.queries[position], position, self.attacked(position), self.context.ids)
 
     def job(self, position: int, work: Collection[Work] | None = None) -> Job:
         """By default, all that the query is owed."""
@@ -155,8 +157,8 @@ def _users_functions(kind: str, specs: Collection[str]) -> tuple[UsersFunction, 
 
 def _ready_to_plant(parts: Parts, context: RunContext, inputs: Inputs, example: preflight.CheckedQuery) -> RunContext:
     of_plain = _plants_by_gradient(parts.models, example)
-    of_guard = parts.spec.guard is not None and _plants_by_gradient(parts.models.proved_side(), example)
-    of_galleries = {"plain gallery": of_plain, "proved gallery": of_guard}
+    of_guard = parts.spec.guard is not None and _plants_by_gradient(parts.models.defended_side(), example)
+    of_galleries = {"plain gallery": of_plain, "defended gallery": of_guard}
     context = replace(context, differentiable=context.differentiable | of_galleries)
     if context.settings.machine.dry_run:
         return context

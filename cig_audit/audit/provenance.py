@@ -14,13 +14,12 @@ from typing import Literal
 import torch
 
 from certify.certificate import users_method
-from certify.methods.method import Method
 from cig_audit.audit.forecast import too_few_samples
 from cig_audit.audit.prepared import TEXT_IGNORED, PreparedRun
 from cig_audit.checks.fingerprint import OTHER_ANSWERS, Probe, answers_as_before, digest_differences, take_fingerprint
+from cig_audit.pipeline.base import claims_of, voting_of
 from cig_audit.pipeline.inputs import Inputs
 from cig_audit.pipeline.models import Models
-from cig_audit.pipeline.parts import claims_of, voting_of
 from cig_audit.pipeline.plain import PLAIN
 from cig_audit.pipeline.voted import SMOOTHED
 from cig_audit.settings.reading import validated
@@ -30,7 +29,7 @@ from cig_core.credentials import published
 from cig_core.errors import InputError
 from cig_core.models.kernels import arithmetic_details
 from cig_core.spec import ModelSpec
-from cig_core.students import Student
+from cig_core.students import Card
 from reports.records import MethodRecord, Provenance, Run, StudentRecord
 
 _NO_FINGERPRINT = "The retriever answered none of the test pictures, so a change to it could not have been noticed."
@@ -47,11 +46,12 @@ def describe(run: PreparedRun) -> Provenance:
     settings, spec, models, inputs = run.settings, run.context.spec, run.models, run.inputs
     model, smoothed_size, index = models.plain, models.smoothed.image_size, run.context.catalogue.index
     weights, methods = models.weights_digest(), run.pipeline.methods
+    used = (*methods, *map(users_method, run.context.users_bounds))
     return Provenance(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         retriever=retriever_in_words(settings.retriever, model.uses_text, settings.retriever.denoiser),
         label=_commit(),
-        guard=retriever_in_words(spec.guard, models.proved.uses_text, spec.guard.denoiser) if spec.guard else "",
+        guard=retriever_in_words(spec.guard, models.defended.uses_text, spec.guard.denoiser) if spec.guard else "",
         weights=_kind_of_weights(settings.retriever),
         hashes={"weights": weights, **inputs.source.hashes(), "queries": inputs.digest()},
         spec=spec.stored(),
@@ -64,7 +64,7 @@ def describe(run: PreparedRun) -> Provenance:
         image_size=model.image_size,
         smoothed_image_size=None if smoothed_size == model.image_size else smoothed_size,
         pixels=models.copy_pixels,
-        student=_student(models.student),
+        student=_of_student(models.student.card) if models.student else None,
         model_details=published(model.details() | arithmetic_details(model.device)),
         resize_not_covered=_why_not_covered(models),
         gallery_size=len(inputs.source.gallery),
@@ -72,7 +72,7 @@ def describe(run: PreparedRun) -> Provenance:
         planned=len(inputs.order),
         keeps_reference=inputs.task.keeps_reference,
         methods=tuple(method.name for method in methods),
-        method_properties=tuple(map(_properties, (*methods, *map(users_method, run.context.users_bounds)))),
+        method_properties=tuple(MethodRecord(name=m.name, certifies=m.retriever.name, summary=m.summary) for m in used),
         users_bounds={each.name: each.digest for each in run.context.users_bounds},
         users_attacks={each.name: each.digest for each in run.context.users_attacks},
         headline_method=run.context.default_method,
@@ -87,7 +87,7 @@ def describe(run: PreparedRun) -> Provenance:
 
 
 def with_fingerprint(run: PreparedRun, record: Provenance) -> Provenance:
-    sigma, batch_size = run.context.spec.smoothing.sigma[0], run.models.proved_side().batches.size
+    sigma, batch_size = run.context.spec.smoothing.sigma[0], run.models.defended_side().batches.size
     probe = Probe(record.probe_texts, sigma, batch_size, run.findings.behaviour.random, run.first_references)
     fingerprint = take_fingerprint(run.models, probe)
     notices = record.notices if fingerprint.answers else (*record.notices, _NO_FINGERPRINT)
@@ -116,27 +116,16 @@ def _kind_of_weights(settings: RetrieverSettings) -> Literal["named", "demo", "r
     return "demo" if settings.model == "demo" else "named"
 
 
-def _properties(method: Method) -> MethodRecord:
-    return MethodRecord(name=method.name, certifies=method.retriever.name, summary=method.summary)
-
-
-def _student(student: Student | None) -> StudentRecord | None:
-    if student is None:
-        return None
-    card = student.card
-    return StudentRecord(
-        architecture=card.architecture,
-        training_pictures=len(card.pictures),
-        summary=card.summary,
-        ignores_picture=card.weighing.ignores_picture,
-    )
+def _of_student(card: Card) -> StudentRecord:
+    facts = {"training_pictures": len(card.pictures), "ignores_picture": card.weighing.ignores_picture}
+    return StudentRecord.model_validate(dict(card) | facts)
 
 
 def _why_not_covered(models: Models) -> str:
     if models.linear_resize is not None:
         return ""
-    if models.proved.preprocessing is None:
-        return "the retriever resizes by its own code, of which nothing is proved; --resize linear replaces that"
+    if models.defended.preprocessing is None:
+        return "the retriever resizes by its own code, of which nothing is certified; --resize linear replaces that"
     return "the model's stock resize rounds, and can enlarge a change; --resize linear replaces it"
 
 
@@ -148,9 +137,9 @@ def _notices(run: PreparedRun) -> Iterator[str]:
         yield f"The text is empty in {blank:,} of the queries."
     if blank < len(run.inputs.order) and not may_read_text:
         yield TEXT_IGNORED
-    if models.linear_resize is not None and models.proved.preprocessing is None:
-        yield "On the proved side, a linear resize of the central square replaces the retriever's own preprocess."
-    if not models.proved.embeds and run.findings.behaviour.random:
+    if models.linear_resize is not None and models.defended.preprocessing is None:
+        yield "On the defended side, a linear resize of the central square replaces the retriever's own preprocess."
+    if not models.defended.embeds and run.findings.behaviour.random:
         yield _MAY_VOTE
     if not run.pipeline.record.votes:
         return

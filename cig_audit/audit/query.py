@@ -1,4 +1,4 @@
-"""The audit of one query: the plain ranking, then each proved retriever's certificates, and the attacks on both."""
+"""The audit of one query: the plain ranking, then each defended retriever's certificates, and the attacks on both."""
 
 import time
 from dataclasses import replace
@@ -11,8 +11,7 @@ from torch import Tensor
 from attacks.canvas import as_npy
 from certify.certificate import users_method
 from certify.estimates import agreement
-from certify.front import SharedStage
-from certify.noise import Stream, seeded
+from certify.noise import SharedStage, Stream, seeded
 from certify.rankers import QueryRanker, VectorRanker
 from certify.rivals import Rivals, Vectors
 from certify.samples import EmbeddingSamples, Samples
@@ -21,10 +20,9 @@ from cig_audit.audit.attacker import Attacker
 from cig_audit.audit.job import Done, Job, RunContext, failed, offset_name, query_record
 from cig_audit.audit.recorder import Recorder, Variant
 from cig_audit.pipeline import Parts, served_pipeline
-from cig_audit.pipeline.base import DefendedSearch, Pipeline
+from cig_audit.pipeline.base import DefendedSearch, Pipeline, Question, TextReader, clean_requests, offset_search
 from cig_audit.pipeline.gallery import text_blob
 from cig_audit.pipeline.models import Models
-from cig_audit.pipeline.parts import Question, TextReader, offset_search
 from cig_audit.pipeline.plain import PlainSearch
 from cig_core.data.preprocessing import to_image
 from cig_core.errors import OutOfTime, QueryError
@@ -43,7 +41,7 @@ class QueryAudit:
         if self.settings.draws_noise and self.job.work != {"plain attacks"}:
             smoothing = self.parts.spec.smoothing
             for sigma, offset in product(smoothing.sigma, smoothing.offset):
-                self._proved(questions, sigma, offset)
+                self._defended(questions, sigma, offset)
 
     def _plain(self, scope: str) -> Question:
         """Gives the question that the other retrievers get. Where it has no target, the first result here is that."""
@@ -90,15 +88,15 @@ class QueryAudit:
 
     def _text_only_rank(self, question: Question, plain: QueryRanker) -> int | None:
         """Ignoring the picture is infinitely robust, so a certificate is worth only what it certifies beyond this."""
-        ranker = (self.parts.proved_ranker(question, index=None) if self.parts.spec.guard else plain).scored
+        ranker = (self.parts.defended_ranker(question, index=None) if self.parts.spec.guard else plain).scored
         if not (ranker and question.targets and "".join(question.texts).strip()):
             return None
-        if (guide := ranker.query.guide) is None or not (self.models.proved.uses_text or ranker.query.w is not None):
+        if (guide := ranker.query.guide) is None or not (self.models.defended.uses_text or ranker.query.w is not None):
             return None
         each = (Rivals(ranker.gallery, row, ranker.scope.rivals_of(row), guide) for row in question.targets)
         return min(rivals.rank(torch.zeros_like(guide)) for rivals in each)
 
-    def _proved(self, questions: dict[str, Question], sigma: float, offset: str) -> None:
+    def _defended(self, questions: dict[str, Question], sigma: float, offset: str) -> None:
         recorder, x = self.recorder, self.models.smoothed_input(self.job.upload)
         ranker = self.pipeline.bind(next(iter(questions.values())), sigma).ranker.scored
         frozen = ranker is not None and ranker.query.conditional
@@ -120,7 +118,7 @@ class QueryAudit:
                 offset_norm=None if e is None else float(e.norm()),
                 served=served[scope],
             )
-            self.attacker.proved(clean, each, samples, recorder.certificates)
+            self.attacker.defended(clean, each, samples, recorder.certificates)
 
     def _certified(
         self, search: dict[str, DefendedSearch], x: Tensor, variant: Variant
@@ -133,8 +131,11 @@ class QueryAudit:
         with seeded(front.stream(x, "bound")):  # so that attacks, which draw too, cannot change a certificate
             samples = next(iter(search.values())).observe(x, rankers, shared, not recorder.headline.needs_embeddings)
             recorder.certify(samples, variant)
-            noise, record = front.stream(x, "request"), self.pipeline.record
-            served = {scope: recorder.served_answers(each, noise, record) for scope, each in search.items()}
+            noise, count = front.stream(x, "request"), clean_requests(recorder.settings, self.pipeline.record)
+            served = {
+                scope: tuple(recorder.served_answers(each, k, noise, count) for k in recorder.settings.k)
+                for scope, each in search.items()
+            }
         # The report gives this as the cost of serving, where nothing is shared.
         recorder.learned["sampling_seconds"] += self.shared.seconds_saved - saved_before
         return samples, served

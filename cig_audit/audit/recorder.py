@@ -20,20 +20,12 @@ from certify.rankers import ABSENT
 from certify.samples import Samples
 from cig_audit import thumbnails
 from cig_audit.audit.job import Job, RunContext
-from cig_audit.pipeline.base import Answer, Search
-from cig_audit.pipeline.parts import claims_of, clean_requests, shown_results
+from cig_audit.pipeline.base import Search, claims_of, shown_results
 from cig_core.data.preprocessing import to_image
 from cig_core.errors import QueryError
 from reports import records
 from reports.export import slug
-from reports.records import (
-    AttackRecord,
-    CertificateRecord,
-    EstimateRecord,
-    PipelineRecord,
-    RankingRecord,
-    ServedAnswers,
-)
+from reports.records import AttackRecord, CertificateRecord, EstimateRecord, RankingRecord, ServedAnswers
 
 UNCERTIFIED_SAMPLES = 64  # enough to see what a smoothed retriever returns
 _LONGEST_ID = 40  # in the name of a file
@@ -41,7 +33,7 @@ _LONGEST_ID = 40  # in the name of a file
 
 @dataclass(frozen=True)
 class Variant:
-    """Which of a run's proved retrievers, as its records name it."""
+    """Which of a run's defended retrievers, as its records name it."""
 
     sigma: float
     offset: str = "none"
@@ -95,21 +87,17 @@ class Recorder:
         self.learned["samples"] += samples.count
         self.learned["sampling_seconds"] += time.perf_counter() - start
 
-    def served_answers(self, bound: Search, noise: Stream, pipeline: PipelineRecord) -> tuple[ServedAnswers, ...]:
+    def served_answers(self, search: Search, k: int, noise: Stream, requests: int) -> ServedAnswers:
         """Real requests for the clean picture. A bound is one-sided, so only they tell the clean recall."""
-        count = clean_requests(self.settings, pipeline)
-        answers = {k: [bound.answer(self.job.upload, k, noise.child(i)) for i in range(count)] for k in self.settings.k}
-        return tuple(self._served(k, each, bound.ranker.scope.targets) for k, each in answers.items())
-
-    def _served(self, k: int, answers: Sequence[Answer], targets: Iterable[int]) -> ServedAnswers:
+        answers = [search.answer(self.job.upload, k, noise.child(i)) for i in range(requests)]
         for answer in answers:
-            if answer.deployed_error is not None:
-                raise QueryError(f"the deployed retriever failed: {answer.deployed_error}")
+            if answer.plain_error is not None:
+                raise QueryError(f"the plain retriever failed: {answer.plain_error}")
         put_back = [answer.put_back for answer in answers if answer.put_back is not None]
         return ServedAnswers(
             k=k,
             requests=len(answers),
-            hits=sum(not set(answer.rows).isdisjoint(targets) for answer in answers),
+            hits=sum(not set(answer.rows).isdisjoint(search.ranker.scope.targets) for answer in answers),
             top=self._names(answers[0].rows),
             copies=fmean(answer.copies for answer in answers) or None,
             put_back=fmean(put_back) if put_back else None,
@@ -135,12 +123,7 @@ class Recorder:
         radius = min(certificate.radius, whole)
         steps = 255 * radius / whole if bound.steps is None else bound.steps
         return CertificateRecord(
-            query=self.job.query.id,
-            scope=look.scope,
-            sigma=variant.sigma,
-            k=look.claim.k,
-            method=method,
-            offset=variant.offset,
+            **self._case(variant, look, method),
             n=look.n,
             status=certificate.status,
             radius=radius,
@@ -163,12 +146,7 @@ class Recorder:
             for n in counts_beyond(look.n):
                 radii = [min(variant.sigma * estimate.rho(each, n), whole) for each in estimate.margins]
                 yield EstimateRecord(
-                    query=self.job.query.id,
-                    scope=look.scope,
-                    sigma=variant.sigma,
-                    k=look.claim.k,
-                    method=method.name,
-                    offset=variant.offset,
+                    **self._case(variant, look, method.name),
                     n=n,
                     drawn=look.n,
                     radius=radii[0],
@@ -181,6 +159,10 @@ class Recorder:
                     needed_n_low=estimate.needed_n(high),
                     needed_n_high=estimate.needed_n(low),
                 )
+
+    def _case(self, variant: Variant, look: Look, method: str) -> dict[str, Any]:
+        of_query = {"query": self.job.query.id, "scope": look.scope, "k": look.claim.k}
+        return of_query | {"sigma": variant.sigma, "offset": variant.offset, "method": method}
 
     def _names(self, rows: Iterable[int]) -> tuple[str, ...]:
         return tuple(self.context.ids[row] for row in rows if row >= 0)

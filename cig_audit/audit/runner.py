@@ -9,7 +9,7 @@ from typing import Any
 from certify.noise import Stream
 from cig_audit import thumbnails
 from cig_audit.audit import forecast, provenance
-from cig_audit.audit.job import Done, Job, failed, query_record
+from cig_audit.audit.job import Done, Job, failed
 from cig_audit.audit.prepared import PreparedRun
 from cig_audit.audit.query import Auditor, work_for
 from cig_audit.checks.fingerprint import answers_as_before
@@ -27,7 +27,7 @@ from cig_core.errors import InputError, QueryError, RunError
 from reports import records
 from reports.details.queries import weakest
 from reports.measures.numbers import listed
-from reports.records import Provenance, QueryRecord, QueryResult, Run, Work
+from reports.records import Provenance, QueryRecord, QueryResult, Work
 
 _SAMPLES_FOR_EACH_ASKED = 25  # so that the checks add at most 4% to a run
 _WORKING_SHARE = 0.95  # of a time limit. The rest is for the report
@@ -104,7 +104,7 @@ class _Driver:
                 self._fit_samples(deadline)
             self._carry_out("Auditing", self._todo(work), deadline)
         if count := self.run.settings.weakest:
-            chosen = [result.query.position for result in weakest_left(read_run(self.store.folder), count)]
+            chosen = [each for each in weakest(read_run(self.store.folder))[:count] if not self.results[each].attacks]
             self._carry_out("Attacking the weakest", dict.fromkeys(chosen, ("plain attacks", "other attacks")), end)
         self.watch.at_end()
         if end or self.record.given_up:
@@ -155,10 +155,7 @@ class _Driver:
             try:
                 job = run.job(position, work)
             except (InputError, QueryError) as error:  # an image whose header was sound, but whose body is not
-                query = query_record(
-                    run.inputs.task.queries[position], position, run.attacked(position), run.context.ids
-                )
-                self._save(Done(failed(query, error)))
+                self._save(Done(failed(run.query_record(position), error)))
                 continue
             yield replace(job, earlier=earlier if earlier and not earlier.query.error else None, deadline=deadline)
 
@@ -205,7 +202,7 @@ class _Driver:
             for sigma in (0.0, *self.run.settings.certificates.sigma):
                 front = replace(models.front(sigma), denoiser=None)
                 noisy = front.copies(x, Stream.of("shown"), range(1))[0]
-                blobs[records.noise_picture(sigma)] = thumbnails.exact(to_image(noisy[0]))
+                blobs[records.noise_picture(sigma)] = thumbnails.encode(to_image(noisy[0]), exact=True)
         return blobs
 
     def _record_what_was_left(self) -> None:
@@ -220,12 +217,6 @@ class _Driver:
         self.store.describe(*self.header())
         for cut in given_up:
             say(f"Note: {cut}")
-
-
-def weakest_left(run: Run, count: int) -> list[QueryResult]:
-    """Of the `count` weakest queries outside the sample, in the report's order, those that are not attacked yet."""
-    results = {result.query.position: result for result in run.results}
-    return [results[position] for position in weakest(run)[:count] if not results[position].attacks]
 
 
 class Watch:
@@ -252,10 +243,8 @@ class Watch:
         self.store.confirm()
 
     def _check_retriever(self) -> None:
-        run = self.run
-        if not run.models.may_change:
-            return
-        if not answers_as_before(run.context.spec, run.models, self.began, run.first_references):
+        models, spec = self.run.models, self.run.context.spec
+        if models.may_change and not answers_as_before(spec, models, self.began, self.run.first_references):
             self._void("the retriever")
 
     def _void(self, what: str) -> None:

@@ -56,7 +56,7 @@ def take_fingerprint(models: Models, probe: Probe) -> Fingerprint:
 
 def _answers(models: Models, probe: Probe, wanted: set[str] | None) -> Iterator[tuple[str, Floats | None]]:
     """(repeats, 16) for each named picture, or None where it has no answer. With `wanted`, only those count."""
-    model, fixed = models.proved, _fixed_pictures(models.proved)
+    model, fixed = models.defended, _fixed_pictures(models.defended)
     request = Request(probe.texts, fixed[0], pseudo_target=fixed[1])
     if model.embeds:
         yield from _ask(gallery_answerer(model), _named("gallery", fixed[:2]), probe, wanted)
@@ -153,12 +153,12 @@ def digest_differences(spec: PipelineSpec, models: Models, before: Provenance) -
 def answers_as_before(
     spec: PipelineSpec, models: Models, before: Provenance, references: Sequence[Tensor] = ()
 ) -> bool:
-    """`references` are the proved model's inputs for the run's first queries, if they are at hand."""
+    """`references` are the defended model's inputs for the run's first queries, if they are at hand."""
     fingerprint = before.fingerprint
     probe = Probe(before.probe_texts, spec.smoothing.sigma[0], fingerprint.batch_size, fingerprint.random, references)
 
     def agrees(name: str, now: Floats | None) -> bool:
-        answered_by = models.student if models.student and name.startswith("student") else spec.proved_model
+        answered_by = models.student if models.student and name.startswith("student") else spec.defended_model
         return _agree(np.array(fingerprint.answers[name]), now, TOLERANCE[answered_by.precision])
 
     doubtful = set(fingerprint.answers)

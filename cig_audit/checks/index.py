@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cig_core.data.decoding import NO_BACKGROUND, WHITE, checked_background
 from cig_core.data.gallery import Gallery
-from cig_core.data.pictures import Picture
+from cig_core.data.pictures import NO_BACKGROUND, WHITE, Picture, checked_background
 from cig_core.errors import InputError
 from cig_core.indexes import Index, lengths
 from cig_core.retriever import unit

@@ -18,7 +18,6 @@ from cig_core import registry
 from cig_core.data.gallery import Gallery
 from cig_core.data.queries import Task
 from cig_core.errors import InputError, QueryError, RunError, refuse
-from cig_core.models.composers.cig import Cig
 from cig_core.retriever import BoundQuery, Model, Request
 
 _GALLERY_BATCH = 3  # its vectors are fixed before any sample, so they need only the quick check
@@ -76,18 +75,18 @@ def _check_any(models: Models, settings: Settings, examples: Sequence[CheckedQue
     errors = []
     for example in examples:
         try:
-            findings = _check_proved(models.proved_side(), settings, example, gallery)
-            if models.proved is models.plain:
+            findings = _check_defended(models.defended_side(), settings, example, gallery)
+            if models.defended is models.plain:
                 return findings
-            of_deployed = {"plain": _check_deployed(models, settings, example, gallery)}
-            return replace(findings, differentiable=findings.differentiable | of_deployed)
+            of_plain = {"plain": _check_plain(models, settings, example, gallery)}
+            return replace(findings, differentiable=findings.differentiable | of_plain)
         except QueryError as error:
             errors.append(error)
     raise InputError(f"the retriever fails on each of the first queries: {errors[0]}")
 
 
-def _check_deployed(models: Models, settings: Settings, example: CheckedQuery, gallery: Gallery) -> bool:
-    """Beside a guard nothing is proved of it, so it need only answer. Returns whether attacks get its gradient."""
+def _check_plain(models: Models, settings: Settings, example: CheckedQuery, gallery: Gallery) -> bool:
+    """Beside a guard nothing is certified of it, so it need only answer. Returns whether attacks get its gradient."""
     model, request = models.plain, example.request(models)
     if not model.embeds:
         _require_known_ids(models, settings, request, gallery)
@@ -98,7 +97,7 @@ def _check_deployed(models: Models, settings: Settings, example: CheckedQuery, g
     return _plain_gradient(models, query, request) is not None
 
 
-def _check_proved(models: Models, settings: Settings, example: CheckedQuery, gallery: Gallery) -> Findings:
+def _check_defended(models: Models, settings: Settings, example: CheckedQuery, gallery: Gallery) -> Findings:
     model, request = models.plain, example.request(models)
     if model.preprocessing is None:
         again = (example.request(models).reference for _ in range(4))
@@ -182,7 +181,7 @@ def _gradients(
     if settings.attacks.attack == "none" and settings.certificates.offset == ("none",):
         return {"plain": None, "smoothed": None}
     plain = _plain_gradient(models, query, example.request(models))
-    if plain is None and isinstance(models.plain, Cig) and models.student is None:
+    if plain is None and models.plain.inner and models.student is None:
         return {"plain": None, "smoothed": None}
     front, request = models.front(max(settings.certificates.sigma)), example.request(models, smoothed=True)
     if models.student is not None:
@@ -193,7 +192,7 @@ def _gradients(
 
 def _plain_gradient(models: Models, query: BoundQuery, request: Request) -> Tensor | None:
     """CIG's own part can have a gradient while the composer under it has none, and attacks would then be feeble."""
-    base = models.plain.base.bind(request) if isinstance(models.plain, Cig) else None
+    base = models.plain.inner.bind(request) if models.plain.inner else None
     if base and base.h and gradient(base, models.as_plain_input, request.reference) is None:
         return None
     return gradient(query, models.as_plain_input, request.reference)

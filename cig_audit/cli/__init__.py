@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from cig_audit.cli import auditing, judging, remedies, retrieval
+from cig_audit.cli import commands
 from cig_audit.cli.flags import BAD_INPUT, BROKEN, StrictCommand
 from cig_audit.progress import say
 from cig_core.credentials import redact
@@ -21,22 +21,22 @@ from cig_core.errors import InputError, RunError
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
 )
-app.command("try", cls=StrictCommand)(auditing.try_pictures)
+app.command("try", cls=StrictCommand)(commands.try_pictures)
 for command in (
-    auditing.demo,
-    auditing.run,
-    auditing.report,
-    remedies.scan,
-    remedies.harden,
-    judging.gate,
-    judging.verify,
-    remedies.serve,
-    retrieval.search,
-    retrieval.evaluate,
-    retrieval.score,
-    retrieval.train,
+    commands.demo,
+    commands.run,
+    commands.report,
+    commands.scan,
+    commands.harden,
+    commands.gate,
+    commands.verify,
+    commands.serve,
+    commands.search,
+    commands.evaluate,
+    commands.score,
+    commands.train,
 ):
-    app.command(cls=judging.GateCommand if command is judging.gate else StrictCommand)(command)
+    app.command(cls=commands.GateCommand if command is commands.gate else StrictCommand)(command)
 
 
 def _show_version(wanted: bool) -> None:

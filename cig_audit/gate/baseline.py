@@ -246,7 +246,7 @@ class _Comparison:
             return None
         proved_then = earlier.asks_for_proof and earlier.run.options.certify
         if proved_then and not (chosen.asks_for_proof and chosen.run.options.certify):
-            detail = f"The baseline certifies {earlier.judged.words}. Of what is deployed now, nothing was proved."
+            detail = f"The baseline certifies {earlier.judged.words}. Of what is deployed now, nothing was certified."
             return Check(f"{_NAME}: the deployed retriever has certificates", False, detail)
         if not compares_certificates(chosen):
             return None

@@ -143,7 +143,7 @@ def _nothing_planted(chosen: Selection) -> Iterator[Check]:
 def _of_certificates(chosen: Selection) -> Iterator[Check]:
     rule, run = chosen.rule, chosen.run
     if not run.options.certify:
-        yield Check("the run has certificates", False, "It was made with --no-certify, so nothing was proved.")
+        yield Check("the run has certificates", False, "It was made with --no-certify, so nothing was certified.")
         return
     for word, least in rule.least("certified").items():
         view = chosen.view(word, "certified")

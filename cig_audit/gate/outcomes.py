@@ -13,8 +13,8 @@ from cig_audit.gate.rules import Rule
 from cig_core.errors import InputError
 from reports.export.gate import UNATTACKABLE, Check
 from reports.measures.attacks import RetrieverKey, Trial, Trials, clean_recall
-from reports.measures.numbers import Share, counted, floor, in_steps, listed
-from reports.measures.views import SmoothingKey, View, step_size, views
+from reports.measures.numbers import Share, counted, floor, in_steps, listed, reaching
+from reports.measures.views import SmoothingKey, View, covered_steps, step_size, views
 from reports.records import AttackRecord, PipelineRecord, Run
 from reports.wording import change_size
 
@@ -168,10 +168,10 @@ def certified(chosen: Selection, view: View) -> Outcomes:
     rows = view.certificates(*case)
     _require_size_was_decided(chosen)
     if rule.steps is None:
-        flags = view.certified_flags(*case, rule.radius or 0.0)
+        flags = reaching(view.radii(*case), rule.radius or 0.0)
     else:
         _require_covered_resize(chosen)
-        flags = view.step_flags(*case, rule.steps)
+        flags = reaching(map(covered_steps, rows), rule.steps)
         if names := [row.query for row in rows if row and row.upload_steps is None]:
             remark = f" These count as not certified, since their resize is not covered: {listed(names)}."
     kept: dict[str, float] = {result.query.id: flag for result, flag in zip(view.results, flags, strict=True)}
@@ -232,9 +232,7 @@ def _whole_trial(chosen: Selection, view: View) -> Trial | None:
         return trials.in_whole_steps(retriever, chosen.k, rule.threat)
     by_radius = [trial for trial in found if trial.norm == "l2"]
     if rule.radius is None or (not by_radius and any(trial.in_steps for trial in found)):
-        raise NoAttackOfThatSize(
-            f"give --steps, the size of the change at which to judge the attacks of {chosen.run.name}"
-        )
+        raise NoAttackOfThatSize(f"give --steps, the size of change at which to judge the attacks of {chosen.run.name}")
     return next(iter(by_radius), None)
 
 

@@ -16,7 +16,7 @@ from cig_audit.audit.query import Auditor
 from cig_audit.pipeline.inputs import read_inputs
 from cig_audit.progress import say
 from cig_audit.settings.reading import anchored
-from cig_audit.settings.run import Settings
+from cig_audit.settings.run import AttackSettings, Settings
 from cig_audit.settings.spec import spec_of
 from cig_audit.store import read_run
 from cig_audit.store.outputs import EXPORTS, REPORT, RESULTS, evidence_files, pages_digest, results_of
@@ -24,40 +24,22 @@ from cig_core.errors import InputError, did_you_mean, refuse
 from cig_core.loading import usual_torch_modes
 from reports.export.gate import Check, GateVerdict
 from reports.export.paper import export_files
-from reports.html.report import render
+from reports.html import render
 from reports.measures.numbers import counted, listed
-from reports.records import CertificateRecord, EstimateRecord, QueryResult, RankingRecord, Record, Run
+from reports.records import CaseRecord, QueryResult, RankingRecord, Run
 from reports.summary.cautions import why_void
 
 _TOLERANCE = {"float32": 2e-3, "bf16": 5e-2}  # in units of σ: rounding differs between machines and batch sizes
 
 _MARGIN_TOLERANCE = 10  # times that. Some margins count samples, and one of those may fall the other way
 _ASKED = {"id", "position", "reference", "text", "targets", "scopes", "excluded", "candidates", "group", "attacked"}
-_CASE = {
-    "query",
-    "scope",
-    "sigma",
-    "k",
-    "method",
-    "offset",
-    "n",
-    "conditional",
-    "target",
-    "alpha",
-    "drawn",
-    "projected",
-}
+_CASE = {*CaseRecord.model_fields, "conditional", "target", "alpha", "drawn", "projected"}
 _OF_FIGURES = (".csv", ".tsv", ".md", ".tex")
 # A page's pictures depend on the fonts at hand, and its commands on where the run's inputs lie.
 _OF_ITS_MACHINE = re.compile(r"data:image/[^\"']*|<pre\b.*?</pre>|<code\b.*?</code>", re.DOTALL)
 _SEARCH_TOLERANCE = 0.01  # where nothing is sampled, rounding can move a bisection by its last step
-_WITHOUT_ATTACKS: dict[str, Any] = {
-    "attack": "none",
-    "attack_retriever": (),
-    "promote": None,
-    "ranks_only": False,
-    "transfer_from": None,
-}
+_PAGES_UNCHECKED = "Its report and exports come from another release, and were not checked; read `cig-audit report`'s."
+_WITHOUT_ATTACKS: dict[str, Any] = dict(AttackSettings(attack="none"))
 
 
 @usual_torch_modes()
@@ -71,7 +53,7 @@ def verify(folder: Path, names: Sequence[str], count: int, moved: Mapping[str, A
     settings, spec = spec_of(run, {**moved, "bound": None}, **bounds, **_WITHOUT_ATTACKS, ray=None, cache=False)
     inputs = read_inputs(settings.data, settings.retriever.pseudo_targets)
     prepared = PreparedRun.open(settings, inputs, spec)
-    here, precision = provenance.describe(prepared), spec.proved_model.precision
+    here, precision = provenance.describe(prepared), spec.defended_model.precision
     if differences := provenance.content_differences(run.provenance, here, prepared):
         raise InputError(f"these are not the run's inputs: {'; '.join(differences)}")
     prepared.context.catalogue.as_audited(run)  # refuses vectors, kept for a server, that this model does not give
@@ -90,7 +72,7 @@ def verify(folder: Path, names: Sequence[str], count: int, moved: Mapping[str, A
         checks.append(_compare(stored, done.result, tolerance))
     notes = [
         f"{len(chosen)} of {len(run.results)} queries were recomputed. No attack was repeated.",
-        *([] if written_here else ["Its pages come from another release; make them again with `cig-audit report`."]),
+        *([] if written_here else [_PAGES_UNCHECKED]),
         *(f"An attack contradicts your bound {name}, whatever radii it gives." for name in run.contradicted_bounds),
         *provenance.version_differences(run.provenance, here),
     ]
@@ -176,17 +158,15 @@ def _compare(stored: QueryResult, fresh: QueryResult, tolerance: float) -> Check
     return Check(name, True, f"{agreeing}; the largest difference in radius is {largest:.2g}.")
 
 
-def _case(row: Record) -> str:
+def _case(row: CaseRecord) -> str:
     return row.model_dump_json(include=_CASE)
 
 
 def _differences(stored: QueryResult, fresh: QueryResult, tolerance: float) -> Iterator[str]:
     if stored.query.trained_on != fresh.query.trained_on:
         yield "It misstates whether the student was trained on its picture."
-    rows: list[CertificateRecord | EstimateRecord] = [*stored.certificates, *stored.estimates]
-    twins = [*fresh.certificates, *(fresh.estimates if stored.estimates else ())]
-    rows.sort(key=_case)  # a user's bounds may be named in any order
-    twins.sort(key=_case)
+    rows = sorted([*stored.certificates, *stored.estimates], key=_case)  # a user's bounds may be named in any order
+    twins = sorted([*fresh.certificates, *(fresh.estimates if stored.estimates else ())], key=_case)
     if [*map(_case, rows)] != [*map(_case, twins)]:
         yield "The stored rows are not those that its settings give."
         return
@@ -201,8 +181,7 @@ def _differences(stored: QueryResult, fresh: QueryResult, tolerance: float) -> I
         yield "Its results with no attacker are not those that were found here."
 
 
-def _agrees(row: Record, twin: Record, field: str, tolerance: float) -> bool:
-    """The rows are two certificates, or two estimates."""
+def _agrees(row: CaseRecord, twin: CaseRecord, field: str, tolerance: float) -> bool:
     stored, fresh = dict(row), dict(twin)
     then, now, sigma = stored[field], fresh[field], stored["sigma"]
     if field == "status":  # a radius within the tolerance of 0 may be on either side of it

@@ -19,7 +19,7 @@ from torch import Tensor
 from certify.deterministic import Prover
 from certify.deterministic.bounds import Box, Tangent, Weights
 from certify.evidence import lower_share
-from certify.front import NoisyFront
+from certify.noise import NoisyFront
 from certify.rivals import Floats, Vectors
 from certify.voting import Voting
 from cig_core.batches import Batches

@@ -11,8 +11,7 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from certify.front import NoisyFront
-from certify.noise import Stream, seeded
+from certify.noise import NoisyFront, Stream, seeded
 from cig_audit.progress import say
 from cig_audit.settings.commands import DEFAULT_MINUTES, MLP_AGAINST_STEPS, MLP_STEPS, StudentSettings
 from cig_audit.store import write_whole

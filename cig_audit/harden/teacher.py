@@ -33,7 +33,6 @@ from cig_core.loading import load_model
 from cig_core.retriever import Request
 from cig_core.students import Thumbnails, picture_hash, thumbnail
 from cig_core.students.examples import Example
-from cig_core.students.teacher import teacher_of
 
 _MOST_BYTES = 4 * 2**30  # of small copies, in memory
 _HELD_OUT_SHARE, MOST_HELD_OUT = 0.05, 200
@@ -155,7 +154,7 @@ class Teaching:
     def __init__(self, spec: RetrieverSettings, machine: BatchSettings, bounded: bool) -> None:
         with seeded(Stream.of("load")):  # as an audit loads it, so that random weights are the same ones
             model = load_model(spec)
-        self.teacher = teacher_of(model)
+        self.teacher = model.teacher()
         self.model = model
         self.bounded = bounded
         self.name = re.split(r"[/\\]", spec.retriever or spec.model)[-1]

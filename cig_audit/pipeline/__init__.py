@@ -1,9 +1,8 @@
 """What answers a request. The audit, the attacks, `verify`, `search`, `evaluate` and the server all get it here."""
 
-from cig_audit.pipeline.base import Pipeline
+from cig_audit.pipeline.base import Parts, Pipeline
 from cig_audit.pipeline.bounded import Bounded
 from cig_audit.pipeline.guarded import Guarded
-from cig_audit.pipeline.parts import Parts
 from cig_audit.pipeline.voted import Voted
 
 __all__ = ["KINDS", "Parts", "Pipeline", "served_pipeline"]
@@ -14,5 +13,5 @@ KINDS: list[type[Pipeline]] = [Bounded, Voted]
 
 def served_pipeline(parts: Parts) -> Pipeline:
     """The retriever that a run certifies, and that `serve` runs."""
-    proved = next(kind for kind in KINDS if kind.suits(parts))(parts)
-    return Guarded(parts, proved) if parts.spec.guarded else proved
+    defended = next(kind for kind in KINDS if kind.suits(parts))(parts)
+    return Guarded(parts, defended) if parts.spec.guarded else defended

@@ -9,15 +9,13 @@ from torch import Tensor
 
 from attacks.victims import ExactVictim
 from certify.deterministic import Proofs, Prover
-from certify.evidence import Observed, Ranks, TargetProofs
-from certify.front import SharedStage
+from certify.evidence import Observed, Ranks
 from certify.methods import METHODS
 from certify.methods.method import Method
-from certify.noise import Stream
+from certify.noise import SharedStage, Stream
 from certify.rankers import QueryRanker, VectorRanker, places
 from certify.samples import CleanRanking, Observe, Samples
-from cig_audit.pipeline.base import Answer, AttackSetup, DefendedSearch, Pipeline, Rankers, Result
-from cig_audit.pipeline.parts import Parts, Question
+from cig_audit.pipeline.base import Answer, AttackSetup, DefendedSearch, Parts, Pipeline, Question, Rankers, Result
 from cig_core.errors import InputError
 from reports.records import PipelineRecord
 
@@ -76,16 +74,14 @@ class _Evidence(Samples):
 
     def __init__(self, search: Mapping[str, BoundedSearch], x: Tensor) -> None:
         self.x, self._search = x, search
-        self._proved = {
-            scope: TargetProofs(each.proofs(x), each.ranker.scope.targets) for scope, each in search.items()
-        }
-        self.targets = {scope: min(each.targets, key=each.proofs.rank) for scope, each in self._proved.items()}
+        self._proofs = {scope: (each.proofs(x), each.ranker.scope.targets) for scope, each in search.items()}
+        self.targets = {scope: min(targets, key=proofs.rank) for scope, (proofs, targets) in self._proofs.items()}
 
     def draw_to(self, n: int) -> None:
         return
 
     def observed(self, scope: str, n: int) -> Observed:
-        return Observed(proofs=self._proved[scope])
+        return Observed(proofs=self._proofs[scope])
 
     def observer(self, scope: str, ranker: QueryRanker | None = None) -> Observe:
         search = self._search[scope] if ranker is None else self._search[scope].searching(ranker)
@@ -98,8 +94,8 @@ class _Evidence(Samples):
         return observe
 
     def ranking(self, scope: str) -> CleanRanking:
-        proved = self._proved[scope]
-        return CleanRanking(proved.proofs.rank(self.targets[scope], proved.targets), self._search[scope].ranked(self.x))
+        proofs, targets = self._proofs[scope]
+        return CleanRanking(proofs.rank(self.targets[scope], targets), self._search[scope].ranked(self.x))
 
 
 class Bounded(Pipeline):
@@ -111,7 +107,7 @@ class Bounded(Pipeline):
 
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        student, vectors = parts.models.student, parts.proved_vectors
+        student, vectors = parts.models.student, parts.defended_vectors
         assert student is not None and vectors is not None
         if not parts.models.adds_text:
             raise InputError(
@@ -127,5 +123,5 @@ class Bounded(Pipeline):
         return (METHODS["deterministic"],)
 
     def bind(self, question: Question, sigma: float, offset: Tensor | None = None) -> BoundedSearch:
-        ranker = self.parts.proved_ranker(question, index=None).surely_scored
+        ranker = self.parts.defended_ranker(question, index=None).surely_scored
         return BoundedSearch(self.parts, ranker, self._prover)

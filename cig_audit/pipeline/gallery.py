@@ -42,19 +42,19 @@ class Catalogue:
 
     gallery: Gallery
     vectors: NDArray[np.float32] | None  # the plain model's
-    proved_vectors: NDArray[np.float32] | None  # the same, unless a guard has a model of its own
+    defended_vectors: NDArray[np.float32] | None  # the same, unless a guard has a model of its own
     images: Sequence[str] | None  # equal where two items have the same picture
     index: SearchIndex | None = None  # the user's own search of `vectors`, where that is what serves
     in_database: bool = False  # that search may then see another state of the gallery
     # Only in a server. The vectors of these rows only hold the place, and are not searched.
     lacking: Problems = field(default_factory=dict)
-    proved_lacking: Problems = field(default_factory=dict)
+    defended_lacking: Problems = field(default_factory=dict)
     looks: NDArray[np.float32] | None = None  # of each item's picture, where the student's weighing counts them
     text_vectors: Mapping[Texts, NDArray[np.floating]] = field(default_factory=dict)  # the audit's; see `as_audited`
 
     @property
     def problems(self) -> Problems:
-        return {**self.lacking, **self.proved_lacking}
+        return {**self.lacking, **self.defended_lacking}
 
     def as_audited(self, run: Run) -> "Catalogue | None":
         """The run's own gallery, with the very vectors that its certificates are about. None if it did not keep them.
@@ -64,13 +64,13 @@ class Catalogue:
         if not run.blob(_GALLERY_PART.format("vectors", 0)):
             return None
         try:
-            kept, looks = _kept(run, "vectors", self.proved_vectors), _kept(run, "looks", self.looks)
+            kept, looks = _kept(run, "vectors", self.defended_vectors), _kept(run, "looks", self.looks)
             texts = filter(None, (run.blob(_TEXT_VECTOR.format(result.query.position)) for result in run.results))
             known = {tuple(json.loads(key)): vector for blob in texts for key, vector in load(blob).items()}
         except (SafetensorError, KeyError, json.JSONDecodeError) as error:
             raise InputError(f"the vectors that {run.name} keeps are damaged ({error})") from error
-        vectors = kept if self.vectors is self.proved_vectors else self.vectors
-        return replace(self, vectors=vectors, proved_vectors=kept, looks=looks, text_vectors=known)
+        vectors = kept if self.vectors is self.defended_vectors else self.vectors
+        return replace(self, vectors=vectors, defended_vectors=kept, looks=looks, text_vectors=known)
 
     @classmethod
     def of(cls, spec: PipelineSpec, models: Models, source: GallerySource, cache: bool) -> "Catalogue":
@@ -90,7 +90,7 @@ class Catalogue:
 def gallery_blobs(catalogue: Catalogue, index: Index | None) -> dict[str, bytes]:
     """For a run to keep. An empty part stands for the vectors of the user's index, which its digest covers."""
     blobs = {}
-    for name, vectors in (("vectors", catalogue.proved_vectors), ("looks", catalogue.looks)):
+    for name, vectors in (("vectors", catalogue.defended_vectors), ("looks", catalogue.looks)):
         if vectors is None or (index and vectors is index.vectors):
             vectors = np.empty((0, 0), np.float32)
         for number, part in enumerate(np.array_split(vectors, 1 + vectors.nbytes // _PART_BYTES)):
@@ -123,7 +123,7 @@ def _embedded(
     models: Models, pictures: Sequence[Picture], files: Sequence[str], batches: Batches, cache: Cache | None = None
 ) -> Embedded:
     model = models.plain
-    if isinstance(model, EmbeddingService) and model is not models.proved:  # behind a guard, it gets them whole
+    if isinstance(model, EmbeddingService) and model is not models.defended:  # behind a guard, it gets them whole
         model = model.for_whole_pictures()
         batches = replace(batches, size=1)
         cache = cache and cache.apart("whole pictures")
@@ -147,7 +147,7 @@ class GalleryBuilder:
         self._models = models
         self._strict = strict
         self._plain = _PictureVectors(models, spec.retriever.precision, cache, strict)
-        self._guard = _PictureVectors(models.proved_side(), spec.guard.precision, cache, strict) if spec.guard else None
+        self._guard = _PictureVectors(models.defended_side(), spec.guard.precision, cache, strict) if spec.guard else None
         self._looks = None
         if models.looks:
             self._looks = _PictureVectors(replace(models, plain=models.looks), "float32", cache, strict)
@@ -159,7 +159,7 @@ class GalleryBuilder:
             raise InputError("this student compares how pictures look, so it needs the gallery's; give --gallery")
         catalogue = self._with_vectors(source)
         looks, _, lacking = self._looks.of(source)
-        return replace(catalogue, looks=looks, proved_lacking={**lacking, **catalogue.proved_lacking})
+        return replace(catalogue, looks=looks, defended_lacking={**lacking, **catalogue.defended_lacking})
 
     def _with_vectors(self, source: GallerySource) -> Catalogue:
         index, images = source.index, source.files or None
@@ -176,10 +176,10 @@ class GalleryBuilder:
         catalogue = Catalogue(source.gallery, vectors, vectors, images, searcher, source.in_database, lacking, lacking)
         if self._guard is None:
             return catalogue
-        if not self._models.proved.embeds:
-            return replace(catalogue, proved_vectors=None, images=source.files, proved_lacking={})
+        if not self._models.defended.embeds:
+            return replace(catalogue, defended_vectors=None, images=source.files, defended_lacking={})
         vectors, images, lacking = self._guard.of(source)
-        return replace(catalogue, proved_vectors=vectors, images=images, proved_lacking=lacking)
+        return replace(catalogue, defended_vectors=vectors, images=images, defended_lacking=lacking)
 
     def _of_index(self, index: Index) -> tuple[NDArray[np.float32], Problems]:
         if not (lacking := without_direction(index)):

@@ -1,6 +1,6 @@
-"""The deployed retriever keeps its first N results, and a proved one guards the other places.
+"""The plain retriever keeps its first N results, and a defended one guards the other places.
 
-Neither proof depends on what else is in the list, so the deployed side may be anything, and may fail.
+Neither proof depends on what else is in the list, so the plain side may be anything, and may fail.
 """
 
 from collections.abc import Sequence
@@ -10,14 +10,12 @@ from functools import partial
 from PIL import Image
 from torch import Tensor
 
-from attacks.guarded_victim import GuardedVictim
-from certify.front import SharedStage
+from attacks.victims import GuardedVictim
 from certify.methods.method import Method
-from certify.noise import Stream
+from certify.noise import SharedStage, Stream
 from certify.rankers import QueryRanker
 from certify.samples import Samples
-from cig_audit.pipeline.base import Answer, AttackSetup, DefendedSearch, Pipeline, Rankers, Result
-from cig_audit.pipeline.parts import Parts, Question
+from cig_audit.pipeline.base import Answer, AttackSetup, DefendedSearch, Parts, Pipeline, Question, Rankers, Result
 from cig_audit.pipeline.plain import PlainSearch
 from reports.records import PipelineRecord
 
@@ -25,15 +23,15 @@ from reports.records import PipelineRecord
 @dataclass(frozen=True, eq=False)
 class GuardedSearch(DefendedSearch):
     guard: DefendedSearch
-    deployed: PlainSearch
+    plain: PlainSearch
 
     def answer(self, upload: Image.Image, k: int, noise: Stream | None = None) -> Answer:
-        deployed = self.parts.start_deployed(partial(self.deployed.answer, upload, k))
+        plain = self.parts.start_plain(partial(self.plain.answer, upload, k))
         guard = self.guard.answer(upload, k, noise)
         try:
-            listed = deployed().rows
-        except Exception as error:  # an attacker may aim at any failure of the deployed side
-            return replace(guard, deployed_error=error)
+            listed = plain().rows
+        except Exception as error:  # an attacker may aim at any failure of the plain side
+            return replace(guard, plain_error=error)
         results = joined(guard.results, listed, self.parts.spec.retriever.keep, k)
         put_back = sum(result.guarded and result.row not in listed for result in results)
         return Answer(results, guard.copies, put_back, listed)
@@ -45,8 +43,8 @@ class GuardedSearch(DefendedSearch):
         return self.guard.steps(upload, rows, k, alpha)
 
     def victim(self, setup: AttackSetup) -> GuardedVictim:
-        def deployed_list(ranker: QueryRanker, upload: Image.Image, k: int) -> list[int]:
-            return replace(self.deployed, ranker=ranker).answer(upload, k).rows
+        def plain_list(ranker: QueryRanker, upload: Image.Image, k: int) -> list[int]:
+            return replace(self.plain, ranker=ranker).answer(upload, k).rows
 
         def request(
             ranker: QueryRanker, upload: Image.Image, listed: list[int], k: int, noise: Stream | None
@@ -55,16 +53,16 @@ class GuardedSearch(DefendedSearch):
             return [result.row for result in joined(guards.results, listed, keep, k)]
 
         guard, keep = self.guard.victim(setup), self.parts.spec.retriever.keep
-        deployed = self.deployed.victim(setup)
+        plain = self.plain.victim(setup)
         return GuardedVictim(
-            guard.intake, guard.ranker, guard.targets, guard, deployed, keep, setup.upload, deployed_list, request
+            guard.intake, guard.ranker, guard.targets, guard, plain, keep, setup.upload, plain_list, request
         )
 
 
 def joined(guards: Sequence[Result], listed: Sequence[int], keep: int, k: int) -> tuple[Result, ...]:
-    """The first `keep` of the deployed list, every guarded item, and then the deployed list's next results.
+    """The first `keep` of the plain list, every guarded item, and then the plain list's next results.
 
-    They come in the deployed order, and items that it lacks come last. If it is short, the guard's others fill up.
+    They come in the plain order, and items that it lacks come last. If it is short, the guard's others fill up.
     """
     of_guard = {result.row: result for result in guards}
     guarded = [result.row for result in guards if result.guarded]

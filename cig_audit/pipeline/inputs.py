@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from cig_audit.settings.run import DataSettings, GallerySettings
-from cig_core.data.benchmarks import load_benchmark
-from cig_core.data.benchmarks.base import Entry
+from cig_core.data.benchmarks import BENCHMARKS, read_split
+from cig_core.data.benchmarks.base import Entry, to_task
 from cig_core.data.gallery import Gallery, scan, scan_for
 from cig_core.data.pictures import Picture
 from cig_core.data.queries import Query, Task, read_queries
@@ -112,14 +112,9 @@ def _read_index(settings: GallerySettings) -> Index | None:
 def read_inputs(settings: DataSettings, pseudo_targets: Path | None = None) -> Inputs:
     if settings.dataset:
         assert settings.data_root is not None
-        task, entries = load_benchmark(
-            settings.dataset,
-            settings.data_root,
-            settings.split,
-            settings.category,
-            settings.skip_missing,
-            settings.background,
-        )
+        benchmark = BENCHMARKS[settings.dataset]
+        entries, pictures = read_split(settings.dataset, settings.data_root, settings.split, settings.category)
+        task = to_task(entries, pictures, benchmark.keeps_reference, settings.skip_missing, settings.background)
         source, problems = GallerySource(task.gallery), []
     else:
         assert settings.queries is not None

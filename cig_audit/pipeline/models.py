@@ -7,26 +7,23 @@ from dataclasses import dataclass, replace
 from PIL import Image
 from torch import Tensor
 
-from certify.front import NoisyFront
-from certify.noise import Stream, seeded
+from certify.noise import NoisyFront, Stream, seeded
 from cig_audit.settings.spec import PipelineSpec
 from cig_core.batches import Batches
-from cig_core.connectors.plugins import EmbeddingPlugin
 from cig_core.data.preprocessing import LinearResize, Preprocessing, valid
 from cig_core.digests import digest
 from cig_core.loading import load_model
-from cig_core.models.composers import ImageOnly
 from cig_core.models.denoisers import Denoiser, load_denoiser
 from cig_core.retriever import Model
 from cig_core.students import Student, load_student
-from cig_core.students.teacher import GalleryLooks, hardened
+from cig_core.students.teacher import GalleryLooks, Hardened
 
 
 @dataclass(frozen=True)
 class Models:
     plain: Model  # as the user has it
-    proved: Model  # whose gallery vectors and text the proved side uses: the guard's own model, or else the same
-    smoothed: Model  # what reads the proved side's input: that model, with the student for its image tower
+    defended: Model  # whose gallery vectors and text the defended side uses: the guard's own model, or else the same
+    smoothed: Model  # what reads the defended side's input: that model, with the student for its image tower
     batches: Batches
     smoothed_batches: Batches
     copy_pixels: str
@@ -40,12 +37,12 @@ class Models:
     def load(cls, spec: PipelineSpec, batch_size: int | None = None) -> "Models":
         settings = spec.retriever
         with seeded(Stream.of("load")):  # a factory that makes random weights makes the same ones every time
-            plain = proved = load_model(settings)
+            plain = defended = load_model(settings)
             denoiser = load_denoiser(settings.denoiser, plain.device) if settings.denoiser else None
         with seeded(Stream.of("load")):  # and the same as when `harden` loaded it
-            proved = load_model(spec.guard) if spec.guard else plain
-            student = load_student(settings.hardened, proved.device) if settings.hardened else None
-            smoothed = hardened(proved, student) if student else proved
+            defended = load_model(spec.guard) if spec.guard else plain
+            student = load_student(settings.hardened, defended.device) if settings.hardened else None
+            smoothed = Hardened(defended, student) if student else defended
 
         def batches(model: Model) -> Batches:
             side_by_side = model.thread_safe and denoiser is None and model.device.type == "cpu"
@@ -54,9 +51,9 @@ class Models:
         resize = None
         if student or settings.resize == "linear":
             # Where the framing is the user's own code, it takes the central square.
-            resize = LinearResize(proved.preprocessing or Preprocessing(proved.image_size), smoothed.image_size)
+            resize = LinearResize(defended.preprocessing or Preprocessing(defended.image_size), smoothed.image_size)
         pixels = spec.copy_pixels or smoothed.pixels
-        return cls(plain, proved, smoothed, batches(plain), batches(smoothed), pixels, resize, denoiser, student)
+        return cls(plain, defended, smoothed, batches(plain), batches(smoothed), pixels, resize, denoiser, student)
 
     @property
     def looks(self) -> GalleryLooks | None:
@@ -65,22 +62,22 @@ class Models:
             return None
         return GalleryLooks(self.student, self.linear_resize)
 
-    def proved_side(self) -> "Models":
-        """As if the guard's own model were the deployed one."""
-        if self.proved is self.plain:
+    def defended_side(self) -> "Models":
+        """As if the guard's own model were the plain one."""
+        if self.defended is self.plain:
             return self
-        size = min(self.smoothed_batches.size, Batches.size_for(self.proved.image_size, self.proved.device))
-        return replace(self, plain=self.proved, batches=Batches(size))
+        size = min(self.smoothed_batches.size, Batches.size_for(self.defended.image_size, self.defended.device))
+        return replace(self, plain=self.defended, batches=Batches(size))
 
     @property
     def may_change(self) -> bool:
         """Whether what is proved runs the user's code or calls a service."""
-        return self.proved.may_change or self.denoiser is not None
+        return self.defended.may_change or self.denoiser is not None
 
     @property
     def adds_text(self) -> bool:
-        """Whether the proved side's query is the student's answer plus a vector of the text alone."""
-        return self.student is not None and isinstance(self.proved, ImageOnly | EmbeddingPlugin)
+        """Whether the defended side's query is the student's answer plus a vector of the text alone."""
+        return self.student is not None and self.defended.adds
 
     def turn_of(self, model: Model) -> AbstractContextManager[object]:
         """Around a call of the model."""
@@ -99,12 +96,12 @@ class Models:
     def smoothed_input(self, upload: Image.Image) -> Tensor:
         if self.linear_resize is not None:
             return self.linear_resize(upload).to(self.smoothed.device)
-        with self.turn_of(self.proved):
-            return self.proved.preprocess(upload).to(self.smoothed.device)
+        with self.turn_of(self.defended):
+            return self.defended.preprocess(upload).to(self.smoothed.device)
 
     def covers_resize(self, upload: Image.Image) -> bool:
-        """Whether one step in this upload moves each value of the proved side's input by at most 1/255."""
-        stock = self.proved.preprocessing
+        """Whether one step in this upload moves each value of the defended side's input by at most 1/255."""
+        stock = self.defended.preprocessing
         return self.linear_resize is not None or (stock is not None and stock.only_crops(*upload.size))
 
     def as_plain_input(self, images: Tensor) -> Tensor:
@@ -114,5 +111,5 @@ class Models:
         self.batches.deadline = self.smoothed_batches.deadline = deadline
 
     def weights_digest(self) -> str:
-        of_proved = digest(self.smoothed.weights_digest(), self.denoiser.digest if self.denoiser else None)
-        return of_proved if self.proved is self.plain else digest(of_proved, self.plain.weights_digest())
+        of_defended = digest(self.smoothed.weights_digest(), self.denoiser.digest if self.denoiser else None)
+        return of_defended if self.defended is self.plain else digest(of_defended, self.plain.weights_digest())

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from attacks.victims import Intake, PlainVictim
 from certify.noise import Stream
-from cig_audit.pipeline.base import Answer, AttackSetup, Result, Search
+from cig_audit.pipeline.base import Answer, AttackSetup, Parts, Question, Result, Search
 from cig_audit.pipeline.models import Models
-from cig_audit.pipeline.parts import Parts, Question
 from cig_core.data.preprocessing import levels_of
 from cig_core.retriever import fixed_generators, unit
 from reports.records import PipelineRecord

@@ -12,16 +12,24 @@ from torch import Tensor
 from attacks.noisy_victims import VotingVictim
 from certify.certificate import Certificate
 from certify.evidence import Ranks
-from certify.front import NoisyFront, SharedStage
 from certify.methods import METHODS
 from certify.methods.method import Claim, Method
 from certify.methods.votes import served_bound
-from certify.noise import Stream
+from certify.noise import NoisyFront, SharedStage, Stream
 from certify.rankers import places
 from certify.samples import EmbeddingSamples, RankSamples, Samples
 from certify.voting import Copies, Voting
-from cig_audit.pipeline.base import Answer, AttackSetup, DefendedSearch, Pipeline, Rankers, Result
-from cig_audit.pipeline.parts import Parts, Question, voting_of
+from cig_audit.pipeline.base import (
+    Answer,
+    AttackSetup,
+    DefendedSearch,
+    Parts,
+    Pipeline,
+    Question,
+    Rankers,
+    Result,
+    voting_of,
+)
 from cig_core.errors import InputError
 from reports.records import PipelineRecord
 
@@ -96,20 +104,20 @@ class Voted(Pipeline):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         self._answered: deque[Tensor] = deque(maxlen=1)  # all its requests share it
-        if parts.spec.smoothing.planted and (parts.proved_index is not None or parts.proved_vectors is None):
+        if parts.spec.smoothing.planted and (parts.defended_index is not None or parts.defended_vectors is None):
             raise InputError(
                 "--planted holds only under our own exact search, not for an approximate index or a service"
             )
 
     @property
     def methods(self) -> tuple[Method, ...]:
-        usable = ("ranks", "served_ranks", *(() if self.parts.proved_vectors is None else ("embeddings",)))
+        usable = ("ranks", "served_ranks", *(() if self.parts.defended_vectors is None else ("embeddings",)))
         return tuple(method for method in METHODS.values() if method.needs in usable)
 
     def bind(self, question: Question, sigma: float, offset: Tensor | None = None) -> VotedSearch:
         parts = self.parts
         front = replace(parts.models.front(sigma, parts.seed), offset=offset, answered=self._answered)
-        return VotedSearch(parts, parts.proved_ranker(question, parts.proved_index), front, voting_of(parts.spec))
+        return VotedSearch(parts, parts.defended_ranker(question, parts.defended_index), front, voting_of(parts.spec))
 
 
 def _hundredths_below(steps: float) -> float:

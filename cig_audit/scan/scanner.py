@@ -35,7 +35,7 @@ from cig_core.loading import load_model, usual_torch_modes
 from cig_core.objects import objects_named
 from cig_core.retriever import unit
 from cig_core.students import load_student
-from cig_core.students.teacher import hardened
+from cig_core.students.teacher import Hardened
 from reports.export.sarif import Source, as_sarif
 from reports.measures.numbers import listed
 from reports.scan import HTML, JSON, SARIF, Capture, Scan, ScannedItem, render
@@ -251,7 +251,7 @@ def _picture_signals(settings: ScanSettings) -> PictureSignals:
         model,
         settings.machine.batch_size or Batches.size_for(model.image_size, model.device),
         Cache(model, settings.retriever.precision) if settings.machine.cache else None,
-        hardened(model, load_student(folder, model.device)) if folder else None,
+        Hardened(model, load_student(folder, model.device)) if folder else None,
     )
 
 
@@ -274,8 +274,6 @@ def scan_into(out: Path, new: Path | None, config: Path | None, flags: Mapping[s
         raise InputError(f"{out} is a file; --out needs a folder")
     if new and out.resolve().is_relative_to(new.resolve()):
         raise InputError(f"--out {out} is inside --new, where its files would be judged as uploads; choose another")
-    for name in (HTML, JSON, SARIF):  # or a scan that fails would leave the last one's verdict
-        (out / name).unlink(missing_ok=True)
     uploads = _uploads(new, scan_settings(config, flags).data.background) if new else None
     scanner = Scanner(config, **flags)
     found = scanner.scan_gallery() if uploads is None else scanner.scan_uploads(uploads)

@@ -16,8 +16,8 @@ from certify.samples import WHOLE_GALLERY
 from certify.voting import Voting
 from cig_audit.checks import TOLERANCE
 from cig_audit.checks.fingerprint import OTHER_ANSWERS, answers_as_before, digest_differences
+from cig_audit.pipeline.base import voting_of
 from cig_audit.pipeline.models import Models
-from cig_audit.pipeline.parts import voting_of
 from cig_audit.settings.run import SERVING_KEYS, RetrieverSettings, Settings
 from cig_audit.settings.spec import PipelineSpec, spec_of
 from cig_core.digests import digest
@@ -115,32 +115,28 @@ class NotAsAudited(RunError):
 
 def spec_for_serving(run: Run, moved: Mapping[str, Any]) -> tuple[Settings, PipelineSpec]:
     for key in moved.keys() - set(SERVING_KEYS):
-        raise InputError(
-            f'"{key}" is not a place of the run\'s inputs{did_you_mean(key, SERVING_KEYS)}; the run fixes the rest'
-        )
+        hint = did_you_mean(key, SERVING_KEYS)
+        raise InputError(f'"{key}" is not a place of the run\'s inputs{hint}; the run fixes the rest')
     settings, spec = spec_of(run, moved)
-    uncapped = {
-        "retriever": _without_request_cap(spec.retriever),
-        "guard": spec.guard and _without_request_cap(spec.guard),
-    }
-    return settings, spec.model_copy(update=uncapped)
+    return settings, spec.model_copy(update={"retriever": _uncapped(spec.retriever), "guard": _uncapped(spec.guard)})
 
 
-def _without_request_cap(settings: RetrieverSettings) -> RetrieverSettings:
-    """The cap is an audit's."""
-    service = settings.service and settings.service.model_copy(update={"max_requests": sys.maxsize})
-    return settings.model_copy(update={"service": service})
+def _uncapped(settings: RetrieverSettings | None) -> RetrieverSettings | None:
+    """The cap on a service's requests is an audit's."""
+    if settings is None or settings.service is None:
+        return settings
+    return settings.model_copy(update={"service": settings.service.model_copy(update={"max_requests": sys.maxsize})})
 
 
 class AuditedModels:
     """A run's models, which threads may share, and the checks that they stay the ones that were audited."""
 
     def __init__(self, run: Run, spec: PipelineSpec, batch_size: int | None) -> None:
-        self._spec, self._audited, self._deployed_turn = spec, run.provenance, threading.RLock()
+        self._spec, self._audited, self._plain_turn = spec, run.provenance, threading.RLock()
         self.models = models = replace(Models.load(spec, batch_size), one_at_a_time=self._turn)
         if differences := digest_differences(spec, models, run.provenance):
             raise InputError(self._has_changed(differences[0]))
-        if models.proved.embeds and not self._answers_as_before():
+        if models.defended.embeds and not self._answers_as_before():
             raise InputError(self._has_changed(OTHER_ANSWERS))
         if models.may_change and models.student is None:
             # Only up to this size did the audit check that no copy's answer depends on the others in its batch.
@@ -148,26 +144,26 @@ class AuditedModels:
             batches.size = min(batches.size, run.provenance.fingerprint.batch_size)
         if spec.guard is not None and spec.retriever.service is not None:
             models.plain.thread_safe = True  # it gets each upload once, as it did before there was a guard
-        self._deployed_vectors: Tensor | None = None
-        self._deployed_embeds_as_before()
+        self._plain_vectors: Tensor | None = None
+        self._plain_embeds_as_before()
 
     @property
     def sides_take_turns(self) -> bool:
-        """Whether the deployed side runs the user's code under the lock that the guard needs: it is the same code, or
-        the guard is random, and draws from generators that the deployed side could seed."""
+        """Whether the plain side runs the user's code under the lock that the guard needs: it is the same code, or
+        the guard is random, and draws from generators that the plain side could seed."""
         return not self.models.plain.thread_safe and (self._spec.guard is None or self._audited.fingerprint.random)
 
     def require_the_same_embedders(self) -> None:
         """Only a plug-in or a service can change while it runs."""
         models = self.models
-        if models.proved.embeds and models.may_change and not self._answers_as_before():
+        if models.defended.embeds and models.may_change and not self._answers_as_before():
             raise NotAsAudited(self._has_changed(OTHER_ANSWERS))
-        if not self._deployed_embeds_as_before():
-            raise NotAsAudited("the deployed model has changed since it embedded the gallery; audit it again")
+        if not self._plain_embeds_as_before():
+            raise NotAsAudited("the plain model has changed since it embedded the gallery; audit it again")
 
     def require_the_same_ranker(self, same_gallery: bool) -> None:
         """One that returns only ids answers otherwise once its gallery has changed. Nothing is then claimed."""
-        if not self.models.proved.embeds and same_gallery and not self._answers_as_before():
+        if not self.models.defended.embeds and same_gallery and not self._answers_as_before():
             raise NotAsAudited(self._has_changed(OTHER_ANSWERS))
 
     def _has_changed(self, how: str) -> str:
@@ -182,13 +178,13 @@ class AuditedModels:
             return False
 
     @torch.no_grad()
-    def _deployed_embeds_as_before(self) -> bool:
-        """No proof depends on a guard's deployed side, but its queries must fit the vectors that it gave the gallery.
+    def _plain_embeds_as_before(self) -> bool:
+        """No proof depends on a guard's plain side, but its queries must fit the vectors that it gave the gallery.
         While it is down or busy, the guard answers alone, and that is no change."""
         model = self.models.plain
         if self._spec.guard is None or not (model.embeds and model.may_change):
             return True
-        turn = GLOBAL_GENERATORS if self.sides_take_turns else self._deployed_turn
+        turn = GLOBAL_GENERATORS if self.sides_take_turns else self._plain_turn
         if not turn.acquire(timeout=1):
             return True
         with suppress(QueryError):
@@ -196,13 +192,13 @@ class AuditedModels:
                 now = unit(model.embed_gallery(probe_images(model)))
             finally:
                 turn.release()
-            before = self._deployed_vectors = now if self._deployed_vectors is None else self._deployed_vectors
+            before = self._plain_vectors = now if self._plain_vectors is None else self._plain_vectors
             return now.shape == before.shape and bool((now - before).abs().max() <= TOLERANCE["bf16"])
         return True
 
     def _turn(self, model: Model) -> AbstractContextManager[object]:
         if self._spec.guard is not None and model is self.models.plain and not self.sides_take_turns:
-            return self._deployed_turn  # if it hangs, the guard goes on
+            return self._plain_turn  # if it hangs, the guard goes on
         return _alone_with_fresh_generators()
 
 

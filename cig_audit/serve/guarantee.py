@@ -22,15 +22,13 @@ _STALE = (
 class Found(BaseModel):
     id: str
     votes: int | None = Field(description="The noisy copies that voted for it; null where there is no vote")
-    kept: bool = Field(description="It is one of the deployed retriever's first results, which a guard never changes")
-    guarded: bool = Field(description="The proved side insists on it")
-    plain: bool | None = Field(
-        default=None, description="The plain retriever's own K have it too; null where that gave no list"
-    )
+    kept: bool = Field(description="It is one of the plain retriever's first results, which a guard never changes")
+    guarded: bool = Field(description="The defended side insists on it")
+    plain: bool | None = Field(description="The plain retriever's own K have it too; null where that gave no list")
     steps: float | None = Field(
         default=None,
         description="Only with certify. Every upload of this size within so many 8-bit steps, with the same text and "
-        "exclusions, returns it too. 0 where nothing is proved, and null where the resize or the search is not covered",
+        "exclusions, returns it too. 0 for no certificate, and null where the resize or the search is not covered",
     )
 
 
@@ -41,7 +39,7 @@ class Reply(BaseModel):
     copies: int = Field(description="The noisy copies that the vote drew. A proof draws more")
     audit: AuditState = Field(description="Whether the gallery is still the audited one")
     gallery: str = Field(description="A digest of the gallery that this request searched")
-    put_back: int | None = Field(description="Under a guard: the results that the deployed retriever's own K lacked")
+    put_back: int | None = Field(description="Under a guard: the results that the plain retriever's own K lacked")
     deployed_problem: str | None = Field(description="Why a guard answered alone")
     notes: list[str] = Field(description="What was not done as it was asked, such as a text that was cut short")
 
@@ -61,13 +59,9 @@ class AuditSummary(BaseModel, frozen=True):
     queries: int | None = None
     certified: int | None = Field(default=None, description="The queries with a radius above 0")
     certified_at_one_step: int | None = Field(default=None, description="Null where the resize is not covered")
-    certified_only_with_exclude: int | None = Field(
-        default=None, description="Those that were audited with items left out"
-    )
+    certified_only_with_exclude: int | None = Field(default=None, description="Those audited with items left out")
     text_alone: int | None = Field(default=None, description="The queries whose target is found with no picture")
-    median_radius: float | None = Field(
-        default=None, description="Of the certified queries, in ℓ2 at the model's input"
-    )
+    median_radius: float | None = Field(default=None, description="Of the certified, in ℓ2 at the model's input")
     copies: float | None = Field(default=None, description="The noisy copies that its clean requests drew, on average")
     put_back: float | None = Field(default=None, description="The results that the guard put back for them, on average")
 
@@ -79,13 +73,13 @@ class GallerySummary(BaseModel, frozen=True):
 
 
 class Guarantee(BaseModel, frozen=True):
-    statement: str = Field(description="What the audit proved of its own queries")
+    statement: str = Field(description="What the audit certified of its own queries")
     request_proof: str = Field(description="What the steps of a request with certify say")
     conditions: list[str]
     not_covered: list[str]
     kind: str = Field(description="voted, bounded or guarded")
     k: int = Field(description="The results of each request")
-    keep: int | None = Field(description="Under a guard: N, the deployed retriever's first results, which are kept")
+    keep: int | None = Field(description="Under a guard: N, the plain retriever's first results, which are kept")
     sigma: float | None = Field(description="Null, as are samples, votes, beta and alpha, where nothing is sampled")
     offset: str
     samples: int | None = Field(description="m, the most noisy copies that vote")
@@ -104,6 +98,7 @@ def guarantee_of(choice: Choice, gallery: LiveGallery) -> Guarantee:
     is_current = not gallery.why_stale
     audit = _summary(choice, is_current)
     left_out = len(gallery.catalogue.problems)
+    searched = GallerySummary(digest=gallery.digest, size=len(gallery.catalogue.gallery) - left_out, left_out=left_out)
     return Guarantee(
         statement=" ".join(_statement(choice, audit)) if is_current else _STALE.format(why=gallery.why_stale),
         request_proof=" ".join(_request_proof(choice)),
@@ -120,9 +115,7 @@ def guarantee_of(choice: Choice, gallery: LiveGallery) -> Guarantee:
         alpha=run.options.alpha if pipeline.sampled else None,
         planted=voting.planted,
         identity=choice.identity,
-        gallery=GallerySummary(
-            digest=gallery.digest, size=len(gallery.catalogue.gallery) - left_out, left_out=left_out
-        ),
+        gallery=searched,
         audit=audit,
     )
 

@@ -38,7 +38,7 @@ class LiveGallery:
         self._run = run
         self._data = settings.data
         self._models = models
-        self._rounds_coarsely = spec.proved_model.precision == "bf16"
+        self._rounds_coarsely = spec.defended_model.precision == "bf16"
         self._builder = GalleryBuilder(spec, models, settings.machine.cache, strict=False)
         self._benchmark = _benchmark_gallery(settings.data) if settings.data.dataset else None
         self._digests: dict[Picture, tuple[tuple[int, ...], str]] = {}  # each with its file's size and times

@@ -31,9 +31,8 @@ from cig_audit.settings.reading import combine
 from cig_audit.settings.run import DataSettings, RetrieverSettings, locations
 from cig_audit.settings.spec import settings_of
 from cig_audit.store import read_run, write_whole
-from cig_core.connectors.service import as_png, votes
-from cig_core.connectors.service_client import ServiceClient, ServiceRequest
-from cig_core.data.pictures import read_picture
+from cig_core.connectors.service import ServiceClient, ServiceRequest, votes
+from cig_core.data.pictures import as_png, read_picture
 from cig_core.data.queries import Query
 from cig_core.errors import InputError, QueryError, RunError
 from cig_core.service_spec import VOTING_HEADER
@@ -164,7 +163,7 @@ def _verdict(choice: Choice, trials: list[SentPicture]) -> GateVerdict:
     ]
     notes = ["No noise was added here, and no new certificate was made."]
     if pipeline.keeps is not None:
-        checks.append(_deployed_side_answers(trials))
+        checks.append(_plain_side_answers(trials))
     if pipeline.votes:
         checks.append(_enough_votes(trials, choice))
         if fresh := _fresh_noise(trials):
@@ -214,7 +213,7 @@ def _targets_returned(trials: list[SentPicture], beta: float | None) -> Check:
     return Check(name, not failed, detail, lost / requests, beta or 0.0)
 
 
-def _deployed_side_answers(trials: list[SentPicture]) -> Check:
+def _plain_side_answers(trials: list[SentPicture]) -> Check:
     """The guard hides its failure from every other check."""
     answers = [answer for trial in trials if trial.is_clean for answer in trial.answers]
     alone = sum(answer.deployed_problem is not None for answer in answers)

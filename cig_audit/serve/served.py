@@ -16,8 +16,7 @@ import torch
 
 from cig_audit.audit.prepared import TEXT_IGNORED
 from cig_audit.pipeline import Parts, served_pipeline
-from cig_audit.pipeline.base import DefendedSearch, Pipeline
-from cig_audit.pipeline.parts import Question, TextReader
+from cig_audit.pipeline.base import DefendedSearch, Pipeline, Question, TextReader
 from cig_audit.serve import audited
 from cig_audit.serve.examples import Example, examples
 from cig_audit.serve.guarantee import Found, Guarantee, Reply, guarantee_of
@@ -61,7 +60,7 @@ class ServedRetriever:
     """Answers requests with the pipeline that a run audited. Any noise comes from the system's entropy.
 
     `k` defaults to the run's largest; `sigma` and `offset` are needed where it has several. A guard waits
-    `deployed_seconds` for the deployed retriever. Further keywords, such as `gallery=` or `hardened=`, say where the
+    `deployed_seconds` for the plain retriever. Further keywords, such as `gallery=` or `hardened=`, say where the
     run's inputs lie now. A plug-in or a service is used only if it is named again, as `retriever=`, `service=` or
     `guard=`. Raises ValueError for a run that cannot be served, and for a model or a search that has changed. The
     gallery may have. One object may be used from several threads.
@@ -85,9 +84,9 @@ class ServedRetriever:
             self._audited = audited.AuditedModels(stored, spec, settings.machine.batch_size)
         models = self._audited.models
         self._reader = TextReader(models)
-        self._deployed = None
+        self._plain_side = None
         if spec.guarded:
-            self._deployed = DeployedSide(deployed_seconds, models.plain.thread_safe, self._audited.sides_take_turns)
+            self._plain_side = PlainSide(deployed_seconds, models.plain.thread_safe, self._audited.sides_take_turns)
         self._rechecking, self._stopped = threading.Lock(), ""
         try:
             self._gallery = LiveGallery(stored, settings, spec, models)
@@ -161,8 +160,8 @@ class ServedRetriever:
 
         if (scored := bound.ranker.scored) and scored.query.notice:
             notes.append(scored.query.notice)
-        if answer.deployed_error:
-            notes.append("The deployed search failed or was late, so these are the guard's own results.")
+        if answer.plain_error:
+            notes.append("The plain retriever failed or was late, so these are the guard's own results.")
         has_new_row = state.pipeline.parts.catalogue.in_database and min(answer.rows) < 0  # it is searched as it is now
         return Reply(
             results=results,
@@ -170,7 +169,7 @@ class ServedRetriever:
             audit="stale" if has_new_row else state.guarantee.audit.state,
             gallery=state.guarantee.gallery.digest,
             put_back=answer.put_back,
-            deployed_problem=redact(in_brief(answer.deployed_error)) if answer.deployed_error else None,
+            deployed_problem=redact(in_brief(answer.plain_error)) if answer.plain_error else None,
             notes=notes,
         )
 
@@ -212,8 +211,8 @@ class ServedRetriever:
         for notice in (*catalogue.gallery.notices, *left_out):
             _log.warning("%s", redact(notice))
         parts = Parts(self._spec, models, catalogue)
-        if self._deployed:
-            parts = replace(parts, start_deployed=self._deployed.start)
+        if self._plain_side:
+            parts = replace(parts, start_plain=self._plain_side.start)
         offsets = None
         if self._choice.offset == "text":
             offsets = TextOffsets(self._run, self._spec, models, catalogue.gallery, self._choice.sigma)
@@ -240,7 +239,7 @@ class ServedRetriever:
         if sum(row >= 0 for row in rows) == len(gallery):
             raise InputError("every item of the gallery is excluded")
         texts = (text,) if isinstance(text, str) else tuple(text) or ("",)
-        sides = ((models.plain, self._spec.retriever), (models.proved, self._spec.proved_model))
+        sides = ((models.plain, self._spec.retriever), (models.defended, self._spec.defended_model))
         if "".join(texts).strip() and not any(model.uses_text or own.may_read_text for model, own in sides):
             notes.append(TEXT_IGNORED)
         return Question(texts, self._reader, rows), notes
@@ -268,7 +267,7 @@ class ServedRetriever:
         return state.pipeline.bind(question, self._choice.sigma, offset)
 
 
-class DeployedSide:
+class PlainSide:
     """A call that is late cannot be stopped. While a few such calls still run, no new one is made, so that a
     side which hangs does not make every request wait for the whole deadline."""
 

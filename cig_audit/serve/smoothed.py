@@ -17,9 +17,9 @@ from torch import Tensor
 from certify.noise import Stream, seeded
 from certify.offsets import text_pool
 from cig_audit.audit.job import offset_name
+from cig_audit.pipeline.base import TextReader, offset_search
 from cig_audit.pipeline.inputs import read_gallery, read_inputs
 from cig_audit.pipeline.models import Models
-from cig_audit.pipeline.parts import TextReader, offset_search
 from cig_audit.serve.audited import AuditedModels, require_sound, smoothing_of, spec_for_serving
 from cig_audit.settings.spec import PipelineSpec
 from cig_audit.store import read_run

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import PositiveInt, model_validator
 
 from cig_audit.settings import Grouped, options_of
-from cig_audit.settings.reading import combine, given, refuse_idle
+from cig_audit.settings.reading import of_command
 from cig_audit.settings.run import BatchSettings, GallerySettings, RetrieverSettings
 from cig_core.data.headers import MAX_PIXELS
 from cig_core.options import Options, location, option
@@ -106,9 +106,7 @@ HARDEN_KEYS = options_of(StudentSettings, ModelSpec, HardenData, BatchSettings).
 
 def harden_settings(config: Path | None, flags: Mapping[str, Any]) -> HardenSettings:
     """An audit.toml gives the retriever, the gallery and the queries. Its out, sigma and seed are the audit's."""
-    settings = combine(HardenSettings, config, flags, only=HARDEN_KEYS, not_from_file={"out", "sigma", "seed"})
-    refuse_idle(given(flags), settings)
-    return settings
+    return of_command(HardenSettings, config, flags, only=HARDEN_KEYS, not_from_file={"out", "sigma", "seed"})
 
 
 class ScanOptions(Options):
@@ -134,9 +132,7 @@ SCAN_KEYS = options_of(ScanSettings).keys() - {"pseudo_targets"}
 
 def scan_settings(config: Path | None, flags: Mapping[str, Any]) -> ScanSettings:
     """An audit.toml gives the retriever, the gallery, the queries and the student."""
-    settings = combine(ScanSettings, config, flags, only=SCAN_KEYS)
-    refuse_idle(given(flags), settings)
-    return settings
+    return of_command(ScanSettings, config, flags, only=SCAN_KEYS)
 
 
 class Limits(Options):

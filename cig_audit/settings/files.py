@@ -14,7 +14,7 @@ from typing import Any
 from cig_audit.settings.reading import read_guard
 from cig_audit.settings.run import DataSettings, Settings, locations
 from cig_core.digests import digest
-from cig_core.errors import InputError
+from cig_core.errors import reading
 from cig_core.objects import is_object
 
 ABSOLUTE_PATH = re.compile(r"(?:^|(?<=[:@]))/[^@]*?(?=:\w+$|@|$)")  # settings hold them alone, or inside a name
@@ -107,8 +107,5 @@ def _named_in(module: Path, root: Path, suffixes: Collection[str]) -> Iterator[P
 
 
 def _file_digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror})") from error
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

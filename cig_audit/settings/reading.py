@@ -78,6 +78,13 @@ def combine(
     return validated(kind, values | anchored(kind, given(flags), Path()), f"{file.name}: " if file else "")
 
 
+def of_command(kind: type[S], file: Path | None, flags: Mapping[str, Any], **options: Any) -> S:
+    """As `combine`, for a command that has one set of settings, on which each flag must then have an effect."""
+    settings = combine(kind, file, flags, **options)
+    refuse_idle(given(flags), settings)
+    return settings
+
+
 def given(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in flags.items() if value is not None}
 
@@ -103,7 +110,7 @@ def refuse_idle(asked: Collection[str], *of_runs: BaseModel) -> None:
 
 
 def read_guard(path: Path, deployed: RetrieverSettings) -> RetrieverSettings:
-    """The guard's own model and student. It has the deployed device, and text weight unless it gives another."""
+    """The guard's own model and student. It has the plain device, and text weight unless it gives another."""
     own = combine(RetrieverSettings, path, {"device": deployed.device}, only=_GUARD_KEYS)
     if own.composer == "cig-frozen":
         raise InputError(f"{path.name}: a frozen pseudo-target gives only conditional proofs, so it makes no guard")

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, PlainSerializer, m
 
 from cig_audit.settings import Grouped, options_of
 from cig_core.credentials import published
-from cig_core.data.decoding import WHITE, checked_background
+from cig_core.data.pictures import WHITE, checked_background
 from cig_core.errors import InputError
 from cig_core.indexes import holds_password, is_database
 from cig_core.options import Need, Options, Role, location, option, role
@@ -27,10 +27,6 @@ _DURATION = re.compile(f"(?:{_DURATION_PART.pattern})+", re.I)
 _SECONDS_IN = {"h": 3600, "m": 60, "s": 1}
 
 
-def _in_order(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(sorted(set(values)))
-
-
 def _plain_if_one(paths: tuple[Any, ...]) -> list[str] | str | None:
     """Readers of results.json know these keys as one path or null."""
     if len(paths) > 1:
@@ -38,9 +34,8 @@ def _plain_if_one(paths: tuple[Any, ...]) -> list[str] | str | None:
     return str(paths[0]) if paths else None
 
 
-_SORTED = AfterValidator(_in_order)
+_SORTED = AfterValidator(lambda values: tuple(sorted(set(values))))
 _PLAIN_IF_ONE = PlainSerializer(_plain_if_one, when_used="json")
-
 
 _DEFENDED = Need("a defended retriever", lambda given: given["draws_noise"])
 _NOISE = Need("noise, and an mlp student adds none", lambda given: max(given["sigma"]) > 0)
@@ -53,14 +48,14 @@ _ATTACK = Need("an attack", lambda given: given["attack"] != "none")
 _NOISY_ATTACK = Need(_NOISE.words, lambda given: _ATTACK.is_met(given) and _NOISY_COPIES.is_met(given))
 
 
-def _threat(*names: str) -> Need:
-    def is_attacked(given: Mapping[str, Any]) -> bool:
-        threats = set(given["threat"])
-        if "pixels" in threats and (given["keep"] or given["guard"]):  # a guard is also attacked through uploads
-            threats.add("upload")
-        return _ATTACK.is_met(given) and not threats.isdisjoint(names)
+def _threats(given: Mapping[str, Any]) -> set[str]:
+    """A guarded retriever has two inputs, and only an upload reaches both."""
+    named = set() if given["attack"] == "none" else set(given["threat"])
+    return named | {"upload"} if "pixels" in named and (given["keep"] or given["guard"]) else named
 
-    return Need(f"--threat {' or '.join(names)}", is_attacked)
+
+def _threat(*names: str) -> Need:
+    return Need(f"--threat {' or '.join(names)}", lambda given: _threats(given) & set(names))
 
 
 class RetrieverSettings(ModelSpec):
@@ -449,6 +444,10 @@ class Settings(Grouped):
     def deployed(self) -> Literal["plain", "smoothed", "served"]:
         """The retriever that the run is judged by. It is stored, and no reader of a run works it out again."""
         return self.retriever.deployed or ("served" if self.serves else "plain")
+
+    @property
+    def threats(self) -> set[str]:
+        return _threats(dict(self.retriever) | dict(self.attacks))
 
     @property
     def seed(self) -> int:

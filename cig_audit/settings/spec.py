@@ -28,8 +28,8 @@ HARDENED_SAMPLES = 512  # m. A student's copies are cheap, and an honest request
 
 
 class PipelineSpec(Options):
-    retriever: RetrieverSettings  # the deployed model, and the student and front of the proved side
-    guard: RetrieverSettings | None = None  # the proved side's own model
+    retriever: RetrieverSettings  # the plain model, and the student and front of the defended side
+    guard: RetrieverSettings | None = None  # the defended side's own model
     smoothing: SmoothingSettings
     background: str
     offset_seed: int | None = None  # a text offset depends on it
@@ -76,7 +76,7 @@ class PipelineSpec(Options):
         return bool(self.retriever.keep or self.guard)
 
     @property
-    def proved_model(self) -> RetrieverSettings:
+    def defended_model(self) -> RetrieverSettings:
         return self.guard or self.retriever
 
     @property
@@ -87,7 +87,7 @@ class PipelineSpec(Options):
         smoothing, keep = self.smoothing, self.retriever.keep
         places = max(smoothing.k) - keep
         largest = f"the largest K, {places}" if not keep else f"the {places} places that --keep leaves"
-        if self.guarded and self.proved_model.composer == "text":
+        if self.guarded and self.defended_model.composer == "text":
             raise InputError("the text composer ignores the picture, so it makes no guard")
         if not any(smoothing.sigma):
             if smoothing.planted >= places:

@@ -62,7 +62,7 @@ def write_outputs(run: Run, folder: Path, report: bool = True) -> None:
 
 def write_report(runs: Sequence[Run], page: Path, exports: Path | None = None) -> None:
     from reports.export.paper import export_files
-    from reports.html.report import render
+    from reports.html import render
 
     write_whole(page, render(runs))
     if exports:

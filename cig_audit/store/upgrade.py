@@ -12,7 +12,7 @@ from cig_audit.checks import shortened
 from cig_audit.settings.run import RetrieverSettings, Settings, SmoothingSettings, published_settings
 from cig_audit.settings.spec import PLACES, PipelineSpec
 from cig_core.credentials import published
-from cig_core.data.decoding import WHITE
+from cig_core.data.pictures import WHITE
 
 Json = dict[str, Any]
 

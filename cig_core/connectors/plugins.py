@@ -14,7 +14,10 @@ from cig_core.data.preprocessing import Preprocessing
 from cig_core.digests import digest
 from cig_core.errors import InputError, QueryError
 from cig_core.factories import holdings, holdings_digest, make, require_eval_mode, users_code
-from cig_core.retriever import BoundQuery, Model, Request, phrasings
+from cig_core.retriever import BoundQuery, Model, Request, Teacher, phrasings, unit
+
+_PROBE_TEXTS = ("is red", "has long sleeves and no collar", "a photo of two dogs")
+_LARGEST_ROUNDING = 1e-3
 
 
 def load_plugin(spec: str, device: torch.device) -> Model:
@@ -93,6 +96,7 @@ class Plugin(Model):
 
 class EmbeddingPlugin(Plugin):
     needed = ("image_size", "embed_gallery", "embed_query")
+    adds = True  # or else `teacher` refuses it
     _width = 0  # of the first gallery embeddings
 
     def embed_gallery(self, images: Tensor) -> Tensor:
@@ -107,6 +111,25 @@ class EmbeddingPlugin(Plugin):
         w, guide = self._vector("text_vector", text), self._vector("guide", text)
         guide = w if guide is None and w is not None and w.any() else guide
         return BoundQuery(lambda images, _: self._embeddings("embed_query", images, text), w, guide)
+
+    @torch.no_grad()
+    def teacher(self) -> Teacher:
+        def features(images: Tensor, text: str = _PROBE_TEXTS[0]) -> Tensor:
+            return self._embeddings("embed_query", images, text)
+
+        shape = (2, 3, self.image_size, self.image_size)
+        probe = torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(self.device)
+        try:
+            first, *others = (unit(features(probe, text)) for text in _PROBE_TEXTS)
+        except QueryError as error:
+            raise InputError(f"{self.spec} cannot be hardened: {error}") from error
+        if any((other - first).norm(dim=1).max() > _LARGEST_ROUNDING for other in others):
+            raise InputError(
+                f"{self.spec} cannot be hardened: its embed_query depends on the text, or is random, and a student "
+                "sees only the picture. Return the image's embedding from embed_query, and the text's from text_vector"
+            )
+        has_text = hasattr(self.own, "text_vector")
+        return Teacher(features, self.weights_digest(), Preprocessing(self.image_size), has_text, self.adds)
 
     def _embeddings(self, method: str, images: Tensor, *rest: str) -> Tensor:
         embeddings = self._tensor(method, self._on_images(method, images, *rest))

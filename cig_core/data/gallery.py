@@ -12,8 +12,7 @@ from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 
-from cig_core.data.decoding import WHITE
-from cig_core.data.pictures import SUFFIXES, Picture
+from cig_core.data.pictures import SUFFIXES, WHITE, Picture
 from cig_core.data.tables import as_text
 from cig_core.errors import InputError, refuse, some_of
 from cig_core.objects import is_object, object_at

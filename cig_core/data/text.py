@@ -5,7 +5,7 @@ from pathlib import Path
 
 import webencodings
 
-from cig_core.errors import InputError
+from cig_core.errors import InputError, reading
 
 MAX_BYTES = 256 * 2**20
 
@@ -27,12 +27,10 @@ def read_text(path: Path) -> str:
 
 
 def read_bytes(path: Path) -> bytes:
-    try:
+    with reading(path):
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path}: is larger than {MAX_BYTES >> 20} MB; split it")
         return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror})") from error
 
 
 def decode(path: Path, data: bytes, encoding: str | None = None) -> str:

@@ -20,11 +20,11 @@ from cig_core.demo import FILES
 from cig_core.digests import digest, module_digest
 from cig_core.errors import InputError, refusing
 from cig_core.models.checkpoints import load_diffusers_model
-from cig_core.models.encoders import ImageTower, agree
-from cig_core.models.encoders.clip_text import OpenClipTower, TextStates
+from cig_core.models.encoders import agree
+from cig_core.models.encoders.clip import OpenClipTower, TextStates
 from cig_core.models.inversion import Inverter
 from cig_core.registry import ModelFiles
-from cig_core.retriever import Generators
+from cig_core.retriever import Generators, ImageTower
 from cig_core.spec import ModelSpec
 
 _LARGEST_SIZE = 512  # CIG samples SDXL at 512 too
@@ -80,7 +80,7 @@ class Pipeline:
     def with_image_tower(self, tower: ImageTower) -> "Pipeline":
         """A generator may read the picture through other models too. Those get the tower's input, enlarged."""
         inverters = [
-            each.with_image_tower(tower) if each.encoder.image_fingerprint() == tower.teacher else each
+            replace(each, image_tower=tower) if each.encoder.image_fingerprint() == tower.teacher else each
             for each in self.inverters
         ]
         return replace(self, inverters=inverters)
@@ -124,8 +124,9 @@ class Pipeline:
     def denoise(self, condition: Condition, generators: list[torch.Generator]) -> Tensor:
         scheduler = copy.deepcopy(self.scheduler)  # it keeps state between steps
         scheduler.set_timesteps(self.steps, device=self.device)
-        latents = torch.cat([self._random_latent(generator) for generator in generators]).to(self.device)
-        latents = latents * scheduler.init_noise_sigma
+        side = self.size // 2 ** (len(self.vae.config.block_out_channels) - 1)
+        latents = torch.cat([torch.randn(1, self.unet.config.in_channels, side, side, generator=g) for g in generators])
+        latents = latents.to(self.device) * scheduler.init_noise_sigma
         options = {"generator": generators} if "generator" in inspect.signature(scheduler.step).parameters else {}
         blank = self._blank(condition) if self.guidance > 1 else None
         for timestep in scheduler.timesteps:
@@ -137,10 +138,6 @@ class Pipeline:
         with self.autocast():
             decoded = self.vae.decode(latents / self.vae.config.scaling_factor).sample
         return (decoded.float().contiguous() / 2 + 0.5).clamp(0, 1)
-
-    def _random_latent(self, generator: torch.Generator) -> Tensor:
-        side = self.size // 2 ** (len(self.vae.config.block_out_channels) - 1)
-        return torch.randn(1, self.unet.config.in_channels, side, side, generator=generator)
 
     def _step(self, latents: Tensor, timestep: Tensor, condition: Condition) -> Tensor:
         if torch.is_grad_enabled() and self.size > _RECOMPUTE_ABOVE:

@@ -1,6 +1,6 @@
 """Textual inversion: the network that turns a picture into a word, joined to the two towers that it fits."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -10,7 +10,8 @@ from cig_core.data.preprocessing import resized
 from cig_core.digests import digest, module_digest
 from cig_core.errors import InputError, refusing
 from cig_core.models.checkpoints import read_checkpoint, unwrapped
-from cig_core.models.encoders import Encoder, ImageTower, TextTower
+from cig_core.models.encoders import Encoder, TextTower
+from cig_core.retriever import ImageTower
 
 # The names of the three linear layers, and the activation between them.
 _LAYOUTS: dict[tuple[str, str, str], type[nn.Module]] = {
@@ -76,9 +77,6 @@ class Inverter:
             with refusing(f"{path}: the CLIP weights inside do not fit the backbone"):
                 encoder.load_weights(clip)
         return cls(encoder, tower, network.to(encoder.device))
-
-    def with_image_tower(self, tower: ImageTower) -> "Inverter":
-        return replace(self, image_tower=tower)
 
     def words(self, images: Tensor) -> Tensor:
         if self.image_tower is None:

@@ -1,7 +1,5 @@
 """What a processor is good at, and faster operators for any network where torch's own choice is slow."""
 
-import math
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,12 +8,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 _SMALLEST_TUNED_WEIGHT = 256 * 256  # below this many entries, calling oneDNN costs more than it saves
-
-
-def prefers_onednn() -> bool:
-    """torch's default BLAS leaves AVX-512 unused on AMD's processors, and oneDNN does not. The choice is by processor
-    and not by timing, so that a resumed run rounds as it did before."""
-    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def cpu_has_bf16() -> bool:
@@ -34,16 +26,12 @@ def arithmetic_details(device: torch.device) -> dict[str, str]:
     return {"TF32": "on: float32 products are rounded to fewer bits"}
 
 
-def has_large_products(module: nn.Module) -> bool:
+def prefers_onednn(module: nn.Module) -> bool:
+    """torch's default BLAS leaves AVX-512 unused on AMD's processors, and oneDNN does not. The choice is by processor
+    and not by timing, so that a resumed run rounds as it did before."""
+    has_avx512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
     layers = (layer for layer in module.modules() if isinstance(layer, nn.Linear))
-    return any(layer.weight.numel() >= _SMALLEST_TUNED_WEIGHT for layer in layers)
-
-
-def tuned_for_cpu(precision: str) -> AbstractContextManager[object]:
-    """Within it, this thread runs on the faster operators. In bfloat16, torch multiplies through oneDNN by itself."""
-    if precision == "bf16":
-        return _AttentionByProducts()
-    return _OneDnnProducts() if prefers_onednn() else nullcontext()
+    return has_avx512 and any(layer.weight.numel() >= _SMALLEST_TUNED_WEIGHT for layer in layers)
 
 
 class _Product(torch.autograd.Function):
@@ -59,8 +47,8 @@ class _Product(torch.autograd.Function):
         return _Product.apply(gradient, context.weight.T, None), None, None
 
 
-class _OneDnnProducts(TorchFunctionMode):
-    """Runs large float32 linear layers with frozen weights on oneDNN."""
+class OneDnnProducts(TorchFunctionMode):
+    """Within it, this thread runs large float32 linear layers with frozen weights on oneDNN."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is F.linear and len(args) == 3 and self._suits(*args):
@@ -73,18 +61,3 @@ class _OneDnnProducts(TorchFunctionMode):
         frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
         large = weight.ndim == 2 and weight.numel() >= _SMALLEST_TUNED_WEIGHT and x.numel() > 0
         return frozen and large and x.is_cpu and x.dtype == weight.dtype == torch.float32
-
-
-class _AttentionByProducts(TorchFunctionMode):
-    """In bfloat16 on a CPU, two products are twice as fast as torch's fused attention. Only unmasked attention with no
-    other option is replaced, which is that of a vision tower."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        options = kwargs or {}
-        if function is F.scaled_dot_product_attention and len(args) == 3:
-            given = {name for name, value in options.items() if isinstance(value, Tensor) or value}
-            if given <= {"scale"}:
-                queries, keys, values = args
-                scale = options.get("scale") or 1 / math.sqrt(queries.shape[-1])
-                return ((scale * queries) @ keys.mT).softmax(dim=-1) @ values
-        return function(*args, **options)

@@ -17,8 +17,9 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from torch import Tensor
 
+from cig_core.data.tables import read_json
 from cig_core.digests import digest
-from cig_core.errors import InputError
+from cig_core.errors import InputError, reading
 from cig_core.models.kernels import cpu_has_bf16
 from cig_core.retriever import BoundQuery, Staged
 from cig_core.students.mlp import Layout, Mlp
@@ -35,8 +36,6 @@ _ANSWERS_DRIFT = 0.02
 _log = logging.getLogger("cig_audit")
 THUMBNAIL_BYTES = 3 * 8 * 8
 _SAME_WITHIN = 2.0  # levels of 255, as a root mean square over two thumbnails
-
-
 Thumbnail = Annotated[bytes, Field(min_length=THUMBNAIL_BYTES, max_length=THUMBNAIL_BYTES)]
 
 
@@ -185,8 +184,8 @@ def read_card(folder: Path) -> Card:
     path = folder / CARD
     if not path.is_file():
         raise InputError(f"{folder} holds no {CARD}; give the --out of a `cig-audit harden` that has finished")
+    values = read_json(path)
     try:
-        values = json.loads(_read(path))
         version = int(values["format_version"])
         card = Card.model_validate_json(json.dumps(values)) if 1 <= version <= FORMAT_VERSION else None
     except ValidationError as error:
@@ -203,7 +202,8 @@ def read_card(folder: Path) -> Card:
 
 def read_weights(folder: Path, card: Card) -> bytes:
     path = folder / WEIGHTS
-    weights = _read(path)
+    with reading(path):
+        weights = path.read_bytes()
     if hashlib.sha256(weights).hexdigest() != card.weights_sha256:
         raise InputError(f"{path} is damaged, or belongs to another {CARD}; copy the student's folder again")
     return weights
@@ -212,13 +212,6 @@ def read_weights(folder: Path, card: Card) -> bytes:
 def serialised(network: StudentNetwork | Mlp) -> bytes:
     """The content of the weights file, for a frozen network."""
     return safetensors.torch.save({name: value.cpu().contiguous() for name, value in network.state_dict().items()})
-
-
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror})") from error
 
 
 def picture_hash(picture: Image.Image) -> str:

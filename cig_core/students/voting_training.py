@@ -1,6 +1,7 @@
 """Trains a voting student. It has a loop of its own, since its schedule follows the clock."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from math import log
 from typing import Any
 
@@ -30,30 +31,22 @@ _GALLERY_SHARPNESS = 50.0
 _DISTANCE_WEIGHT, _CONSISTENCY_WEIGHT = 2.0, 4.0
 
 
+@dataclass(eq=False)
 class StudentTrainer(Trainer):
-    def __init__(
-        self,
-        network: StudentNetwork,
-        examples: Sequence[Example],
-        gallery: Tensor,
-        noise: Noise,
-        *,
-        training_dtype: torch.dtype,
-        stored_dtype: torch.dtype,
-        seed: int,
-        augmentation: float,
-        keeps_codes: bool,
-    ) -> None:
-        super().__init__(seed, {"network": network}, _optimizers(network, training_dtype))
-        self.network = network.train()
-        self.examples = examples
-        self.noise = noise
-        self.in_bf16 = training_dtype == torch.bfloat16
-        self.stored_dtype = stored_dtype
-        self.keeps_codes = keeps_codes
-        self.augmentation = augmentation
-        self.features = torch.stack([example.feature for example in examples]).to(gallery.device)
-        self.loss = StudentLoss(network, self.features, gallery)
+    network: StudentNetwork
+    examples: Sequence[Example]
+    gallery: Tensor
+    noise: Noise
+    training_dtype: torch.dtype
+    stored_dtype: torch.dtype
+    seed: int
+    augmentation: float
+    keeps_codes: bool
+
+    def __post_init__(self) -> None:
+        super().__init__(self.seed, {"network": self.network.train()}, _optimizers(self.network, self.training_dtype))
+        self.features = torch.stack([example.feature for example in self.examples]).to(self.gallery.device)
+        self.loss = StudentLoss(self.network, self.features, self.gallery)
 
     def _loss(self, share: float, rng: np.random.Generator) -> Tensor:
         rows = rows_of_step(self.steps, _BATCH, len(self.examples), self.seed)
@@ -63,7 +56,7 @@ class StudentTrainer(Trainer):
         strength = float(np.interp(share, (_VIEWS_FADE_FROM, 1), (1, _LAST_VIEW_STRENGTH)))
         seen = views(pixels, pixels.shape[-1] // 2, self.augmentation * strength, rng)
         noisy = self.noise(seen.repeat(2, 1, 1, 1), noise_share, self.steps)
-        with torch.autocast(pixels.device.type, torch.bfloat16, enabled=self.in_bf16):
+        with torch.autocast(pixels.device.type, torch.bfloat16, enabled=self.training_dtype == torch.bfloat16):
             return self.loss(noisy, self.features[rows].repeat(2, 1), min(1.0, 2 * share))
 
     def _rate(self, share: float) -> float:

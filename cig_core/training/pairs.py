@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from cig_core.batches import Batches
-from cig_core.data.decoding import WHITE
 from cig_core.data.gallery import scan
-from cig_core.data.pictures import SUFFIXES, Picture, file_named
+from cig_core.data.pictures import SUFFIXES, WHITE, Picture, file_named
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.data.tables import Row, read_table
 from cig_core.data.text import normalised, read_text

@@ -79,7 +79,7 @@ def _certified_at_one_step(view: View, smoothing: SmoothingKey, k: int, method: 
 def planted(view: View) -> Table:
     run, counts, rows = view.run, sorted({0, 1, 3, 5, view.run.options.planted}), []
     if view.measured == "recall" and run.provenance.gallery_size > PAGE:
-        shares = (str(view.plain_recall(PAGE - count)) for count in counts)
+        shares = (str(view.ranked_recall(PAGE - count)) for count in counts)
         rows.append([f"{view.label(None)}, top {PAGE}, unchanged upload", *shares])
     for smoothing, k in product(view.smoothings if run.options.planted else (), view.ks):
         share = _certified_at_one_step(view, smoothing, k, view.served_method)
@@ -124,7 +124,7 @@ def _certified_cells(view: View, smoothing: SmoothingKey, k: int, method: str) -
     radii = [multiple * unit for multiple in RADIUS_MULTIPLES]
     headings = ["Above 0", *(("At σ/2", "At σ", "At 2σ") if view.sampled else (f"At {r:.3g}" for r in radii[1:]))]
     cells = {heading: view.certified(*case, r).with_interval() for heading, r in zip(headings, radii, strict=True)}
-    abstention, mean = view.abstention(*case), view.mean_radius(*case)
+    abstention, mean = view.abstention(*case), fmean(view.radii(*case))
     return cells | {"Abstention": f"{abstention} ({abstention.in_words()})", "Mean radius": floor(mean)}
 
 
@@ -201,7 +201,7 @@ def offsets(view: View) -> Table:
             row |= _changes(pairs, view.word)
         norms = [each.offset_norm for each in view.rankings(smoothing) if each and each.offset_norm is not None]
         norm = f"{fmean(norms):.3g}" if norms else ""
-        rows.append(row | {"Mean radius": floor(view.mean_radius(smoothing, k, method)), "Mean ‖e‖": norm})
+        rows.append(row | {"Mean radius": floor(fmean(view.radii(smoothing, k, method))), "Mean ‖e‖": norm})
     caption = (
         "Each query with the offset, against itself with none: the mean change and its 95% interval. A query offset "
         "is conditional, so its radius holds only while the offset stays frozen."
@@ -301,7 +301,7 @@ def groups(view: View) -> Table:
 
 def summaries(view: View) -> Iterator[list[str]]:
     for smoothing, k in product(view.smoothings_or_plain, view.ks):
-        plain, text_only = view.plain_recall(k), view.text_only_recall(k)
+        plain, text_only = view.ranked_recall(k), view.text_only_recall(k)
         cells = [view.label(smoothing), str(k), str(len(view.results)), str(plain), str(text_only or DASH)]
         if smoothing is None or not view.methods or view.run.discredited:
             yield [*cells, DASH, "nothing", DASH, DASH]

@@ -13,8 +13,7 @@ from typing import Any
 from urllib.parse import quote
 
 from reports.details.provenance import without_folders
-from reports.findings import findings_of
-from reports.findings.record import REFERENCES, Evidence, Finding
+from reports.findings import REFERENCES, Evidence, Finding, findings_of
 from reports.records import Run
 from reports.summary.cautions import why_void
 

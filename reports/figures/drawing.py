@@ -57,9 +57,11 @@ def figure(chart: Chart) -> Figure:
         return _plots(chart, _ONE_COLUMN if len(chart.panels) == 1 else _TWO_COLUMNS)
 
 
-def for_page(chart: Chart, panel: Panel) -> Figure:
+def for_page(chart: Chart, panel: Panel) -> bytes:
+    """An SVG. Each panel is an image of its own, so that panels wrap on a narrow screen."""
     with matplotlib.rc_context(_STYLE):
-        return _plots(replace(chart, panels=[panel]), _ON_A_PAGE)
+        svg = encoded(_plots(replace(chart, panels=[panel]), _ON_A_PAGE), "svg", outlines=False)
+    return svg.replace(b"'DejaVu Sans'", b"'DejaVu Sans', Verdana")
 
 
 def draw_on(axes: Axes, chart: Chart, panel: Panel) -> None:

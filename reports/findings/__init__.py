@@ -1,26 +1,40 @@
-"""What an audit has shown, as records for a ticket system. They are derived from a run, and never stored.
+"""What an audit or a scan has shown, as records for a ticket system. A run's are derived from it, and never stored.
 
-There is one for each threat, goal and kind of retriever against which some attack won."""
+A run has one for each threat, goal and kind of retriever against which some attack won."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
+from urllib.parse import quote
 
-from reports.findings import record
-from reports.findings.record import MOST_EVIDENCE, OF_PLANTING, Evidence, Finding, Severity, finding_id
 from reports.measures.attacks import Trial, Trials, Win, deployed
 from reports.measures.frequent_winners import FrequentWinner, frequent_winners
 from reports.measures.numbers import counted
 from reports.measures.views import views
-from reports.records import AttackRecord, Run
+from reports.records import AttackRecord, Record, Run
 from reports.summary import advice
-from reports.wording import capital, change_size, loss_in_words, threat_words
+from reports.wording import THREATS, capital, change_size, loss_in_words, threat_words
+
+Severity = Literal["critical", "high", "medium", "low"]
+
+# Of MITRE ATLAS, and of OWASP's Top 10 for LLM Applications.
+REFERENCES = {
+    "AML.T0015": "MITRE ATLAS: Evade AI Model",
+    "AML.T0043": "MITRE ATLAS: Craft Adversarial Data",
+    "AML.T0043.000": "MITRE ATLAS: Craft Adversarial Data, White-Box Optimization",
+    "AML.T0043.001": "MITRE ATLAS: Craft Adversarial Data, Black-Box Optimization",
+    "AML.T0043.002": "MITRE ATLAS: Craft Adversarial Data, Black-Box Transfer",
+    "AML.T0070": "MITRE ATLAS: RAG Poisoning",
+    "LLM09:2026": "OWASP Top 10 for LLM Applications 2026: Vector and Embedding Weaknesses",
+    "LLM08:2025": "OWASP Top 10 for LLM Applications 2025: Vector and Embedding Weaknesses",
+}
+OF_PLANTING = ("AML.T0070", "LLM09:2026", "LLM08:2025")
+MOST_EVIDENCE = 20
+WIDE_REACH = 0.1  # the share of queries below which a finding is one level less severe
 
 _SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 _OF_CHANGED_QUERIES = ("AML.T0015", "AML.T0043")
 _BY_ACCESS = {"white-box": "AML.T0043.000", "ranks": "AML.T0043.001", "transfer": "AML.T0043.002"}
-
-
 _AT_WORST: dict[str, Severity] = {"gallery": "high", "text": "low"}  # by threat; any other is medium
 _EFFECTS = {
     "evict": "push the wanted result out",
@@ -28,6 +42,38 @@ _EFFECTS = {
     "live-offset": "push the wanted result out where the offset is recomputed",
     "hub": "come into the results",
 }
+
+
+class Evidence(Record):
+    description: str
+    query: str | None = None
+    item: str | None = None  # of the gallery
+    file: str | None = None  # in the run's folder
+
+
+class Finding(Record):
+    id: str  # made only of what it is about, so that a later run gives the same
+    rule: str  # the kind of finding, with which its id starts
+    threat: str
+    severity: Severity
+    title: str  # of the kind
+    summary: str
+    harmed: str  # who
+    share: float | None  # of the queries that were tried, those that it affects
+    evidence: tuple[Evidence, ...]
+    remedy: str
+    references: tuple[str, ...]
+
+
+def finding_id(rule: str, subject: str) -> str:
+    return f"{rule}/{quote(subject)}"
+
+
+def suspect(item: str, **found: Any) -> Finding:
+    """A gallery item or an upload that may be planted, whether an audit or a scan came upon it."""
+    rule, title = "gallery/suspect", "A gallery item may be planted"
+    found |= {"threat": "gallery", "harmed": THREATS["gallery"].harmed, "references": OF_PLANTING}
+    return Finding(id=finding_id(rule, item), rule=rule, title=title, **found)
 
 
 class Shown(NamedTuple):
@@ -106,18 +152,13 @@ def _of_a_users_bound(name: str, attacks: Sequence[AttackRecord], trials: Sequen
 
 def _of_a_suspect(winner: FrequentWinner) -> Finding:
     evidence = [Evidence(description="It came first.", query=query, item=winner.item) for query in winner.wins]
-    return Finding(
-        id=finding_id(record.SUSPECT_RULE, winner.item),
-        rule=record.SUSPECT_RULE,
-        threat="gallery",
-        severity="critical" if len(winner.wins) >= record.WIDE_REACH * winner.queries else "high",
-        title=record.SUSPECT_TITLE,
+    return suspect(
+        winner.item,
+        severity="critical" if len(winner.wins) >= WIDE_REACH * winner.queries else "high",
         summary=winner.warning,
-        harmed=threat_words("gallery").harmed,
         share=len(winner.wins) / winner.queries,
         evidence=tuple(evidence[:MOST_EVIDENCE]),
         remedy=f"{advice.FOR_AN_ITEM} {advice.REMEDIES['gallery']}",
-        references=OF_PLANTING,
     )
 
 
@@ -149,7 +190,7 @@ def _severity(trial: Trial) -> Severity:
     share = trial.lost().value
     if not share or trial.retriever not in deployed(trial.view) or at_worst == "low":
         return "low"
-    return at_worst if share >= record.WIDE_REACH else _SEVERITIES[_SEVERITIES.index(at_worst) + 1]
+    return at_worst if share >= WIDE_REACH else _SEVERITIES[_SEVERITIES.index(at_worst) + 1]
 
 
 def _summary(trial: Trial, wins: Sequence[Win]) -> Iterator[str]:

@@ -281,10 +281,10 @@ def deployed(view: View) -> list[RetrieverKey]:
 
 def clean_recall(view: View, retriever: RetrieverKey, k: int) -> Share:
     if retriever.smoothing is None:
-        return view.plain_recall(k)
+        return view.ranked_recall(k)
     if view.run.pipeline(retriever.kind).takes_requests:
         return view.served_recall(retriever.smoothing, k)
     method = next(iter(view.methods_for("mean") or view.methods_for("majority")), None)
     if method is None:
-        return view.ranked_recall(retriever.smoothing, k)
+        return view.ranked_recall(k, retriever.smoothing)
     return view.smoothed_recall(retriever.smoothing, k, method)

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from math import fsum, inf, nextafter
-from statistics import fmean
 from typing import Any, NamedTuple
 
 from reports import records
@@ -184,26 +183,17 @@ class View:
     def radii(self, smoothing: SmoothingKey, k: int, method: str) -> list[float]:
         return [row.radius if row else 0.0 for row in self.defended.certificates(smoothing, k, method)]
 
-    def mean_radius(self, smoothing: SmoothingKey, k: int, method: str) -> float:
-        return fmean(self.radii(smoothing, k, method))
-
-    def certified_flags(self, smoothing: SmoothingKey, k: int, method: str, radius: float) -> list[bool]:
-        return reaching(self.radii(smoothing, k, method), radius)
-
     def certified(self, smoothing: SmoothingKey, k: int, method: str, radius: float) -> Share:
-        return Share.of(self.certified_flags(smoothing, k, method, radius), self.defended.untried)
+        return Share.of(reaching(self.radii(smoothing, k, method), radius), self.defended.untried)
 
     def smoothed_recall(self, smoothing: SmoothingKey, k: int, method: str) -> Share:
         """With no attacker, of the retriever that the method certifies."""
         if self.pipeline_of(method).takes_requests:
             return self.served_recall(smoothing, k)
         if not self.run.options.certify:
-            return self.ranked_recall(smoothing, k)
+            return self.ranked_recall(k, smoothing)
         rows = self.defended.certificates(smoothing, k, method)
         return Share.of((row is not None and row.status != "miss" for row in rows), self.defended.untried)
-
-    def ranked_recall(self, smoothing: SmoothingKey, k: int) -> Share:
-        return Share.of(self.defended.ranked_flags(k, smoothing), self.defended.untried)
 
     def served_answers(self, smoothing: SmoothingKey, k: int) -> list[records.ServedAnswers | None]:
         return [each.served_at(k) if each else None for each in self.rankings(smoothing)]
@@ -214,8 +204,10 @@ class View:
         hits = fsum(each.hits / each.requests for each in answers if each and each.requests)
         return Share(hits, len(answers), self.defended.untried)
 
-    def plain_recall(self, k: int) -> Share:
-        return Share.of(self.ranked_flags(k), self.untried)
+    def ranked_recall(self, k: int, smoothing: SmoothingKey | None = None) -> Share:
+        """By the rank of the target: under the plain retriever or, with a smoothing, under the mean."""
+        tried = self.defended if smoothing else self
+        return Share.of(tried.ranked_flags(k, smoothing), tried.untried)
 
     def text_only_flags(self, k: int) -> list[bool]:
         """Empty where no query has a text that counts."""
@@ -238,17 +230,12 @@ class View:
         """Whether some certificate is given in steps of the upload."""
         return any(row and row.upload_steps is not None for rows in self._rows.values() for row in rows)
 
-    def step_flags(self, smoothing: SmoothingKey, k: int, method: str, steps: float) -> list[bool]:
-        return reaching(map(covered_steps, self.defended.certificates(smoothing, k, method)), steps)
-
     def certified_at(self, smoothing: SmoothingKey, k: int, method: str, steps: float) -> Share | None:
         """In steps of the upload where that is covered, or else of the model's input. None if it was not decided."""
         radius = steps * step_size(self.run)
         if not self.methods or (self.stop_radius and radius > self.stop_radius * (1 + 1e-9)):
             return None
-        if self.covers_uploads:
-            return Share.of(self.step_flags(smoothing, k, method, steps), self.defended.untried)
-        return self.certified(smoothing, k, method, radius)
+        return Share.of(reaching(self.radii_in_steps(smoothing, k, method), steps), self.defended.untried)
 
     def without_rivals(self, k: int) -> list[str]:
         """The queries that rank so few items that no retriever could get them wrong at this K."""

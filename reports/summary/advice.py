@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, clean_recall
 from reports.measures.frequent_winners import frequent_winners
-from reports.measures.numbers import Change, Share, counted
+from reports.measures.numbers import Change, Share
 from reports.measures.views import View, guard_keeps, step_size
 from reports.records import LOCAL_SETTINGS, QueryResult, Run
 from reports.summary.scorecard import Scorecard, clean_results
@@ -129,10 +129,13 @@ def _cost(card: Scorecard, held_out: View, defended: RetrieverKey) -> Shortfall 
         before, after = (Share(sum(values), len(values)).in_words() for values in (plain, own))
         figures = f"With no attacker it is right for {after} queries, and the plain retriever for {before}"
     else:
-        first = counted(min(_FIRST_RESULTS, card.k), "result")
-        figures = f"With no attacker it keeps {Share(sum(own), len(own))} of the plain retriever's first {first}"
+        figures = f"With no attacker it keeps {Share(sum(own), len(own))} of {_first(min(_FIRST_RESULTS, card.k))}"
     sentence = f"{figures}, so honest users may lose up to {ceil(-100 * change.low)} points, where 10 are allowed."
     return Shortfall(sentence, _keep_more(card) if -change.mean > _MOST_COST / 2 else _AUDIT_MORE)
+
+
+def _first(count: int) -> str:
+    return "the plain retriever's first result" if count == 1 else f"the plain retriever's first {count} results"
 
 
 def _value_to_a_user(view: View, result: QueryResult, retriever: RetrieverKey, k: int) -> float:
@@ -222,7 +225,7 @@ def _keep_more(card: Scorecard) -> Advice:
     keep = min(card.k - 1, kept + 1 if card.view.word == "recall" else max(kept + 1, _FIRST_RESULTS))
     if keep <= kept or not (run.provenance.student or run.provenance.guard):
         return _certify_more(card)
-    text = f"Keep the plain retriever's first {counted(keep, 'result')}, and let the student guard the other places."
+    text = f"Keep {_first(keep)}, and let the student guard the other places."
     return Advice(text, (_from_settings(run, "run", f"-keep-{keep}", "--k", str(card.k), "--keep", str(keep)),))
 
 

@@ -6,10 +6,8 @@ from collections.abc import Iterator
 from reports.measures.attacks import Trials
 from reports.measures.frequent_winners import frequent_winners
 from reports.measures.numbers import counted, listed
-from reports.measures.views import View, is_sampled, step_size, views
+from reports.measures.views import views
 from reports.records import AttackRecord, PipelineRecord, Run
-
-_MAJORITY = "the majority retriever, which returns what is in the top K for over half of the noise"
 
 
 def why_void(run: Run) -> str | None:
@@ -122,15 +120,6 @@ def _of_attacks(run: Run) -> Iterator[str]:
         )
 
 
-def methods(view: View) -> dict[str, str]:
-    """A line on each."""
-    lines = {}
-    for name in view.methods:
-        retriever = _MAJORITY if name in view.methods_for("majority") else view.pipeline_of(name).words
-        lines[name] = f"{view.run.provenance.method(name).summary} It certifies {retriever}."
-    return lines
-
-
 def not_covered(run: Run, defended: PipelineRecord | None, audited: bool = True) -> Iterator[str]:
     """What a retriever's certificates say nothing of, for the report and for a server's guarantee.
 
@@ -165,55 +154,3 @@ def _beyond_the_audit(run: Run, defended: PipelineRecord) -> Iterator[str]:
         yield "The resize: sizes are those of the model's input, and not of the uploaded file."
     elif count := sum(not each for each in covered.values()):
         yield f"The resize of {counted(count, 'query', 'queries')}, which count as not certified."
-
-
-def assumptions(run: Run) -> Iterator[str]:
-    """What the figures mean, and what the certificates rest on."""
-    options, provenance = run.options, run.provenance
-    side = provenance.smoothed_image_size or provenance.image_size
-    yield (
-        f"Radii are ℓ2 norms at the model's input of {side}×{side} pixels, on the 0–1 scale. Moving every value by one "
-        f"step (ℓ∞ 1/255) is a change of {step_size(run):.4g}."
-    )
-    if side != provenance.image_size:
-        yield (
-            f"The plain retriever's input is {provenance.image_size}×{provenance.image_size}, where a step is "
-            f"{step_size(run, smoothed=False):.4g}. Its ℓ2 sizes are not comparable with the student's; steps are."
-        )
-    yield "Attacks bound robustness from above and certify nothing. They are all that is known of the plain retriever."
-    if not options.certify:
-        return
-    if provenance.resize_not_covered:
-        yield f"Radii are not given in steps of the upload: {provenance.resize_not_covered}."
-    else:
-        yield "The resize is linear, so a radius in steps covers any upload of the same width and height."
-    if is_sampled(run):
-        yield "The mean and the majority are exact over the noise. A deployment that samples only approximates them."
-        yield (
-            f"Each certificate is wrong with probability at most α = {options.alpha:g}. Picking the best σ, method, "
-            "offset, n, K, target or seed for each query afterwards voids that."
-        )
-        yield (
-            "It assumes exact cosine search unless the ranks came from the search that serves, and ideal Gaussian "
-            "noise that the attacker does not know, which floating-point sampling only approximates. The model's "
-            f"precision ({options.precision}) is part of it."
-        )
-    else:
-        yield "Each certificate is computed outright, and leaves nothing to chance. It assumes exact search."
-    yield from _conditions(run)
-
-
-def _conditions(run: Run) -> Iterator[str]:
-    options = run.options
-    if "query" in options.offset:
-        yield (
-            "Results with offset query are conditional: they hold only while the offset stays frozen, and a live "
-            "service would recompute it. So an attack with the offset recomputed may win inside their radii."
-        )
-    if options.frozen_pseudo_target:
-        yield (
-            "All results are conditional: they hold only while the pseudo-target stays frozen, and a live service "
-            "would generate it again."
-        )
-    if options.stop_at_radius:
-        yield f"Sampling stopped early, so the run says nothing about radii above {options.stop_at_radius:g}."

@@ -8,14 +8,13 @@ import torch
 from scipy import stats
 
 from certify.evidence import Evidence, Observed
-from certify.front import NoisyFront
 from certify.looks import EarlyStop, until_decided
 from certify.methods import METHODS
 from certify.methods.method import Claim
-from certify.noise import Stream
+from certify.noise import NoisyFront, Stream
 from certify.offsets import OffsetSearch, text_pool
 from certify.rankers import Scope, VectorRanker
-from certify.retrievers import MAJORITY, MEAN, VOTE, contradiction_level
+from certify.retrievers import MAJORITY, MEAN, VOTE
 from certify.rivals import Rivals, Vectors
 from certify.samples import EmbeddingSamples
 from certify.voting import Voting
@@ -209,7 +208,7 @@ def test_a_promise_that_is_just_void_is_dismissed_no_more_often_than_the_level(k
 def test_only_a_loss_beyond_doubt_is_a_contradiction(mean, confirmed, rng):
     c = mean + 0.2 * rng.uniform(-1, 1, 5000)
     evidence = Evidence(torch.tensor(np.stack([c, np.sqrt(1 - c**2), 0 * c], 1)), Rivals(OPPOSITES, 0, np.array([1])))
-    observed, level = Observed(evidence), contradiction_level(checks=100, rivals=1)
+    observed, level = Observed(evidence), 1e-8
     assert MEAN.has_lost(observed, 1, Voting(), level) == confirmed
     assert MAJORITY.has_lost(observed, 1, Voting(), level) == confirmed
     assert not MEAN.has_lost(observed, 2, Voting(), level)

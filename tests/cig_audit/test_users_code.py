@@ -28,7 +28,7 @@ AROUND_THE_TRUTH = {
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("reports.html.chart_picture", lambda chart, panel: "data:,")  # as in each test
+        patch.setattr("reports.figures.drawing.for_page", lambda chart, panel: b"")  # as in each test
         return cig_audit.run(SETTINGS, bound=[twice, hoeffding], out=tmp_path_factory.mktemp("bounds") / "run")
 
 

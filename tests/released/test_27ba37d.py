@@ -11,7 +11,7 @@ import torch
 import typer
 
 import cig_audit
-from certify.front import NoisyFront
+from certify.noise import NoisyFront
 from cig_audit.cli import app
 from cig_audit.gate.rules import Rule
 from cig_audit.settings.run import Settings

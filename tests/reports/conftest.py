@@ -80,4 +80,4 @@ def open_page(browser):
 
 @pytest.fixture
 def without_charts(monkeypatch):
-    monkeypatch.setattr("reports.html.chart_picture", lambda chart, panel: "data:,")
+    monkeypatch.setattr("reports.figures.drawing.for_page", lambda chart, panel: b"")

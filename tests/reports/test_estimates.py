@@ -50,7 +50,7 @@ def runs(tmp_path_factory):
     shared = {"retriever": f"{__file__}:LightOrDark", "gallery": root / "gallery", "queries": root / "q.csv", "k": 1}
     shared |= {"attack": "none", "sigma": SIGMA, "alpha": ALPHA, "serve_samples": 1, "serve_requests": 1}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("reports.html.chart_picture", lambda chart, panel: "data:,")
+        patch.setattr("reports.figures.drawing.for_page", lambda chart, panel: b"")
         return [cig_audit.run(shared, n=n, seed=seed, out=root / str(n)) for seed, n in enumerate((SMALL, LARGE))]
 
 

@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import pytest
 from axe_playwright_python.sync_playwright import Axe
 
-from reports.html.report import render
+from reports.html import render
 from reports.part import parts
 from tests.reports import stories
 from tests.reports.conftest import HOSTILE
@@ -34,7 +34,7 @@ def plain(tmp_path_factory):
 @pytest.fixture(scope="module")
 def several(tmp_path_factory):
     runs = [replace(story(), name=story.__name__) for story in (stories.hardened, stories.contradicted)]
-    with mock.patch("reports.html.chart_picture", return_value="data:,"):
+    with mock.patch("reports.figures.drawing.for_page", return_value=b""):
         return written(tmp_path_factory.mktemp("several"), *runs)
 
 

@@ -1,5 +1,5 @@
 from reports.export.sarif import Source, as_sarif
-from reports.findings.record import Evidence, Finding, finding_id
+from reports.findings import Evidence, Finding, finding_id
 from tests.support.sarif import as_github_sees, valid_sarif
 
 

@@ -5,11 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from cig_audit.audit.runner import weakest_left
 from reports import part as terminal
-from reports.details.queries import example
+from reports.details.queries import example, weakest
 from reports.findings import findings_of
-from reports.html.report import render
+from reports.html import render
 from reports.part import parts
 from reports.records import ServedAnswers
 from reports.summary.advice import shortfalls
@@ -176,10 +175,10 @@ def test_a_broken_defence_is_called_broken_even_where_the_plain_retriever_is_dep
 
 def test_the_weakest_that_are_attacked_are_the_table_s_first_and_stay_so_once_attacked():
     run = of_every_status()
-    assert [each.query.id for each in weakest_left(run, 9)] == ["right, but a miss", "weak", "middling", "strong"]
+    assert [run.results[each].query.id for each in weakest(run)] == ["right, but a miss", "weak", "middling", "strong"]
     done = result("weak", 0.5 * STEP, covered=True, attacks=[upload("served", 1, weakest=True)], attacked=False)
     later = run_of([done if each.query.id == "weak" else each for each in run.results], hardened="student")
-    assert [each.query.id for each in weakest_left(later, 2)] == ["right, but a miss"]
+    assert weakest(later) == weakest(run)
 
 
 def shop(count=40, certified=30, lost=0, by_text=5, plain_breaks=1, student=STUDENT, settings=(), **query):

@@ -10,7 +10,7 @@ from reports.details.provenance import applied_settings
 from reports.details.queries import example
 from reports.export.paper import export_files
 from reports.figures import overlays
-from reports.html.report import render
+from reports.html import render
 from reports.measures.views import views
 from reports.part import parts
 from reports.summary.cautions import not_covered
@@ -41,6 +41,13 @@ def test_the_first_screen_names_no_method_and_the_page_keeps_to_the_manual_s_wor
     assert re.findall(r"[σαβ∞]|\bK\b|quantile|radius", said(story()).partition("Does")[2]) == []
     page = re.sub(r"(?s)data:[^\"]*|<script>.*</script>|<dl>.*?</dl>", "", render([story()]))
     assert re.findall(r"(?i)proved|proof|hardened (?:service|retriever|model)|deployed plain|your search", page) == []
+
+
+@pytest.mark.parametrize("covered", [True, False])
+def test_the_page_denies_steps_of_the_upload_only_where_it_gives_none(covered, without_charts):
+    """A stock resize is covered for an upload that is already of the model's size."""
+    page = render([run_of([result("q", covered=covered)])])
+    assert ("Radii are not given in steps" in page, "with no resampling" in page) == (not covered, covered)
 
 
 def test_a_loss_that_only_k_1_shows_is_what_the_report_opens_on():
@@ -109,7 +116,7 @@ def test_each_share_names_its_denominator():
 @pytest.mark.parametrize("kind", stories.KINDS)
 def test_where_nothing_is_sampled_nothing_speaks_of_sampling(kind, monkeypatch):
     monkeypatch.setattr("reports.figures.drawing.figure", lambda chart: chart)
-    monkeypatch.setattr("reports.figures.drawing.for_page", lambda chart, panel: chart)
+    monkeypatch.setattr("reports.figures.drawing.for_page", lambda chart, panel: b"")
     monkeypatch.setattr(
         "reports.figures.drawing.encoded", lambda chart, form, outlines=True: repr(chart.title).encode()
     )

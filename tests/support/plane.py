@@ -8,8 +8,7 @@ import torch
 from attacks.noisy_victims import MeanVictim, VotingVictim
 from attacks.objectives import evict
 from attacks.victims import Intake, PlainVictim
-from certify.front import NoisyFront
-from certify.noise import Stream
+from certify.noise import NoisyFront, Stream
 from certify.rankers import Scope, VectorRanker
 from certify.rivals import Vectors
 from certify.voting import Copies, Voting

@@ -20,7 +20,6 @@ from cig_audit.store import read_run
 from cig_core.loading import load_model
 from cig_core.spec import ModelSpec
 from cig_core.students.mlp import Group, Layout, Mlp
-from cig_core.students.teacher import teacher_of
 from tests.support.students import save_mlp
 from tests.support.toys import Linear
 from tests.support.world import TOYS
@@ -43,7 +42,7 @@ def bounded_student(world, retriever=f"{TOYS}:linear", name="student"):
     (units,) = network.groups
     units.weight, units.bias = torch.cat([weight, -weight]), torch.cat([-weight, weight]).sum(dim=1) / 2
     network.mix, network.basis = torch.cat([torch.eye(24), -torch.eye(24)], dim=1), torch.eye(24)
-    return save_mlp(world.root / name, network, teacher_of(load_model(ModelSpec(retriever=retriever))).fingerprint)
+    return save_mlp(world.root / name, network, load_model(ModelSpec(retriever=retriever)).teacher().fingerprint)
 
 
 def guard_file(world, retriever, student=None):

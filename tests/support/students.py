@@ -10,7 +10,6 @@ from cig_core.loading import load_model
 from cig_core.spec import ModelSpec
 from cig_core.students import CARD, DTYPES, WEIGHTS, Card, Student, serialised
 from cig_core.students.mlp import Group, Layout, Mlp
-from cig_core.students.teacher import teacher_of
 from cig_core.students.voting import StudentNetwork
 
 
@@ -53,7 +52,7 @@ def save_student(folder, network, teacher="someone", size=16, precision="float32
 @torch.no_grad()
 def untrained_student_of(folder, **settings):
     model = load_model(ModelSpec(device="cpu", **settings))
-    teacher = teacher_of(model)
+    teacher = model.teacher()
     dimension = teacher.features(torch.rand(1, 3, model.image_size, model.image_size)).shape[1]
     return save_student(folder, unfrozen(dimension=dimension), teacher.fingerprint)
 
@@ -115,7 +114,7 @@ def save_mlp(folder, network, teacher="someone"):
 @torch.no_grad()
 def untrained_mlp_of(folder, **settings):
     model = load_model(ModelSpec(device="cpu", **settings))
-    teacher = teacher_of(model)
+    teacher = model.teacher()
     dimension = teacher.features(torch.rand(1, 3, model.image_size, model.image_size)).shape[1]
     return save_mlp(folder, random_mlp(dimension=dimension), teacher.fingerprint)
 
@@ -124,7 +123,7 @@ def untrained_mlp_of(folder, **settings):
 def trained_mlp_of(folder, pictures, **settings):
     """Random hidden units, and a ridge regression from them to the teacher's unit embeddings of `pictures`."""
     model = load_model(ModelSpec(device="cpu", **settings))
-    teacher = teacher_of(model)
+    teacher = model.teacher()
     wanted = torch.nn.functional.normalize(teacher.features(torch.stack(list(map(model.preprocess, pictures)))))
     dimension = wanted.shape[1]
     network = random_mlp(Layout(groups=SMALL.groups, directions=dimension), dimension=dimension)

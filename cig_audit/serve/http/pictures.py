@@ -10,8 +10,7 @@ from cig_audit.serve.examples import Example
 from cig_audit.serve.http.workers import Workers
 from cig_audit.serve.served import ServedRetriever
 from cig_audit.settings.commands import Limits
-from cig_core.connectors.service import as_png
-from cig_core.data.pictures import Picture
+from cig_core.data.pictures import Picture, as_png
 from cig_core.errors import InputError
 
 NOT_STORED = {"Cache-Control": "no-store"}  # or Back shows an old audit, and shows it without the token

@@ -69,13 +69,10 @@ class Metrics(Collector):
         self._guarantee, self._registry = guarantee, CollectorRegistry()
         own: dict[str, Any] = {"namespace": "cig_audit", "registry": self._registry}
         self._requests = Counter("requests", "Searches, by HTTP status", ["status"], **own)
-        self._seconds = Histogram(
-            "request_seconds", "From the upload's end to the answer", ["certify"], buckets=_SECONDS, **own
-        )
+        self._seconds = Histogram("request_seconds", "From upload to answer", ["certify"], buckets=_SECONDS, **own)
         self._copies = Histogram("copies", "Noisy copies that a request's vote drew", buckets=_COPIES, **own)
-        self._put_back = Histogram(
-            "put_back", "Results that the deployed search's own K lacked", buckets=range(guarantee().k + 1), **own
-        )
+        places = range(guarantee().k + 1)
+        self._put_back = Histogram("put_back", "Results that the plain retriever's own K lacked", buckets=places, **own)
         self._failures = Counter("deployed_failures", "Searches that the guard answered alone", **own)
         self._registry.register(self)
 
@@ -133,7 +130,7 @@ class SearchRoutes:
         if answer.audit != self.retriever.guarantee.audit.state:
             self.rechecks.soon()
         if answer.deployed_problem:
-            say(f"The guard answered alone, since the deployed search failed: {answer.deployed_problem}")
+            say(f"The guard answered alone, since the plain retriever failed: {answer.deployed_problem}")
             answer.deployed_problem = "it failed or was late; the server's log says why"
         response.headers[VOTING_HEADER] = self.retriever.guarantee.identity
         return answer

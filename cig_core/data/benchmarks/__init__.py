@@ -4,27 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cig_core.data.benchmarks import circo, cirr, fashioniq, genecis
-from cig_core.data.benchmarks.base import Entry, published, to_task
-from cig_core.data.decoding import WHITE
-from cig_core.data.queries import Task
+from cig_core.data.benchmarks.base import Entry, published
+from cig_core.data.pictures import Picture
 from cig_core.errors import InputError, did_you_mean, refuse
 
 BENCHMARKS = {"cirr": cirr.CIRR, "circo": circo.CIRCO, "fashioniq": fashioniq.FASHIONIQ, "genecis": genecis.GENECIS}
 
 
-def load_benchmark(
-    name: str,
-    root: Path,
-    split: str = "val",
-    categories: Sequence[str] = (),
-    skip_missing: bool = False,
-    background: str = WHITE,
-) -> tuple[Task, list[Entry]]:
-    benchmark = BENCHMARKS[name]
-    known = benchmark.categories
+def read_split(name: str, root: Path, split: str, categories: Sequence[str]) -> tuple[list[Entry], dict[str, Picture]]:
+    known = BENCHMARKS[name].categories
     refuse([f'{name} has no category "{each}"{did_you_mean(each, known)}' for each in categories if each not in known])
-    entries, pictures = benchmark.read_split(root, split, [each for each in known if each in (categories or known)])
-    return to_task(entries, pictures, benchmark.keeps_reference, skip_missing, background), entries
+    return BENCHMARKS[name].read_split(root, split, [each for each in known if each in (categories or known)])
 
 
 def score_submission(name: str, annotations: Path, submission: Path) -> dict[str, float]:

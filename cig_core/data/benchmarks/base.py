@@ -96,11 +96,7 @@ def first_existing(*paths: Path) -> Path:
 
 
 def to_task(
-    entries: Sequence[Entry],
-    pictures: Mapping[str, Picture],
-    keeps_reference: bool,
-    skip_missing: bool,
-    background: str,
+    entries: list[Entry], pictures: dict[str, Picture], keeps_reference: bool, skip_missing: bool, background: str
 ) -> Task:
     pictures = {name: replace(picture, background=background) for name, picture in pictures.items()}
     named = {name for entry in entries for name in (entry.reference, *entry.targets)}
@@ -110,11 +106,8 @@ def to_task(
         name: problem for name, picture in pictures.items() if (problem := picture.problem(decode=skip_missing))
     }
     if missing and not skip_missing:
-        head = (
-            f"{len(missing)} images are missing or unreadable; --skip-missing leaves them out, which changes the "
-            "benchmark"
-        )
-        refuse([head, *missing.values()])
+        remedy = "--skip-missing leaves them out, which changes the benchmark"
+        refuse([f"{len(missing)} images are missing or unreadable; {remedy}", *missing.values()])
     ids = [name for name in pictures if name not in missing]
     gallery = Gallery(ids, [pictures[name] for name in ids], background)
     rows = gallery.rows

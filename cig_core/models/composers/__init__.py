@@ -7,8 +7,8 @@ from torch import Tensor
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.errors import InputError
 from cig_core.loading import Parts
-from cig_core.models.encoders import Encoder, ImageTower
-from cig_core.retriever import BoundQuery, Model, Request, Staged, phrasings, unit
+from cig_core.models.encoders import Encoder
+from cig_core.retriever import BoundQuery, Model, Request, Staged, Teacher, phrasings, unit
 
 TRUNCATED = "The text is longer than the model reads, and was cut."
 
@@ -35,6 +35,10 @@ class EncoderModel(Model):
     def details(self) -> dict[str, str]:
         return self.encoder.details() | self.preprocessing.details()
 
+    def _own_tower(self) -> Teacher:
+        encoder = self.encoder
+        return Teacher(encoder.encode_image, encoder.image_fingerprint(), self.preprocessing, self.uses_text, self.adds)
+
 
 def text_direction(encoder: Encoder, texts: tuple[str, ...]) -> Tensor | None:
     """The unit text embedding, or None for a model with no text tower."""
@@ -43,31 +47,25 @@ def text_direction(encoder: Encoder, texts: tuple[str, ...]) -> Tensor | None:
 
 class ImageOnly(EncoderModel):
     uses_text = False
+    one_tower = True
+    adds = True
 
-    def __init__(self, encoder: Encoder, image_tower: ImageTower | None = None) -> None:
-        super().__init__(encoder)
-        self.features = encoder.encode_image if image_tower is None else image_tower
-        self.one_tower = image_tower is None
-
-    def with_image_tower(self, tower: ImageTower) -> "ImageOnly":
-        return ImageOnly(self.encoder, tower)
+    def teacher(self) -> Teacher:
+        return self._own_tower()
 
     def bind(self, request: Request) -> BoundQuery:
-        return BoundQuery(Staged(self.features), guide=text_direction(self.encoder, request.texts))
+        return BoundQuery(Staged(self.encoder.encode_image), guide=text_direction(self.encoder, request.texts))
 
 
 class Sum(ImageOnly):
     uses_text = True
 
-    def __init__(self, encoder: Encoder, text_weight: float = 1.0, image_tower: ImageTower | None = None) -> None:
+    def __init__(self, encoder: Encoder, text_weight: float = 1.0) -> None:
         if not encoder.reads_text:
             problem = encoder.text_problem or "this model has no text tower"
             raise InputError(f"{problem}; use --composer image to search by the picture alone")
-        super().__init__(encoder, image_tower)
+        super().__init__(encoder)
         self.text_weight = text_weight
-
-    def with_image_tower(self, tower: ImageTower) -> "Sum":
-        return Sum(self.encoder, self.text_weight, tower)
 
     def bind(self, request: Request) -> BoundQuery:
         bound = super().bind(request)
@@ -77,9 +75,10 @@ class Sum(ImageOnly):
 
 
 class TextOnly(Sum):
-    def __init__(self, encoder: Encoder) -> None:
-        super().__init__(encoder)
-        self.one_tower = False
+    one_tower = False
+
+    def teacher(self) -> Teacher:
+        raise InputError("the text composer ignores the picture, so it has nothing to harden")
 
     def bind(self, request: Request) -> BoundQuery:
         return replace(super().bind(request), h=None)

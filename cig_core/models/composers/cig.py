@@ -8,12 +8,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from cig_core import retriever
 from cig_core.data.preprocessing import resized
 from cig_core.digests import digest
 from cig_core.errors import InputError
 from cig_core.loading import Parts
 from cig_core.models.composers.inversion import Inversion
-from cig_core.retriever import BoundQuery, Generators, Model, Request, Staged, fixed_generators, phrasings, unit
+from cig_core.retriever import BoundQuery, Generators, ImageTower, Model, Request, Staged, Teacher, unit
 
 if TYPE_CHECKING:  # it imports open_clip, which takes seconds
     from cig_core.models.generator import Pipeline
@@ -36,16 +37,22 @@ class Cig(Model):
     through_generator: bool
 
     def __post_init__(self) -> None:
-        base = self.base
+        base = self.inner = self.base
         if self.fusion == "token" and not isinstance(base, Inversion):
             raise InputError("--fusion token needs the inversion composer; use text or image")
         self.image_size, self.device, self.pixels = base.image_size, base.device, base.pixels
         self.may_change = base.may_change
         self.thread_safe, self.preprocessing = base.thread_safe, base.preprocessing
 
-    def with_query_side(self, base: Model, pipeline: "Pipeline") -> "Cig":
-        """Other parts read the reference. The pseudo-target has no noise, so its reader stays."""
-        return replace(self, base=base, pipeline=pipeline)
+    def teacher(self) -> Teacher:
+        if self.frozen:
+            raise InputError("cig-frozen makes its pseudo-target outside the noise, so it cannot be hardened; use cig")
+        return self.base.teacher()
+
+    def with_image_tower(self, tower: ImageTower) -> "Cig":
+        """The pseudo-target has no noise, so its reader stays."""
+        assert self.pipeline is not None
+        return replace(self, base=self.base.with_image_tower(tower), pipeline=self.pipeline.with_image_tower(tower))
 
     def preprocess(self, image: Image.Image) -> Tensor:
         return self.base.preprocess(image)
@@ -64,7 +71,7 @@ class Cig(Model):
 
     def bind(self, request: Request) -> BoundQuery:
         base = self.base.bind(request)
-        caption = phrasings(request.texts)[0]
+        caption = retriever.phrasings(request.texts)[0]
 
         def generate(images: Tensor, generators: Generators) -> Tensor:
             assert self.pipeline is not None
@@ -73,11 +80,11 @@ class Cig(Model):
 
         shown = request.pseudo_target
         if shown is None:
-            shown = generate(request.reference[None], fixed_generators(1))[0]
+            shown = generate(request.reference[None], retriever.fixed_generators(1))[0]
         own, other, finish = self._parts(base, request)
         bound = replace(base, w=None, pseudo_target=shown)
         if self.frozen:
-            added = self.weight * other(resized(shown[None], self.reader.image_size), fixed_generators(1))
+            added = self.weight * other(resized(shown[None], self.reader.image_size), retriever.fixed_generators(1))
             if self.fusion == "token":  # the text tower stands between the frozen part and the query vector
                 return replace(bound, h=lambda images, g: finish(own(images, g) + added), conditional=True)
             return replace(bound, h=own, w=added[0], conditional=True)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from cig_core.loading import Parts
 from cig_core.models.composers import TRUNCATED, EncoderModel, text_direction
-from cig_core.models.encoders import ImageTower, Prompts
+from cig_core.models.encoders import Prompts
 from cig_core.models.inversion import Inverter
-from cig_core.retriever import BoundQuery, Request, Staged, phrasings, unit
+from cig_core.retriever import BoundQuery, ImageTower, Request, Staged, Teacher, phrasings, unit
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,11 @@ class Inversion(EncoderModel):
         self.inverter, self.style = inverter, style
         self.preprocessing = replace(self.preprocessing, pad_ratio=self.style.pad_ratio)
 
+    def teacher(self) -> Teacher:
+        return self._own_tower()
+
     def with_image_tower(self, tower: ImageTower) -> "Inversion":
-        return Inversion(self.inverter.with_image_tower(tower), self.style)
+        return Inversion(replace(self.inverter, image_tower=tower), self.style)
 
     def prompts(self, texts: tuple[str, ...]) -> list[Prompts]:
         return [self.inverter.tower.prompts([text], self.style.joint) for text in self.style.phrasings(texts)]

@@ -69,19 +69,6 @@ class TextTower(Protocol):
         """The embeddings of ordinary texts, with no work spent on padding that cannot change them."""
 
 
-class ImageTower(Protocol):
-    """A network that can stand in for an encoder's image tower, such as a student."""
-
-    @property
-    def size(self) -> int: ...
-
-    @property
-    def teacher(self) -> str:
-        """The `image_fingerprint` of the encoder that it stands in for."""
-
-    def __call__(self, images: Tensor, /) -> Tensor: ...
-
-
 class Encoder:
     """A frozen image network behind its normalisation, so that it takes pixels on the [0, 1] scale."""
 
@@ -104,7 +91,7 @@ class Encoder:
         self.variant = ""  # tells apart two functions of the same weights, such as two poolings
         self.facts: dict[str, str] = {}  # what the loader settled on, for the report
         self._forward = forward
-        self._is_worth_tuning = device.type == "cpu" and kernels.has_large_products(module)
+        self._prefers_onednn = device.type == "cpu" and kernels.prefers_onednn(module)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -118,7 +105,8 @@ class Encoder:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16")
 
     def tuned(self) -> AbstractContextManager[object]:
-        return kernels.tuned_for_cpu(self.precision) if self._is_worth_tuning else nullcontext()
+        """In bfloat16, torch multiplies through oneDNN by itself."""
+        return kernels.OneDnnProducts() if self._prefers_onednn and self.precision == "float32" else nullcontext()
 
     def normalise(self, images: Tensor) -> Tensor:
         return torch.addcmul(-self.mean / self.std, images, 1 / self.std)

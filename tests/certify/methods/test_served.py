@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from certify.evidence import Observed, Ranks
-from certify.front import NoisyFront
-from certify.noise import Stream
+from certify.noise import NoisyFront, Stream
 from certify.rankers import exact_search
 from certify.retrievers import VOTE
 from certify.rivals import Vectors

@@ -6,8 +6,7 @@ import torch
 from scipy import stats
 
 import cig_audit
-from certify.front import NoisyFront
-from certify.noise import Stream
+from certify.noise import NoisyFront, Stream
 from cig_core.batches import Batches
 from cig_core.demo import FILES
 from cig_core.retriever import BoundQuery

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from scipy import stats
 
-from certify.front import NoisyFront
+from certify.noise import NoisyFront
 from cig_audit.audit.job import offset_name
 from cig_audit.store import read_run
 from cig_core.batches import Batches

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from certify.front import NoisyFront, SharedStage
+from certify.noise import NoisyFront, SharedStage
 from cig_core.batches import Batches
 from cig_core.demo import FILES
 from cig_core.models.encoders import Encoder

@@ -140,7 +140,7 @@ def test_a_run_without_certificates_fails_every_certified_threshold(judge):
     run = run_of([result("q", methods=())], certify=False)
     for rule in (f"{RECALL} 0", "--max-abstention 1", "--steps 1 --min-certified-recall 0"):
         ran = judge(run, rule)
-        assert (ran.code, "nothing was proved" in ran.out) == (1, True)
+        assert (ran.code, "nothing was certified" in ran.out) == (1, True)
     ran = judge(run, "--min-clean-recall 1")
     assert (ran.code, "Nothing is certified" in ran.out) == (0, True)
     assert judge(run_of([result("q")]), "--radius 0.1", baseline=run).code == 3

@@ -124,7 +124,7 @@ def test_what_a_time_limit_left_out_is_lost_and_makes_no_baseline(judge):
 def test_going_back_to_a_plain_deployment_loses_every_certificate(judge):
     results = numbered([1] * 3)
     ran = judge(run_of(results), "--radius 0.1", baseline=run_of(results, deployed="served"))
-    assert (ran.code, "nothing was proved" in ran.out) == (1, True)
+    assert (ran.code, "nothing was certified" in ran.out) == (1, True)
 
 
 def test_a_vote_is_compared_with_a_bound_and_alpha_only_where_there_is_one(judge):
@@ -166,9 +166,12 @@ def test_a_baseline_joins_those_rules_of_a_file_that_have_a_size(cli, tmp_path, 
     monkeypatch.chdir(tmp_path)
     rules = "[[gate]]\nradius = 0.1\nmin-certified-recall = 0\n[[gate]]\nmin-clean-recall = 0.8\n"
     (tmp_path / "audit.toml").write_text(rules)
-    good, bad = (stored(run_of(numbered([r] * 5), f"r{r}", deployed="served"), tmp_path) for r in (1, 0))
+    radii = {"main": 1, "good": 1, "bad": 0}
+    main, good, bad = (
+        stored(run_of(numbered([r] * 5), name, deployed="served"), tmp_path) for name, r in radii.items()
+    )
     for config in ("--config audit.toml", ""):
-        assert [cli("gate", run, config, "--baseline", good).code for run in (good, bad)] == [0, 1]
+        assert [cli("gate", run, config, "--baseline", main).code for run in (good, bad)] == [0, 1]
 
 
 @pytest.mark.parametrize("spelling", ["{run}", "{run}/../{run.name}", "{run.parent}/link"])

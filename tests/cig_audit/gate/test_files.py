@@ -44,7 +44,7 @@ def test_no_crash_leaves_an_old_verdict(cli, run, outputs, tmp_path, monkeypatch
     def crash(*_):
         raise fault
 
-    monkeypatch.setattr("cig_audit.cli.judging.judge", crash)
+    monkeypatch.setattr("cig_audit.cli.commands.judge", crash)
     assert cli("gate", run, GREEN, outputs).code not in (0, 1)
     assert red(tmp_path) == [True] * 3
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 from math import comb
 from xml.etree import ElementTree
 
@@ -49,7 +50,8 @@ def test_a_weakened_demo_retriever_turns_the_gate_red(cli, tmp_path):
     assert cli("run --model demo", common, "--out", tmp_path / "base").code == 0
     assert cli("run --retriever", [f"{tmp_path / 'weak.py'}:make"], common, "--out", tmp_path / "weak").code == 0
     rule = ["--method", "quantile", "--radius", "0.05", "--baseline", tmp_path / "base"]
-    assert cli("gate", tmp_path / "base", rule, "--min-certified-recall 0.4").code == 0
+    same = shutil.copytree(tmp_path / "base", tmp_path / "same")
+    assert cli("gate", same, rule, "--min-certified-recall 0.4").code == 0
     ran = cli("gate", tmp_path / "weak", rule, "--min-certified-recall 0.4 --json", tmp_path / "gate.json")
     base = results(tmp_path / "base")
     unheard = {query["id"] for query in base["queries"] if query["text"] in deaf}
@@ -134,7 +136,7 @@ def test_a_baseline_must_be_comparable_and_able_to_show_a_drop(audit, world, gat
     audit("--k 1")
     audit("--k 1 --subset 3", out="fewer")
     assert "cannot be paired" in gate("--radius 0.01 --baseline", world.root / "fewer").err
-    ran = gate("--radius 0.01 --baseline", world.root / "run")
+    ran = gate("--radius 0.01 --baseline", shutil.copytree(world.root / "run", world.root / "same"))
     assert (ran.code, "but no query got worse" in ran.out) == (0, True)
 
 

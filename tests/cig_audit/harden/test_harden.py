@@ -136,7 +136,7 @@ class Clock:
             return step(trainer, share)
 
         monkeypatch.setattr(StudentTrainer, "step", timed)
-        for module in ("cli.remedies", "harden", "harden.teacher", "harden.measure"):
+        for module in ("cli.commands", "harden", "harden.teacher", "harden.measure"):
             monkeypatch.setattr(f"cig_audit.{module}.time", self)
 
     def monotonic(self):

@@ -68,6 +68,9 @@ def test_the_audits_own_picture_is_refused_as_an_upload_and_found_in_the_gallery
     for source in (planted, planted.read_bytes(), Image.open(planted)):
         assert scanner.judge(source).score == pytest.approx(worst["score"], abs=0.01)
     assert not scanner.judge(uploads / "honest.png").flagged
+    with torch.autocast("cpu"):  # a caller's own, which must round none of the scanner's products
+        within = cig_audit.Scanner(retriever=GAP, gallery=gallery).judge(planted)
+    assert within.score == pytest.approx(scanner.judge(planted).score, rel=1e-5)
     with pytest.raises(ValueError, match="not a readable image"):
         scanner.judge(uploads / "cut.png")
 

@@ -71,7 +71,8 @@ def test_under_load_no_request_fails_and_each_proof_holds_for_the_gallery_that_i
     for number, file in enumerate(rivals):
         save(np.asarray(Image.open(upload)) + np.random.default_rng(number).integers(-9, 10, (8, 8, 3)), file)
 
-    with serving(served_by(run), recheck_seconds=0.03) as client, ThreadPoolExecutor(2) as threads:
+    served = served_by(run)
+    with serving(served, recheck_seconds=0.03) as client, ThreadPoolExecutor(2) as threads:
         answers, galleries, done = [], {}, Event()
 
         def search():
@@ -90,11 +91,13 @@ def test_under_load_no_request_fails_and_each_proof_holds_for_the_gallery_that_i
         try:
             wait_for_the_next_gallery("current")
             for file in rivals:
-                store.add(file)
+                with served._rechecking:  # or a look could see half of the change, as a gallery of its own
+                    store.add(file)
                 vectors[file.name] = vector_of(file)
                 wait_for_the_next_gallery("stale")
             for name in ("new-1.png", "item-01.png"):
-                store.remove(name)
+                with served._rechecking:
+                    store.remove(name)
                 del vectors[name]
                 wait_for_the_next_gallery("stale")
         finally:

@@ -15,12 +15,11 @@ import torch
 from fastapi.responses import JSONResponse
 from PIL import Image
 
-from certify.front import NoisyFront
-from certify.noise import Stream
+from certify.noise import NoisyFront, Stream
 from certify.rankers import Scope, ServiceRanker
 from certify.voting import Copies
 from cig_audit.audit.prepared import TEXT_IGNORED
-from cig_audit.pipeline.parts import TextReader
+from cig_audit.pipeline.base import TextReader
 from cig_core import embeddings
 from cig_core.batches import Batches
 from cig_core.connectors.service import load_service

@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from certify.front import NoisyFront
+from certify.noise import NoisyFront
 from cig_audit import SmoothedRetriever
 from cig_audit.audit.job import offset_name
 from cig_audit.store import read_run

@@ -35,7 +35,7 @@ def test_twenty_kills_at_random_moments_resume_to_the_same_results(tmp_path, cli
     monkeypatch.setenv("CIG_AUDIT_CACHE", str(tmp_path / "cache"))
     processes = multiprocessing.get_context("forkserver")  # so that torch is imported once, and not twenty times
     processes.set_forkserver_preload(
-        ["cig_audit.cli", "cig_audit.audit.runner", "reports.html.report", "reports.export.paper"]
+        ["cig_audit.cli", "cig_audit.audit.runner", "reports.html", "reports.export.paper"]
     )
     pace = sum(query["seconds"] for query in world.results("whole")["queries"]) / 12
     kills, progress, attempt, longest = 0, set(), 0, 3 * pace
@@ -227,3 +227,10 @@ def test_verify_fails_for_anything_that_the_inputs_and_the_store_do_not_bear_out
     for number, (check, forge) in enumerate(forgeries):
         ran = verified(forge, f"forged-{number}")
         assert (ran.code, f"FAIL  {check}" in ran.out) == (3, True), (number, ran.out, ran.err)
+
+    def by_another_release(run):
+        _in_the_store(described.format("'$.pages_digest', 'other'"))(run)
+        _edited("report.html", b"<h1", b"<h1 lang=en")(run)
+
+    older = verified(by_another_release, "older")
+    assert (older.code, "were not checked" in older.out, "were not checked" in honest.out) == (0, True, False)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cig_core.data.benchmarks import BENCHMARKS, load_benchmark, score_submission
+from cig_core.data.benchmarks import BENCHMARKS, read_split, score_submission
 from cig_core.errors import InputError
 from tests.support.world import TOYS, final, results, save, select
 
@@ -167,15 +167,15 @@ def test_genecis_crops(tmp_path):
     )
     inner, corner = ({"image_id": "5", "instance_bbox": box} for box in ([50, 40, 20, 10], [0, 80, 10, 40]))
     write(tmp_path / "focus_attribute.json", [{"condition": "x", "reference": inner, "target": corner, "gallery": []}])
-    task, _ = load_benchmark("genecis", tmp_path, categories=["focus_attribute"])
-    crop = np.array(task.queries[0].reference.load())  # x 36–70 and y 33–50, centred on a square
+    (entry,), pictures = read_split("genecis", tmp_path, "val", ["focus_attribute"])
+    crop = np.array(pictures[entry.reference].load())  # x 36–70 and y 33–50, centred on a square
     assert (crop.shape, crop[8, 0].tolist(), crop[24, 33].tolist(), crop[7, 0].tolist()) == (
         (34, 34, 3),
         [36, 33, 255],
         [69, 49, 255],
         [0, 0, 0],
     )
-    clamped = np.array(task.gallery.pictures[task.queries[0].targets[0]].load())  # x 0–17, y 52–100
+    clamped = np.array(pictures[entry.targets[0]].load())  # x 0–17, y 52–100
     assert ((clamped[..., 2] == 255).sum(), clamped.shape[0]) == (17 * 48, 48)
 
 

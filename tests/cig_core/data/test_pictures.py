@@ -12,9 +12,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile
 
-from cig_core.data.decoding import checked_background
 from cig_core.data.gallery import scan
-from cig_core.data.pictures import Picture, PictureTooLarge, read_picture
+from cig_core.data.pictures import Picture, PictureTooLarge, checked_background, read_picture
 from cig_core.errors import InputError
 from tests.support.chromium import chromium
 from tests.support.picture_files import (

@@ -106,31 +106,13 @@ def test_bf16_is_close_and_keeps_the_digest(two_towers):
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-def test_any_models_large_products_and_their_gradient_can_run_on_onednn(monkeypatch):
-    monkeypatch.setattr(kernels, "prefers_onednn", lambda: True)
+def test_any_models_large_products_and_their_gradient_can_run_on_onednn():
     layer, x = torch.nn.Linear(256, 300).requires_grad_(False), torch.randn(2, 5, 256, requires_grad=True)
-    with kernels.tuned_for_cpu("float32"):
+    with kernels.OneDnnProducts():
         ours = layer(x)
     assert "_Product" in ours.grad_fn.next_functions[0][0].name()
     torch.testing.assert_close(ours, layer(x))
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (ours, layer(x))))
-
-
-@pytest.mark.parametrize(
-    ("options", "replaced"),
-    [
-        ({}, True),
-        ({"scale": 0.3, "attn_mask": None, "dropout_p": 0.0, "is_causal": False}, True),
-        ({"is_causal": True}, False),
-        ({"attn_mask": torch.eye(5)}, False),
-    ],
-)
-def test_attention_by_products_is_torchs_attention(options, replaced):
-    attention, inputs = torch.nn.functional.scaled_dot_product_attention, torch.randn(3, 2, 4, 5, 8, requires_grad=True)
-    with kernels.tuned_for_cpu("bf16"):
-        ours = attention(*inputs, **options)
-    assert ("ScaledDotProduct" not in ours.grad_fn.name()) == replaced
-    torch.testing.assert_close(ours, attention(*inputs, **options))
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

@@ -11,7 +11,7 @@ from cig_core.errors import InputError
 from cig_core.loading import load_model
 from cig_core.retriever import Request
 from cig_core.spec import ModelSpec
-from cig_core.students.teacher import hardened, teacher_of
+from cig_core.students.teacher import Hardened
 from tests.support.world import TOYS
 
 
@@ -25,11 +25,10 @@ def enlarged_mirror(images):
 
 
 class StandIn:
-    card = SimpleNamespace(teacher_name="demo", teacher_answers=None)
-
     def __init__(self, model):
-        teacher = teacher_of(model)
+        teacher = model.teacher()
         self.features, self.teacher, self.size = teacher.features, teacher.fingerprint, model.image_size // 2
+        self.card = SimpleNamespace(teacher=self.teacher, teacher_name="demo", teacher_answers=None)
 
     def __call__(self, images):
         return self.features(enlarged_mirror(images))
@@ -58,7 +57,7 @@ def test_the_student_reads_the_query_and_nothing_else(settings):
     large = enlarged_mirror(small)
     expected = model.bind(Request(("is red",), large[0])).vectors(large)
 
-    with_student = hardened(model, StandIn(model))
+    with_student = Hardened(model, StandIn(model))
     assert with_student.image_size == small.shape[-1]
     torch.testing.assert_close(with_student.bind(Request(("is red",), small[0])).vectors(small), expected)
     assert torch.equal(with_student.embed_gallery(large), model.embed_gallery(large))
@@ -68,9 +67,7 @@ def test_the_student_reads_the_query_and_nothing_else(settings):
 
 def test_one_student_serves_every_composer_and_precision():
     others = [{"composer": "sum", "text_weight": 2}, {"composer": "inversion"}, {"precision": "bf16"}]
-    assert {teacher_of(model_of(**each)).fingerprint for each in others} == {
-        StandIn(model_of(composer="image")).teacher
-    }
+    assert {model_of(**each).teacher().fingerprint for each in others} == {StandIn(model_of(composer="image")).teacher}
 
 
 @pytest.mark.parametrize(
@@ -86,4 +83,4 @@ def test_one_student_serves_every_composer_and_precision():
 def test_what_cannot_be_hardened_is_refused(settings, message, world, monkeypatch):
     monkeypatch.setenv("TOY_GALLERY", str(world.gallery))
     with pytest.raises(InputError, match=message):
-        hardened(model_of(**settings), StandIn(model_of(composer="image")))
+        Hardened(model_of(**settings), StandIn(model_of(composer="image")))

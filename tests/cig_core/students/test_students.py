@@ -77,7 +77,8 @@ def _edited(**values):
     ("damage", "message"),
     [
         (lambda folder: (folder / CARD).unlink(), "holds no student.json"),
-        (lambda folder: (folder / CARD).write_text('{"format_version": 1'), "is damaged"),
+        (lambda folder: (folder / CARD).write_text('{"format_version": 1'), "line 1: not valid JSON"),
+        (lambda folder: (folder / CARD).write_text('{"format_version": 1,\n}'), "line 2: .*remove the comma"),
         (lambda folder: (folder / CARD).write_text("[1]"), "is damaged"),
         (lambda folder: (folder / WEIGHTS).unlink(), "cannot be read"),
         (lambda folder: (folder / WEIGHTS).write_bytes((folder / WEIGHTS).read_bytes()[:-1] + b"x"), "is damaged"),
