@@ -19,10 +19,10 @@ from cig_core.embeddings import Cache, embed
 from cig_core.loading import load_model
 from cig_core.spec import ModelSpec
 
-SETS = {  # the gallery, K, and the steps that the weight is chosen for
-    "shoes": ("gallery", 10, 4),
-    "photos": ("gallery", 10, 1),
-    "grocery": ("dataset/iconic-images-and-descriptions", 5, 2),
+SETS = {  # the gallery, K, and each size, in steps, that a weight is chosen for
+    "shoes": ("gallery", 10, (8, 4)),
+    "photos": ("gallery", 10, (1,)),
+    "grocery": ("dataset/iconic-images-and-descriptions", 5, (2,)),
 }
 TEXT_WEIGHT, WEIGHTS, SIZES = 2, (0.05, 0.1, 0.2, 0.4, 0.8), (0, 1, 2, 4, 8)
 
@@ -51,15 +51,18 @@ def thumbnail(x):
 @torch.no_grad()
 def main():
     model = load_model(ModelSpec(model="ViT-B-32", composer="sum"))
-    for name, (pictures, k, steps) in SETS.items():
+    for name, (pictures, k, sizes) in SETS.items():
         folder = Path("examples", name)
         gallery = scan(folder / pictures)
         files = [picture.digest() for picture in gallery.pictures]
         vectors = embed(model, gallery.pictures, files, Batches(32), Cache(model, "float32")).vectors
         looks = torch.stack([thumbnail(LinearResize(model.preprocessing, 32)(p.load())) for p in gallery.pictures])
-        best = int(certified(model, folder / "tuning.csv", gallery, vectors, looks, k)[:, SIZES.index(steps)].argmax())
-        shares = certified(model, folder / "queries.csv", gallery, vectors, looks, k)[best]
-        print(f"{name}, weight {WEIGHTS[best]}, at {SIZES} steps:", " / ".join(f"{each:.1%}" for each in shares))
+        tuning = certified(model, folder / "tuning.csv", gallery, vectors, looks, k)
+        reported = certified(model, folder / "queries.csv", gallery, vectors, looks, k)
+        for steps in sizes:
+            best = int(tuning[:, SIZES.index(steps)].argmax())
+            shares = " / ".join(f"{each:.1%}" for each in reported[best])
+            print(f"{name}, weight {WEIGHTS[best]} for {steps} steps, at {SIZES} steps: {shares}")
 
 
 if __name__ == "__main__":
