@@ -57,7 +57,7 @@ def served(tmp_path_factory):
         run = tmp_path_factory.mktemp("siglip") / "run"
         usual = {"model": SIGLIP, "text_weight": TEXT_WEIGHT, "k": [K], "hardened": student, "out": run}
         data = {"gallery": SHOES / "gallery", "queries": SHOES / "queries.csv"}
-        audit(run_plan(None, SMALL_AUDIT | usual | data | flags).runs[0], report=False)
+        audit(run_plan(None, usual | data | flags, table=SMALL_AUDIT).runs[0], report=False)
         return ServedRetriever(run)
 
     siglip = cache(lambda: load_model(ModelSpec(model=SIGLIP, text_weight=TEXT_WEIGHT)))
