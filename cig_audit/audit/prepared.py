@@ -67,8 +67,8 @@ class PreparedRun:
         examples = _examples(models, inputs)
         findings = preflight.check(models, settings, examples, source.gallery)
         catalogue = Catalogue.of(spec, models, source, settings.machine.cache)
-        if catalogue.defended_vectors is not None and (found := catalogue.defended_vectors.shape[1]) != findings.dimension:
-            raise InputError(f"the index has dimension {found}, but the model gives {findings.dimension}")
+        if (vectors := catalogue.defended_vectors) is not None and vectors.shape[1] != findings.dimension:
+            raise InputError(f"the index has dimension {vectors.shape[1]}, but the model gives {findings.dimension}")
         pipeline = served_pipeline(Parts(spec, models, catalogue, settings.seed))
         if "smoothed" in settings.attacks.attack_retriever and not pipeline.has_smoothed:
             raise InputError(f"this run has no smoothed retriever; to attack {pipeline.record.words}, say served")

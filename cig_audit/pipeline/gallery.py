@@ -147,7 +147,9 @@ class GalleryBuilder:
         self._models = models
         self._strict = strict
         self._plain = _PictureVectors(models, spec.retriever.precision, cache, strict)
-        self._guard = _PictureVectors(models.defended_side(), spec.guard.precision, cache, strict) if spec.guard else None
+        self._guard = None
+        if spec.guard:
+            self._guard = _PictureVectors(models.defended_side(), spec.guard.precision, cache, strict)
         self._looks = None
         if models.looks:
             self._looks = _PictureVectors(replace(models, plain=models.looks), "float32", cache, strict)
