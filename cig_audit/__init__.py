@@ -35,15 +35,21 @@ __all__ = [
     "verify",
 ]
 
-# They are imported in this order until one has the name. The first needs no torch.
-_HOMES = ["cig_audit.api", "cig_core.retriever", "certify.certificate"]
-_HOMES += ["cig_audit.serve.smoothed", "cig_audit.serve.served", "cig_audit.scan.scanner"]
+_HOMES = {
+    "certify.certificate": ("Certificate", "certify_ranks", "certify_samples"),
+    "cig_core.retriever": ("Retriever", "RankingService"),
+    "cig_audit.scan.scanner": ("Scanner",),
+    "cig_audit.serve.served": ("ServedRetriever",),
+    "cig_audit.serve.smoothed": ("SmoothedRetriever",),
+    "cig_audit.api": ("assert_gate", "evaluate", "figure", "figure_data", "results", "run", "verify"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return next(getattr(module, name) for module in map(import_module, _HOMES) if hasattr(module, name))
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(module), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
