@@ -213,8 +213,8 @@ class GuardedVictim(Victim):
 
     def sides(self, goal: Goal) -> list[tuple[Victim, Goal]]:
         """The plain retriever fills the places that the guard leaves, so only beyond K is an item safely out."""
-        deployed_places = goal.k if goal.evicts else max(1, self.keep)
-        return [(self.guard, replace(goal, k=goal.k - self.keep)), (self.plain, replace(goal, k=deployed_places))]
+        plain_places = goal.k if goal.evicts else max(1, self.keep)
+        return [(self.guard, replace(goal, k=goal.k - self.keep)), (self.plain, replace(goal, k=plain_places))]
 
     def reranked(self, change: Callable[[QueryRanker], QueryRanker]) -> Self:
         guard = self.guard.reranked(change)

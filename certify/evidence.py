@@ -120,6 +120,12 @@ class Ranks:
 
 
 @dataclass(frozen=True)
+class TargetProofs:
+    proofs: Proofs
+    targets: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Observed:
     """An embedder gives `embeddings`, a ranking service `listed`, and an embedder on the user's own index both.
 
@@ -128,7 +134,7 @@ class Observed:
 
     embeddings: Evidence | None = None
     listed: Ranks | None = None
-    proofs: tuple[Proofs, tuple[int, ...]] | None = None  # with the query's targets
+    proofs: TargetProofs | None = None
     # Where the image plays no part: the rivals, and those of a vote, which include the query's other targets.
     without_image: tuple[Rivals, Rivals] | None = None
 

@@ -16,6 +16,11 @@ TIE = 1e-4  # closer to the target than this, rounding decides the order in serv
 _VALUES_AT_ONCE = 2**20
 
 
+def distances(first: Tensor, second: Tensor) -> Tensor:
+    """Between all their rows. A matrix product would lose small distances to cancellation."""
+    return torch.cdist(first, second, compute_mode="donot_use_mm_for_euclid_dist")
+
+
 class Vectors:
     """The gallery's vectors. They keep the type they came in, and become float64 and unit a few rows at a time."""
 
@@ -104,8 +109,7 @@ class Rivals:
     def half_differences(self, points: Tensor) -> Floats:
         """(‖point − v_j‖ − ‖point − v_t‖)/2, with a row for each of the (B, d) points."""
         to_target = (points - self.v_t).norm(dim=1)
-        exactly = "donot_use_mm_for_euclid_dist"  # a matrix product would lose small distances to cancellation
-        return self.gallery.each(self.rows, lambda v: (torch.cdist(v, points, compute_mode=exactly) - to_target) / 2).T
+        return self.gallery.each(self.rows, lambda v: (distances(v, points) - to_target) / 2).T
 
     def margins(self, g: Tensor) -> Floats:
         """g·u_j − τ_j: positive where g + w scores the target above the rival."""

@@ -76,13 +76,19 @@ def _is_open_clip(files: ModelFiles) -> bool:
     return built_in or files.name.startswith(("hf-hub:", "local-dir:")) or files.has("open_clip_config.json")
 
 
-_HF = ".encoders.transformers_models"
 LOADERS = [
     Loader("encoder", "onnx", ".encoders.onnx_models:load", lambda files: files.name.lower().endswith(".onnx")),
     Loader("encoder", "open_clip", ".encoders.clip:load", _is_open_clip),
-    Loader("encoder", "sentence-transformers", f"{_HF}:load_sentence_model", lambda files: files.has("modules.json")),
+    Loader(
+        "encoder",
+        "sentence-transformers",
+        ".encoders.transformers_models:load_sentence_model",
+        lambda files: files.has("modules.json"),
+    ),
     Loader("encoder", "timm", ".encoders.timm_models:load", lambda files: "architecture" in files.config()),
-    Loader("encoder", "transformers", f"{_HF}:load", lambda files: "model_type" in files.config()),
+    Loader(
+        "encoder", "transformers", ".encoders.transformers_models:load", lambda files: "model_type" in files.config()
+    ),
     Loader("composer", "image", ".composers:load_image"),
     Loader("composer", "text", ".composers:load_text"),
     Loader("composer", "sum", ".composers:load_sum"),

@@ -1,13 +1,13 @@
 """The certificate of a student that is shallow enough to be bounded outright. Nothing is sampled."""
 
-from certify.deterministic import Proofs
+from certify.evidence import TargetProofs
 from certify.methods.method import Claim, Method, RadiusBound
 from certify.retrievers import EXACT
 
 
-def bound(evidence: tuple[Proofs, tuple[int, ...]], claim: Claim) -> RadiusBound:
+def bound(proved: TargetProofs, claim: Claim) -> RadiusBound:
     """Some target stays among the K. Choosing the best one costs nothing, and each planted item costs one place."""
-    proofs, targets = evidence
+    proofs, targets = proved.proofs, proved.targets
     places = claim.voting.places(claim.k) - claim.voting.planted
     radius = max(proofs.radius(target, places, ignored=targets) for target in targets)
     steps = max(proofs.steps(target, places, ignored=targets) for target in targets)
@@ -15,5 +15,11 @@ def bound(evidence: tuple[Proofs, tuple[int, ...]], claim: Claim) -> RadiusBound
     return RadiusBound(radius, margin=None, margin_lower=None, retrieved=retrieved, steps=steps)
 
 
-_SUMMARY = "Bounds a small student outright, for every changed picture at once."
-METHOD = Method("deterministic", EXACT, "proofs", bound, _SUMMARY, allows_for_planted=True)
+METHOD = Method(
+    "deterministic",
+    EXACT,
+    "proofs",
+    bound,
+    "Bounds a small student outright, for every changed picture at once.",
+    allows_for_planted=True,
+)

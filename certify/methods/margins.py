@@ -55,6 +55,15 @@ def kappa(n: int, d: int, alpha: float) -> float:
     return (-beta + sqrt(beta**2 - 18 * n * beta)) / (3 * n)
 
 
+TEXT_MARGIN = Method(
+    "text-margin",
+    MEAN,
+    "embeddings",
+    MarginBound(text_margins, kappa),
+    "Uses the mean embedding's margin, with the text's.",
+)
+
+
 def guard_margins(rivals: Rivals, means: Tensor) -> Floats:
     """RetrievalGuard (Wu, Zhang and Huang, 2022), with a fixed gallery."""
     return rivals.half_differences(means + rivals.w)
@@ -64,7 +73,10 @@ def guard_allowance(n: int, d: int, alpha: float) -> float:
     return sqrt(8 * log(4 * (d + 1) / alpha) / (3 * n))
 
 
-_TEXT = MarginBound(text_margins, kappa)
-_GUARD = MarginBound(guard_margins, guard_allowance)
-TEXT_MARGIN = Method("text-margin", MEAN, "embeddings", _TEXT, "Uses the mean embedding's margin, with the text's.")
-RETRIEVALGUARD = Method("retrievalguard", MEAN, "embeddings", _GUARD, "The baseline. Uses the mean's margin alone.")
+RETRIEVALGUARD = Method(
+    "retrievalguard",
+    MEAN,
+    "embeddings",
+    MarginBound(guard_margins, guard_allowance),
+    "The baseline. Uses the mean embedding's margin.",
+)

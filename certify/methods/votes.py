@@ -35,5 +35,11 @@ def served_bound(ranks: Ranks, claim: Claim) -> RadiusBound:
     return RadiusBound(rho, votes / n - p_star, p_0 - p_star, retrieved=rho > 0 or likely)
 
 
-_SUMMARY = "Covers each real request to a service that takes a vote among a few noisy copies."
-SERVED = Method("served", VOTE, "served_ranks", served_bound, _SUMMARY, allows_for_planted=True)
+SERVED = Method(
+    "served",
+    VOTE,
+    "served_ranks",
+    served_bound,
+    "Covers each real request to a service that takes a vote among a few noisy copies.",
+    allows_for_planted=True,
+)

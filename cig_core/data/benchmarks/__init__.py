@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cig_core.data.benchmarks import circo, cirr, fashioniq, genecis
-from cig_core.data.benchmarks.base import Entry, published
+from cig_core.data.benchmarks.base import Entry, published_json
 from cig_core.data.pictures import Picture
 from cig_core.errors import InputError, did_you_mean, refuse
 
@@ -22,7 +22,7 @@ def score_submission(name: str, annotations: Path, submission: Path) -> dict[str
     entries = benchmark.read_entries(annotations)
     if not entries or not all(entry.targets for entry in entries):
         raise InputError(f"{annotations} has no targets; only the benchmark's server can score a test split")
-    with published(submission, f"a {name} submission") as content:
+    with published_json(submission, f"a {name} submission") as content:
         rankings = benchmark.read_submission(content, entries)
         known, problems = {entry.id: None for entry in entries}, []
         for ranked in rankings.values():

@@ -47,7 +47,7 @@ class Benchmark:
 
 
 @contextmanager
-def published(path: Path, what: str) -> Iterator[Any]:
+def published_json(path: Path, what: str) -> Iterator[Any]:
     """The file's JSON. The errors of reading JSON of another shape become one that names the file."""
     try:
         yield read_json(path)

@@ -12,7 +12,7 @@ _KS = (5, 10, 25, 50)
 
 
 def read_entries(path: Path) -> list[Entry]:
-    with base.published(path, "CIRCO's annotations") as rows:
+    with base.published_json(path, "CIRCO's annotations") as rows:
         return base.distinct([_entry(row) for row in rows])
 
 
@@ -31,7 +31,7 @@ def read_split(root: Path, split: str, _: Sequence[str]) -> tuple[list[Entry], d
     entries = read_entries(root / "annotations" / f"{split}.json")
     coco = root / "COCO2017_unlabeled"
     listing = coco / "annotations" / "image_info_unlabeled2017.json"
-    with base.published(listing, "COCO's image list") as content:
+    with base.published_json(listing, "COCO's image list") as content:
         images = content["images"]
         return entries, {as_name(image["id"]): Picture(coco / "unlabeled2017" / image["file_name"]) for image in images}
 

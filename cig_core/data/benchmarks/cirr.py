@@ -12,7 +12,7 @@ _METRICS = {"gallery": ("recall", (1, 5, 10, 50)), "subset": ("recall_subset", (
 
 
 def read_entries(path: Path) -> list[Entry]:
-    with base.published(path, "CIRR's captions") as rows:
+    with base.published_json(path, "CIRR's captions") as rows:
         return base.distinct([_entry(row) for row in rows])
 
 
@@ -31,7 +31,7 @@ def read_split(root: Path, split: str, _: Sequence[str]) -> tuple[list[Entry], d
     home = root if (root / "captions").is_dir() else root / "cirr"
     entries = read_entries(home / "captions" / f"cap.rc2.{split}.json")
     listing = home / "image_splits" / f"split.rc2.{split}.json"
-    with base.published(listing, "CIRR's image split") as paths:
+    with base.published_json(listing, "CIRR's image split") as paths:
         top = Path(next(iter(paths.values()))).parts[0]
         images = base.first_existing(home / "img_raw" / top, root / top, home.parent / top).parent
         return entries, {name: Picture(images / path) for name, path in paths.items()}

@@ -14,7 +14,7 @@ CATEGORIES = ("dress", "shirt", "toptee")
 
 def read_entries(path: Path) -> list[Entry]:
     category = next((name for name in CATEGORIES if name in path.name), "all")
-    with base.published(path, "FashionIQ's captions") as rows:
+    with base.published_json(path, "FashionIQ's captions") as rows:
         return [
             Entry(
                 f"{category}/{number}",
@@ -33,7 +33,7 @@ def read_split(root: Path, split: str, categories: Sequence[str]) -> tuple[list[
     pictures = {}
     for category in categories:
         listing = root / "image_splits" / f"split.{category}.{split}.json"
-        with base.published(listing, "FashionIQ's image split") as listed:
+        with base.published_json(listing, "FashionIQ's image split") as listed:
             names = list(dict.fromkeys(as_names(listed)))
             for name in names:
                 files = (root / "images" / (name + end) for end in (".jpg", ".png"))

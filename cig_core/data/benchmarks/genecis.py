@@ -31,7 +31,7 @@ def _named(row: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def read_entries(path: Path) -> list[Entry]:
-    with base.published(path, "a GeneCIS task") as rows:
+    with base.published_json(path, "a GeneCIS task") as rows:
         return [
             Entry(
                 f"{path.stem}/{number}",
