@@ -432,11 +432,21 @@ class Run:
 
 
 # The names of a run's pictures among its blobs.
-reference_picture = "reference/{}".format  # by the query's position
-pseudo_picture = "pseudo/{}".format
-item_picture = "item/{}".format  # by the item's id
-change_picture = "{}/change".format  # by the name of the attacked picture
+def reference_picture(position: int) -> str:
+    return f"reference/{position}"
+
+
+def pseudo_picture(position: int) -> str:
+    return f"pseudo/{position}"
+
+
+def item_picture(name: str) -> str:
+    return f"item/{name}"
 
 
 def noise_picture(sigma: float) -> str:
     return f"noise/{float(sigma)!r}"
+
+
+def change_picture(attacked: str) -> str:
+    return f"{attacked}/change"

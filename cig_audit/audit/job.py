@@ -56,8 +56,16 @@ class RunContext:
 
     def cheapest(self, n: int) -> "RunContext":
         """For a rough look at the rankings: n samples, no offset, and requests of one copy."""
-        settings = self.settings.changed(certify=True, n=n, alpha=0.5, stop_at_radius=None, stop_method=None)
-        settings = settings.changed(offset=("none",), serve_samples=1, serve_requests=1)
+        settings = self.settings.changed(
+            certify=True,
+            n=n,
+            alpha=0.5,
+            stop_at_radius=None,
+            stop_method=None,
+            offset=("none",),
+            serve_samples=1,
+            serve_requests=1,
+        )
         return replace(self, settings=settings, spec=PipelineSpec.of(settings), users_bounds=())
 
 

@@ -117,8 +117,12 @@ def _kind_of_weights(settings: RetrieverSettings) -> Literal["named", "demo", "r
 
 
 def _of_student(card: Card) -> StudentRecord:
-    facts = {"training_pictures": len(card.pictures), "ignores_picture": card.weighing.ignores_picture}
-    return StudentRecord.model_validate(dict(card) | facts)
+    return StudentRecord(
+        architecture=card.architecture,
+        training_pictures=len(card.pictures),
+        summary=card.summary,
+        ignores_picture=card.weighing.ignores_picture,
+    )
 
 
 def _why_not_covered(models: Models) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from attacks.victims import ExactVictim
 from certify.deterministic import Proofs, Prover
-from certify.evidence import Observed, Ranks
+from certify.evidence import Observed, Ranks, TargetProofs
 from certify.methods import METHODS
 from certify.methods.method import Method
 from certify.noise import SharedStage, Stream
@@ -74,8 +74,10 @@ class _Evidence(Samples):
 
     def __init__(self, search: Mapping[str, BoundedSearch], x: Tensor) -> None:
         self.x, self._search = x, search
-        self._proofs = {scope: (each.proofs(x), each.ranker.scope.targets) for scope, each in search.items()}
-        self.targets = {scope: min(targets, key=proofs.rank) for scope, (proofs, targets) in self._proofs.items()}
+        self._proofs = {
+            scope: TargetProofs(each.proofs(x), each.ranker.scope.targets) for scope, each in search.items()
+        }
+        self.targets = {scope: min(each.targets, key=each.proofs.rank) for scope, each in self._proofs.items()}
 
     def draw_to(self, n: int) -> None:
         return
@@ -94,8 +96,8 @@ class _Evidence(Samples):
         return observe
 
     def ranking(self, scope: str) -> CleanRanking:
-        proofs, targets = self._proofs[scope]
-        return CleanRanking(proofs.rank(self.targets[scope], targets), self._search[scope].ranked(self.x))
+        own = self._proofs[scope]
+        return CleanRanking(own.proofs.rank(self.targets[scope], own.targets), self._search[scope].ranked(self.x))
 
 
 class Bounded(Pipeline):

@@ -308,8 +308,20 @@ def corruptions(trials: Trials) -> Chart:
     return Chart("corruptions", "Common corruptions", caption, Axis("Change", names=names), y, panels)
 
 
-FIGURES = [summary, in_steps, certified, majority, abstention, margin_abstention]
-FIGURES += [margins, bounds, offsets, gap, noise, corruptions]
+FIGURES = (
+    summary,
+    in_steps,
+    certified,
+    majority,
+    abstention,
+    margin_abstention,
+    margins,
+    bounds,
+    offsets,
+    gap,
+    noise,
+    corruptions,
+)
 
 
 def charts(trials: Trials) -> dict[str, Chart]:
