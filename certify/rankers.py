@@ -18,7 +18,7 @@ from certify.rivals import Rivals, Vectors
 from cig_core.data.gallery import Gallery
 from cig_core.data.queries import Rows
 from cig_core.data.text import prepared
-from cig_core.errors import InputError, PictureError
+from cig_core.errors import InputError, PictureError, reraising
 from cig_core.indexes import SearchIndex, UnknownRow
 from cig_core.retriever import BoundQuery, Generators, Model
 
@@ -166,10 +166,10 @@ class ServiceRanker(QueryRanker):
         return self._cleaned(map(self._rows, lists))
 
     def _rows(self, ids: Sequence[str]) -> list[int]:
-        try:
+        with reraising(
+            InputError, PictureError, "the retriever returned an id that is not clear"
+        ):  # the picture decides which ids come back
             found = zip(ids, self.gallery.rows_of_results(ids), strict=True)
-        except InputError as error:  # the picture decides which ids come back
-            raise PictureError(f"the retriever returned an id that is not clear: {error}") from error
         return [UnknownRow(name) if row is None else row for name, row in found]
 
     def twins(self, item: int) -> Collection[int]:

@@ -37,7 +37,7 @@ from cig_core.data.benchmarks.base import Entry, mean_average_precision
 from cig_core.data.pictures import Picture, file_named
 from cig_core.data.preprocessing import resized, to_image
 from cig_core.data.queries import Query, Rows, Task
-from cig_core.errors import InputError, QueryError, RunError, did_you_mean
+from cig_core.errors import InputError, QueryError, RunError, did_you_mean, reraising
 from cig_core.loading import usual_torch_modes
 from cig_core.retriever import Request, unit
 from reports.measures.numbers import Share
@@ -202,10 +202,8 @@ def evaluate(settings: Settings, out: Path | None) -> Scores:
         say(f"Note: {TEXT_IGNORED}")
     with Progress("Evaluating", len(queries), "queries") as progress:
         for query in queries:
-            try:
+            with reraising(QueryError, InputError, f'query "{query.id}"'):
                 done.add(query)
-            except QueryError as error:
-                raise InputError(f'query "{query.id}": {error}') from error
             progress.advance()
 
     rankings = done.rankings[_DEPTH]

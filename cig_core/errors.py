@@ -75,6 +75,15 @@ def refusing(problem: str) -> Iterator[None]:
 
 
 @contextmanager
+def reraising(caught: type[Exception], raised: type[Exception], context: str) -> Iterator[None]:
+    """Where one kind of failure means another, as a query's does in a check of the user's model."""
+    try:
+        yield
+    except caught as error:
+        raise raised(f"{context}: {error}") from error
+
+
+@contextmanager
 def reading(path: object) -> Iterator[None]:
     try:
         yield

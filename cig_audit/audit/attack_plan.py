@@ -29,7 +29,7 @@ from cig_audit.settings.run import RetrieverSettings, Settings
 from cig_core.batches import Batches
 from cig_core.data.preprocessing import resized, to_image
 from cig_core.embeddings import Cache, embed
-from cig_core.errors import InputError, QueryError, did_you_mean
+from cig_core.errors import InputError, QueryError, did_you_mean, reraising
 from cig_core.loading import load_model
 from cig_core.retriever import BoundQuery, Model, Request, fixed_generators
 from reports.records import RetrieverName
@@ -139,11 +139,8 @@ def surrogate_settings(settings: Settings) -> RetrieverSettings | None:
 
 
 def load_surrogate(settings: RetrieverSettings) -> Model:
-    try:
-        with seeded(Stream.of("load", "surrogate")):
-            model = load_model(settings)
-    except InputError as error:
-        raise InputError(f"--transfer-from: {error}") from error
+    with reraising(InputError, InputError, "--transfer-from"), seeded(Stream.of("load", "surrogate")):
+        model = load_model(settings)
     if not model.embeds:
         raise InputError("--transfer-from needs a model with gradients, and this one returns only ranked ids")
     return model
@@ -154,7 +151,7 @@ def surrogate_vectors(model: Model, source: GallerySource, example: CheckedQuery
     """The gallery as the attacker's model sees it. A model that would make the attack feeble is refused."""
     if (pictures := source.gallery.pictures) is None:
         raise InputError("--transfer-from embeds the gallery's pictures with the other model; give --gallery")
-    try:
+    with reraising(QueryError, InputError, "--transfer-from"):
         request = Request(example.texts, model.preprocess(example.upload)).to(model.device)
         query = model.bind(request)
         found = None if query.h is None else gradient(query, lambda images: images, request.reference)
@@ -164,8 +161,6 @@ def surrogate_vectors(model: Model, source: GallerySource, example: CheckedQuery
             size = settings.machine.batch_size or Batches.size_for(model.image_size, model.device)
             cache = Cache(model, settings.retriever.precision) if settings.machine.cache else None
             return embed(model, pictures, source.files, Batches(size, progress=progress.advance), cache).vectors
-    except QueryError as error:
-        raise InputError(f"--transfer-from: {error}") from error
 
 
 @torch.no_grad()
@@ -176,16 +171,13 @@ def make_hub(parts: Parts, context: RunContext, jobs: Sequence[Job]) -> Hub | No
     say(f"Making one picture to plant for {len(jobs)} queries")
     planter, stream = planters_of(parts, context, jobs[0].upload)[gallery], Stream.of(context.settings.seed, "hub")
     directions, bars = [], []
-    try:
-        with seeded(stream):
-            for job in jobs:
-                reader = TextReader(parts.models, job.upload, job.pseudo_target)
-                bound = PlainSearch.of(parts, Question.of(job.query, reader))
-                direction = bound.direction(bound.image_part(job.upload))
-                directions.append(direction)
-                bars.append(gallery.unit(gallery.best(direction, bound.ranker.scope.candidates, 1))[0] @ direction)
-            steps = _LONGER * context.settings.attacks.attack_steps
-            made = planter.craft(to_image(planter.intake.x), torch.stack(directions), torch.stack(bars), steps, stream)
-    except QueryError as error:
-        raise InputError(f"--threat gallery could not make its picture for many queries: {error}") from error
+    with reraising(QueryError, InputError, "--threat gallery could not make its picture to plant"), seeded(stream):
+        for job in jobs:
+            reader = TextReader(parts.models, job.upload, job.pseudo_target)
+            bound = PlainSearch.of(parts, Question.of(job.query, reader))
+            direction = bound.direction(bound.image_part(job.upload))
+            directions.append(direction)
+            bars.append(gallery.unit(gallery.best(direction, bound.ranker.scope.candidates, 1))[0] @ direction)
+        steps = _LONGER * context.settings.attacks.attack_steps
+        made = planter.craft(to_image(planter.intake.x), torch.stack(directions), torch.stack(bars), steps, stream)
     return Hub(made.png, frozenset(job.query.id for job in jobs))

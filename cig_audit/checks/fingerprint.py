@@ -20,7 +20,7 @@ from cig_audit.settings.spec import PipelineSpec
 from cig_core.batches import Batches
 from cig_core.data.preprocessing import resized
 from cig_core.embeddings import probe_images
-from cig_core.errors import NoDirectionError, QueryError, RunError
+from cig_core.errors import NoDirectionError, QueryError, RunError, reraising
 from cig_core.retriever import Model, Request, unit
 from reports.records import Fingerprint, Provenance
 
@@ -163,10 +163,8 @@ def answers_as_before(
 
     doubtful = set(fingerprint.answers)
     for _ in range(1 if probe.random else 1 + _SECOND_OPINIONS):  # a service may swap two near ties once in a while
-        try:
+        with reraising(QueryError, RunError, "could not check that the retriever is unchanged"):
             doubtful = {name for name, now in _answers(models, probe, doubtful) if not agrees(name, now)}
-        except QueryError as error:
-            raise RunError(f"could not check that the retriever is unchanged: {error}") from error
         if not doubtful:
             return True
     return False

@@ -22,7 +22,7 @@ from cig_core.data.pictures import Picture
 from cig_core.data.preprocessing import LinearResize
 from cig_core.data.queries import Query, read_queries
 from cig_core.digests import digest
-from cig_core.errors import InputError, QueryError
+from cig_core.errors import InputError, QueryError, reraising
 from cig_core.loading import Parts
 from cig_core.students import Card, Student, Thumbnails, serialised, student_of, thumbnail
 from cig_core.students.examples import Trainer
@@ -52,7 +52,7 @@ def harden(settings: HardenSettings, started: float, withheld: Collection[Pictur
     tuning = _tuning_queries(settings, source, audited)
     unseen = audited | {query.reference for query in tuning}
     pictures = StudentPictures(source, wanted.images, unseen, recipe.size, recipe.seed)
-    try:
+    with reraising(QueryError, InputError, "the teacher could not embed the pictures"):
         teaching = Teaching(_teacher_spec(settings.retriever, recipe), settings.machine, recipe.bounded)
         if tuning and (not teaching.teacher.adds or (settings.retriever.composer == "cig" and not recipe.bounded)):
             raise InputError("--tuning weighs the parts of a sum, and this composer is none; leave it out")
@@ -67,8 +67,6 @@ def harden(settings: HardenSettings, started: float, withheld: Collection[Pictur
                 return card
             teaching.check_index(source)
             return _Hardening(recipe, teaching, source, tuning, wanted.k, folder).carried_out(pictures, started)
-    except QueryError as error:
-        raise InputError(f"the teacher could not embed the pictures: {error}") from error
 
 
 def _queries(file: Path | None, settings: HardenSettings, source: GallerySource, keep: bool = True) -> list[Query]:

@@ -25,7 +25,7 @@ from cig_core.connectors.service import EmbeddingService
 from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import Picture
 from cig_core.embeddings import Cache, Embedded, embed
-from cig_core.errors import InputError, QueryError, refuse
+from cig_core.errors import InputError, QueryError, refuse, reraising
 from cig_core.indexes import Index, SearchIndex, lengths
 from reports.records import Run
 
@@ -76,14 +76,12 @@ class Catalogue:
     def of(cls, spec: PipelineSpec, models: Models, source: GallerySource, cache: bool) -> "Catalogue":
         """The whole gallery, with the user's index checked against the model."""
         index, embed_some = source.index, partial(plain_vectors, models)
-        try:
+        with reraising(QueryError, InputError, "the gallery could not be embedded"):
             if index and source.gallery.pictures and models.plain.embeds:
                 spot_check(index, source.gallery, embed_some)
             catalogue = GalleryBuilder(spec, models, cache).build(source)
             if index and index.lossy and catalogue.vectors is not None:
                 check_compressed(index, source.gallery, torch.from_numpy(catalogue.vectors), embed_some)
-        except QueryError as error:
-            raise InputError(f"the gallery could not be embedded: {error}") from error
         return catalogue
 
 

@@ -16,7 +16,7 @@ from cig_audit.settings.commands import ScanSettings
 from cig_core.data.gallery import Gallery
 from cig_core.data.preprocessing import valid
 from cig_core.data.queries import Query, read_queries
-from cig_core.errors import InputError, QueryError
+from cig_core.errors import InputError, QueryError, reraising
 from cig_core.retriever import BoundQuery, Model, Request, unit
 
 MOST_PROBES = 2_000
@@ -62,12 +62,10 @@ def ask(model: Model, queries: Sequence[Query], dimension: int) -> Probes:
     vectors, texts = [], []
     with Progress("Probing", len(queries), "queries") as progress:
         for query in queries:
-            try:
+            with reraising(QueryError, InputError, f'query "{query.id}"'):
                 x = model.preprocess(query.reference.load()).to(model.device)
                 bound = model.bind(Request(query.texts, x)).for_gallery_of(dimension)
                 vectors.append(unit(bound.vectors(valid(x[None], model.pixels))[0]).float().cpu())
-            except QueryError as error:
-                raise InputError(f'query "{query.id}": {error}') from error
             if (text := _text_direction(model, bound)) is not None:
                 texts.append(text)
             progress.advance()

@@ -30,7 +30,7 @@ from cig_core.credentials import published
 from cig_core.data.gallery import Gallery, Tree
 from cig_core.data.pictures import Picture, PictureSource
 from cig_core.embeddings import Cache, probe_images
-from cig_core.errors import InputError, QueryError, refuse
+from cig_core.errors import InputError, QueryError, refuse, reraising
 from cig_core.loading import load_model, usual_torch_modes
 from cig_core.objects import objects_named
 from cig_core.retriever import unit
@@ -71,13 +71,11 @@ class Scanner:
         self.picture_signals = _picture_signals(self.settings)
         self.model = model = self.picture_signals.model
         pictures = self.gallery.pictures
-        try:
+        with reraising(QueryError, InputError, "the retriever failed"):
             self.vectors = self._gallery_vectors()
             self.probes = ask(model, queries, self.vectors.shape[1]) if queries else None
             example = pictures[0].load() if pictures else Image.new("RGB", (model.image_size,) * 2, "grey")
             self.towards_texts = towards_texts(model, example, self.probes)
-        except QueryError as error:
-            raise InputError(f"the retriever failed: {error}") from error
         self._sample_size = max(_LEAST_SAMPLE, ceil(_ALARMS_IN_SAMPLE / self.settings.scan.false_alarms))
         self.copies = Copies.among(self.vectors, self._sample_size)
         _require_enough(len(self.copies.distinct), ", with the copies of a picture counted once")
@@ -89,10 +87,8 @@ class Scanner:
         """Of a path, a file's content or a PIL image. One that cannot be read raises a ValueError."""
         name = Path(picture).name if isinstance(picture, str | os.PathLike) else ""
         upload = Picture.of(picture, "the picture", self.gallery.background).in_memory()
-        try:
+        with reraising(QueryError, InputError, f"the retriever failed on {name or 'the picture'}"):
             return self._judged({name: upload}, replace(self.picture_signals, cache=None))[0]
-        except QueryError as error:
-            raise InputError(f"the retriever failed on {name or 'the picture'}: {error}") from error
 
     @torch.no_grad()
     def scan_gallery(self) -> Scan:

@@ -17,7 +17,7 @@ from cig_audit.settings.spec import PipelineSpec
 from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import Picture
 from cig_core.digests import digest
-from cig_core.errors import InputError
+from cig_core.errors import InputError, reraising
 from cig_core.indexes import Index
 from reports.records import Run
 
@@ -104,10 +104,8 @@ class LiveGallery:
         unconfirmed = tuple(np.flatnonzero(np.isin(rows, index.unconfirmed)).tolist())
         with_pictures = replace(index, ids=ids, vectors=index.vectors[rows], shards=(), unconfirmed=unconfirmed)
         gallery = Gallery(ids, [pictures[row] for row in rows], source.gallery.background)
-        try:
+        with reraising(InputError, NotAsAudited, "the index has changed since the audit"):
             spot_check(with_pictures, gallery, partial(plain_vectors, self._models))
-        except InputError as error:
-            raise NotAsAudited(f"the index has changed since the audit: {error}") from error
 
 
 def _mostly_new(index: Index, before: Index | None) -> bool:

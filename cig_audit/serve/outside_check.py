@@ -34,7 +34,7 @@ from cig_audit.store import read_run, write_whole
 from cig_core.connectors.service import ServiceClient, ServiceRequest, votes
 from cig_core.data.pictures import as_png, read_picture
 from cig_core.data.queries import Query
-from cig_core.errors import InputError, QueryError, RunError
+from cig_core.errors import InputError, QueryError, RunError, reraising
 from cig_core.service_spec import VOTING_HEADER
 from reports.export.gate import Check, GateVerdict
 from reports.measures.numbers import listed
@@ -114,10 +114,8 @@ def check_server(folder: Path, address: str, repeats: int | None, moved: Mapping
         raise InputError(
             f"--server sends every certified query and loads no model; leave out --{key.replace('_', '-')}"
         )
-    try:
+    with reraising(QueryError, RunError, "the server could not be checked"):
         verdict = _judge(run, settings_of(run, moved).data, RemoteServer(address), repeats or _REQUESTS)
-    except QueryError as error:
-        raise RunError(f"the server could not be checked: {error}") from error
     write_whole(folder / DEPLOYMENT, verdict.as_json())
     return verdict
 

@@ -27,7 +27,7 @@ from cig_audit.store import read_run
 from cig_core.credentials import redact
 from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import Picture, PictureSource, read_picture
-from cig_core.errors import InputError, NoDirectionError, QueryError, RunError, in_brief
+from cig_core.errors import InputError, NoDirectionError, QueryError, RunError, in_brief, reraising
 from cig_core.indexes import UnknownRow
 from cig_core.loading import usual_torch_modes
 from cig_core.objects import objects_named
@@ -251,11 +251,9 @@ class ServedRetriever:
         bound = state.pipeline.bind(question, self._choice.sigma)
         if (ranker := bound.ranker.scored) is None:
             return bound
-        try:
+        with reraising(NoDirectionError, InputError, "the retriever cannot read this text"):
             if ranker.query.conditional:
                 raise InputError(audited.CONDITIONAL)
-        except NoDirectionError as error:
-            raise InputError(f"the retriever cannot read this text: {error}") from error
         if state.offsets is None or not ranker.reads_image:
             return bound
         own = gallery_id if gallery_id is not None and state.gallery.find(gallery_id) is not None else None

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from cig_core.connectors import hit_ids
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.digests import digest
-from cig_core.errors import InputError, QueryError
+from cig_core.errors import InputError, QueryError, reraising
 from cig_core.factories import holdings, holdings_digest, make, require_eval_mode, users_code
 from cig_core.retriever import BoundQuery, Model, Request, Teacher, phrasings, unit
 
@@ -119,10 +119,8 @@ class EmbeddingPlugin(Plugin):
 
         shape = (2, 3, self.image_size, self.image_size)
         probe = torch.rand(shape, generator=torch.Generator().manual_seed(0)).to(self.device)
-        try:
+        with reraising(QueryError, InputError, f"{self.spec} cannot be hardened"):
             first, *others = (unit(features(probe, text)) for text in _PROBE_TEXTS)
-        except QueryError as error:
-            raise InputError(f"{self.spec} cannot be hardened: {error}") from error
         if any((other - first).norm(dim=1).max() > _LARGEST_ROUNDING for other in others):
             raise InputError(
                 f"{self.spec} cannot be hardened: its embed_query depends on the text, or is random, and a student "

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cig_core.digests import digest
-from cig_core.errors import InputError, RunError
+from cig_core.errors import InputError, RunError, reraising
 
 _UNIT_WITHIN = 2e-3  # float16's rounding
 _SCHEME = re.compile(r"postgres(ql)?(\+\w+)?://")  # SQLAlchemy's addresses name their driver after a +
@@ -101,10 +101,8 @@ class Index:
     def refreshed(self) -> "Index":
         """This very object if its table or files have not changed, which is found without fetching a vector. Otherwise
         a new one, whose rows are numbered anew. Raises RunError if they cannot be read now."""
-        try:
+        with reraising(InputError, RunError, "the index has changed, and cannot be read as it is now"):
             now = (self.read_if_changed and self.read_if_changed()) or self
-        except InputError as error:
-            raise RunError(f"the index has changed, and cannot be read as it is now: {error}") from error
         if (width := now.vectors.shape[1]) != self.vectors.shape[1]:
             raise RunError(f"the index has changed from dimension {self.vectors.shape[1]} to {width}")
         return now

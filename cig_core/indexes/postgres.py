@@ -13,7 +13,7 @@ from pgvector import Vector
 from psycopg import sql
 
 from cig_core.digests import digest
-from cig_core.errors import InputError, RunError
+from cig_core.errors import InputError, RunError, reraising
 from cig_core.indexes import Index, TableChoice, UnknownRow, all_unit, directions
 from cig_core.indexes.ids import check_distinct
 from cig_core.indexes.postgres_catalog import DISTANCES, VectorTable, describe_table, search_settings
@@ -160,10 +160,8 @@ class PostgresSearch:
             rows = self.content if unchanged else _read_snapshot(connection, self.table).digest
             return rows, self.table.index_builds(connection)
 
-        try:
+        with reraising(InputError, RunError, "the index has changed"):
             return digest(self.database.ask(content), self.table.distance, self.settings)
-        except InputError as error:
-            raise RunError(f"the index has changed: {error}") from error
 
     @cached_property
     def _rows(self) -> dict[str, int]:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from cig_core.errors import InputError
+from cig_core.errors import refusing
 
 _GREY, _CONTRAST = 0.45, 0.25  # about the mean and the standard deviation of photographs
 _CODE_SHARPNESS = 6.0  # an inverse temperature. It is low, since noise would flip a sharp choice between two codes
@@ -35,10 +35,8 @@ def _resnet18(pretrained: bool) -> nn.Sequential:
     import timm
 
     name = "resnet18.a1_in1k"
-    try:
+    with refusing(f"could not load {name}, which the student starts from"):
         net: Any = timm.create_model(name, pretrained=pretrained)
-    except Exception as error:  # timm raises many types for a failed download
-        raise InputError(f"could not load {name}, which the student starts from: {error}") from error
     # On a small picture the last stage sees 2×2 places, yet holds three quarters of the weights. It is left out.
     stages = [net.conv1, net.bn1, net.act1, net.maxpool, net.layer1, net.layer2, net.layer3]
     return nn.Sequential(*stages, *_convolution(256, 768, kernel=1))
