@@ -16,11 +16,10 @@ from pathlib import Path
 from unicodedata import normalize
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, ImageColor, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageColor, ImageFile, ImageOps, UnidentifiedImageError
 
 from cig_core.data import headers
-from cig_core.data.headers import MAX_PIXELS, TooCostly, check_size
+from cig_core.data.headers import MAX_PIXELS, TooCostly
 from cig_core.errors import InputError, reading
 
 WHITE = "white"
@@ -28,15 +27,6 @@ NO_BACKGROUND = "none"  # the alpha channel is dropped, as by Pillow's convert("
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "ICO")
 _HEIC = re.compile(rb"....ftyp(?:....){0,8}he[iv][cxms]", re.DOTALL)  # among the brands in its first box
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 _STRIP_PIXELS = 1 << 20  # converted at a time, so that a large picture is held only twice
 _PNG_BIT_DEPTH = 24  # the place of that byte in the file
 _END_OF_JPEG = b"\xff\xd9"
@@ -46,15 +36,6 @@ SUFFIXES = frozenset(
 )
 
 PictureSource = Image.Image | bytes | str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class OpenedFile:
-    """Only its header has been read."""
-
-    image: ImageFile.ImageFile
-    data: bytes
-    exif: bytes | None
 
 
 def checked_background(name: str) -> str:
@@ -70,34 +51,38 @@ def checked_background(name: str) -> str:
     return WHITE if (red, green, blue) == (255, 255, 255) else f"#{red:02x}{green:02x}{blue:02x}"
 
 
-def opened(data: bytes, max_pixels: int = headers.MAX_PIXELS) -> OpenedFile:
-    """Raises where decoding it would cost too much."""
-    stripped, exif = headers.strip_metadata(data)
-    image = _header(stripped)
-    headers.check_before_decoding(image, stripped, max_pixels)
-    return OpenedFile(image, stripped, exif)
+class _OpenedFile:
+    """Only its header has been read. Opening it raises where decoding it would cost too much."""
+
+    def __init__(self, source: bytes | str | os.PathLike[str], max_pixels: int) -> None:
+        content = source if isinstance(source, bytes) else Path(source).read_bytes()
+        if not content:
+            raise ValueError("the file is empty")
+        self.data, self.exif = headers.strip_metadata(content)
+        self.image = _header(self.data)
+        headers.check_before_decoding(self.image, self.data, max_pixels)
+
+    def decoded(self, background: str) -> Image.Image:
+        image: Image.Image = self.image
+        if image.info.get("default_image"):  # an animated PNG's stand-in, for programs that cannot play it
+            image.seek(1)
+        try:
+            image.load()
+        except OSError:
+            if not self.data.startswith(headers.JPEG_SIGNATURE) or (whole := _jpeg_without_its_end(self.data)) is None:
+                raise
+            image = whole
+        if self.data.startswith(headers.PNG_SIGNATURE) and "transparency" in image.info and background != NO_BACKGROUND:
+            image = _with_transparent_colour(image, self.data)
+        exif = _exif(image) if self.exif is None else self.exif
+        rgb = _flattened(image, background)
+        image.close()  # before turning makes another copy
+        return _upright(rgb, exif)
 
 
-def decoded(file: OpenedFile, background: str) -> Image.Image:
-    image: Image.Image = file.image
-    if image.info.get("default_image"):  # an animated PNG's stand-in, for programs that cannot play it
-        image.seek(1)
-    try:
-        image.load()
-    except OSError:
-        if not file.data.startswith(headers.JPEG_SIGNATURE) or (whole := _jpeg_without_its_end(file.data)) is None:
-            raise
-        image = whole
-    if file.data.startswith(headers.PNG_SIGNATURE) and "transparency" in image.info and background != NO_BACKGROUND:
-        image = _with_transparent_colour(image, file.data)
-    exif = _exif(image) if file.exif is None else file.exif
-    rgb = _flattened(image, background)
-    image.close()  # before turning makes another copy
-    return _upright(rgb, exif)
-
-
-def as_shown(image: Image.Image, background: str = WHITE) -> Image.Image:
+def _as_shown(image: Image.Image, background: str, max_pixels: int) -> Image.Image:
     """The same for an image that the caller opened or made, which is left as it is."""
+    headers.check_size(image, max_pixels)
     exif = _exif(image)
     image.load()
     return _upright(_flattened(image, background), exif)
@@ -128,8 +113,9 @@ def _exif(image: Image.Image) -> bytes:
 
 
 def _upright(image: Image.Image, exif: bytes) -> Image.Image:
-    turn = _TURNS.get(headers.orientation(exif))
-    return image if turn is None else image.transpose(turn)
+    image.getexif()[ExifTags.Base.Orientation] = headers.orientation(exif)
+    ImageOps.exif_transpose(image, in_place=True)
+    return image
 
 
 def _jpeg_without_its_end(data: bytes) -> Image.Image | None:
@@ -149,7 +135,7 @@ def _with_transparent_colour(image: Image.Image, png: bytes) -> Image.Image:
         high, low = (np.array(part, np.uint8) for part in np.divmod(colour, 256))
         opaque = ((np.asarray(image) != high) | (np.asarray(low_bytes) != low)).any(axis=2)
         del image.info["transparency"]
-        image.putalpha(_alpha(opaque))
+        image.putalpha(Image.fromarray(opaque))
     return image
 
 
@@ -178,12 +164,8 @@ def _in_eight_bits(image: Image.Image) -> Image.Image:
         raise ValueError("its pixel values have no known scale; save it with 8 or 16 bits")
     grey = Image.fromarray(np.rint(255 * values).astype(np.uint8))
     if "transparency" in image.info:
-        grey.putalpha(_alpha(levels != image.info["transparency"]))
+        grey.putalpha(Image.fromarray(levels != image.info["transparency"]))
     return grey
-
-
-def _alpha(opaque: NDArray[np.bool_]) -> Image.Image:
-    return Image.fromarray(opaque.astype(np.uint8) * 255)
 
 
 class PictureTooLarge(InputError):
@@ -199,9 +181,8 @@ def read_picture(source: PictureSource, *, background: str = WHITE, max_pixels: 
     limit = min(MAX_PIXELS, max_pixels or MAX_PIXELS)
     with _named_errors(source, limit):
         if isinstance(source, Image.Image):
-            check_size(source, limit)
-            return as_shown(source, background)
-        return decoded(opened(_content(source), limit), background)
+            return _as_shown(source, background, limit)
+        return _OpenedFile(source, limit).decoded(background)
 
 
 def encoded(picture: Image.Image, kind: str, **options: int) -> bytes:
@@ -241,8 +222,7 @@ class Picture:
             return cls(Path(source).absolute(), background=background)
         if isinstance(source, Image.Image):
             with _named_errors(name, MAX_PIXELS):
-                check_size(source, MAX_PIXELS)
-                source = encoded(as_shown(source, background), "PPM")
+                source = encoded(_as_shown(source, background, MAX_PIXELS), "PPM")
         if not isinstance(source, bytes):
             raise InputError(f"{name} is a {type(source).__name__}; give a PIL image, a path or a file's bytes")
         return cls(Path(name), background=background, content=source)
@@ -277,13 +257,13 @@ class Picture:
             return False
         return replace(self, background=WHITE).load() != replace(self, background="black").load()
 
-    def _opened(self) -> OpenedFile:
+    def _opened(self) -> _OpenedFile:
         with _named_errors(self.path, MAX_PIXELS):
-            return opened(_content(self.path if self.content is None else self.content), MAX_PIXELS)
+            return _OpenedFile(self.path if self.content is None else self.content, MAX_PIXELS)
 
     def load(self) -> Image.Image:
         with _named_errors(self.path, MAX_PIXELS):
-            rgb = decoded(self._opened(), self.background)
+            rgb = self._opened().decoded(self.background)
         if self.box is None:
             return rgb
         if self.box[0] + 1 > rgb.width or self.box[1] + 1 > rgb.height or min(self.box[2:]) < 1:
@@ -294,13 +274,6 @@ class Picture:
         square = Image.new("RGB", (side, side))
         square.paste(crop, ((side - crop.width) // 2, (side - crop.height) // 2))
         return square
-
-
-def _content(source: bytes | str | os.PathLike[str]) -> bytes:
-    data = source if isinstance(source, bytes) else Path(source).read_bytes()
-    if not data:
-        raise ValueError("the file is empty")
-    return data
 
 
 @contextmanager
