@@ -50,8 +50,6 @@ def _left_out_of_recall(run: Run, rules: Sequence[Rule]) -> Iterator[Check]:
 
 def checks(chosen: Selection) -> Iterator[Check | Note]:
     rule = chosen.rule
-    if rule.method is not None:
-        chosen.choose("method", rule.method, chosen.run.provenance.methods_and_bounds)
     yield from _users_bound(chosen)
     yield from _users_attacks(chosen)
     yield from _meaningful_k(chosen)

@@ -3,13 +3,12 @@
 A rule that could mean several, or none, is refused. What was not tried counts against the retriever.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import isclose
-from typing import TypeVar
 
 from cig_audit.gate.rules import Rule
+from cig_audit.settings.spec import choose
 from cig_core.errors import InputError
 from reports.export.gate import UNATTACKABLE, Check
 from reports.measures.attacks import RetrieverKey, Trial, Trials, clean_recall
@@ -18,7 +17,6 @@ from reports.measures.views import SmoothingKey, View, covered_steps, step_size,
 from reports.records import AttackRecord, PipelineRecord, Run
 from reports.wording import change_size
 
-T = TypeVar("T")
 _BUDGET_FLAGS = {"l2": "--attack-radius", "linf": "--attack-linf", "steps": "--attack-upload-steps"}
 
 
@@ -47,15 +45,15 @@ class Selection:
 
     @cached_property
     def k(self) -> int:
-        return self.choose("k", self.rule.k, self.run.options.k)
+        return choose(self.run, "k", self.rule.k, self.run.options.k)
 
     @cached_property
     def smoothing(self) -> SmoothingKey:
         present = self.views[0].smoothings
         if not present:
             raise InputError(f"{self.run.name} has results of the plain retriever only; leave out --method")
-        sigma = self.choose("sigma", self.rule.sigma, list(dict.fromkeys(each.sigma for each in present)))
-        offset = self.choose("offset", self.rule.offset, list(dict.fromkeys(each.offset for each in present)))
+        sigma = choose(self.run, "sigma", self.rule.sigma, (each.sigma for each in present))
+        offset = choose(self.run, "offset", self.rule.offset, (each.offset for each in present))
         return SmoothingKey(sigma, offset)
 
     @property
@@ -81,7 +79,7 @@ class Selection:
         stopped_by = run.headline_method if run.options.stop_at_radius else default
         if self.rule.method is None and stopped_by != default:
             raise InputError(f"{run.name} stopped early by the method {stopped_by}; say --method {stopped_by}")
-        return self.choose("method", self.rule.method or default, self.views[0].methods or run.provenance.methods)
+        return choose(run, "method", self.rule.method or default, self.views[0].methods or run.provenance.methods)
 
     def method_of(self, retriever: PipelineRecord) -> str:
         """The run's first method that certifies it. The order was fixed before any sampling."""
@@ -93,7 +91,7 @@ class Selection:
         return found[0]
 
     def certified_by(self, method: str) -> PipelineRecord:
-        self.choose("method", method, self.run.provenance.methods_and_bounds)
+        choose(self.run, "method", method, self.run.provenance.methods_and_bounds)
         return self.run.pipeline(self.run.provenance.method(method).retriever)
 
     def key(self, retriever: PipelineRecord) -> RetrieverKey:
@@ -113,14 +111,6 @@ class Selection:
     @property
     def certificate_label(self) -> str:
         return self.label(self.certified_by(self.method), self.method)
-
-    def choose(self, flag: str, given: T | None, present: Sequence[T]) -> T:
-        listed = ", ".join(map(str, present))
-        if given is None and len(present) > 1:
-            raise InputError(f"{self.run.name} has several values of {flag} ({listed}); choose one with --{flag}")
-        if given is not None and given not in present:
-            raise InputError(f"{self.run.name} has no results for {flag} {given}, only for {listed}")
-        return present[0] if given is None else given
 
 
 @dataclass(frozen=True)
@@ -217,14 +207,14 @@ def trial_of(chosen: Selection, view: View) -> Trial | None:
     if trial is None or not variants:
         return trial
     for name in variants:
-        chosen.choose("variant", name, list(dict.fromkeys(row.variant for row in trial.records())))
+        choose(chosen.run, "variant", name, (row.variant for row in trial.records()))
     return replace(trial, rows=[[row for row in rows if row.variant in variants] for rows in trial.rows])
 
 
 def _whole_trial(chosen: Selection, view: View) -> Trial | None:
     rule, trials, retriever = chosen.rule, Trials(view), chosen.key(chosen.judged)
     if rule.threat:
-        chosen.choose("threat", rule.threat, chosen.run.options.threat)
+        choose(chosen.run, "threat", rule.threat, chosen.run.options.threat)
     found = trials.select(rule.threat, retriever, chosen.k)
     if rule.threat and not any(trial.in_steps for trial in found):
         return next(iter(found), None)

@@ -2,11 +2,11 @@
 
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,16 +18,16 @@ from cig_audit.checks import TOLERANCE
 from cig_audit.checks.fingerprint import OTHER_ANSWERS, answers_as_before, digest_differences
 from cig_audit.pipeline.base import voting_of
 from cig_audit.pipeline.models import Models
-from cig_audit.settings.run import SERVING_KEYS, RetrieverSettings, Settings
-from cig_audit.settings.spec import PipelineSpec, spec_of
+from cig_audit.settings.run import RetrieverSettings
+from cig_audit.settings.spec import PipelineSpec, choose, spec_of
 from cig_core.digests import digest
 from cig_core.embeddings import probe_images
-from cig_core.errors import InputError, QueryError, RunError, did_you_mean
+from cig_core.errors import InputError, QueryError, RunError
+from cig_core.objects import objects_named
 from cig_core.retriever import Model, unit
 from reports.measures.views import SmoothingKey, View, views
 from reports.records import CertificateRecord, Run
-
-T = TypeVar("T")
+from reports.summary.cautions import why_void
 
 CONDITIONAL = "these certificates are conditional on a part computed from the clean image, which a service never has"
 GLOBAL_GENERATORS = threading.RLock()  # they belong to the process, so all its retrievers take turns
@@ -48,7 +48,7 @@ class Choice:
         require_sound(run)
         if not any(view.served_method for view in views(run)):
             raise InputError(f"{run.name} certifies no retriever that takes requests; audit again, with another --out")
-        k = _one("k", run.options.k, max(run.options.k) if k is None else k)
+        k = choose(run, "k", max(run.options.k) if k is None else k, run.options.k)
         choice = cls(run, k, *smoothing_of(run, sigma, offset))
         if any(certificate.conditional for certificate in choice.certificates):
             raise InputError(CONDITIONAL)
@@ -82,43 +82,21 @@ class Choice:
 def require_sound(run: Run) -> None:
     if not run.options.certify:
         raise InputError(f"{run.name} was made with --no-certify, so it proves nothing; audit again without that")
-    if run.changed:
-        raise InputError(f"{run.name} cannot be served: {run.changed}")
-    if not run.complete:
-        raise InputError(
-            f"{run.name} is unfinished: {run.missing:,} of its queries were never reached, and {len(run.failed):,} "
-            "failed. Run its command again, which resumes it"
-        )
-    if run.contradictions:
-        raise InputError(f"an attack contradicts a certificate of {run.name}, so none can be relied on; see its report")
+    if problem := why_void(run):
+        raise InputError(f"{run.name} cannot be served. {problem}")
+    if failed := len(run.failed):
+        raise InputError(f"{run.name} is unfinished: {failed:,} of its queries failed. The same command resumes it")
 
 
 def smoothing_of(run: Run, sigma: float | None, offset: str | None) -> tuple[float, str]:
     unconditional = [mode for mode in run.options.offset if mode != "query"]
     if offset == "query" or not unconditional or run.options.frozen_pseudo_target:
         raise InputError(CONDITIONAL)
-    return _one("sigma", run.options.sigma, sigma), _one("offset", unconditional, offset)
-
-
-def _one(name: str, values: Sequence[T], asked: T | None) -> T:
-    listed = ", ".join(map(str, values))
-    if asked is None and len(values) > 1:
-        raise InputError(f"the run has several values of {name}; choose one of {listed} with --{name}")
-    if asked is not None and asked not in values:
-        raise InputError(f"the run certifies nothing at {name} = {asked}; it has {listed}")
-    return values[0 if asked is None else values.index(asked)]
+    return choose(run, "sigma", sigma, run.options.sigma), choose(run, "offset", offset, unconditional)
 
 
 class NotAsAudited(RunError):
     """The model or the search has changed. Nothing may be answered."""
-
-
-def spec_for_serving(run: Run, moved: Mapping[str, Any]) -> tuple[Settings, PipelineSpec]:
-    for key in moved.keys() - set(SERVING_KEYS):
-        hint = did_you_mean(key, SERVING_KEYS)
-        raise InputError(f'"{key}" is not a place of the run\'s inputs{hint}; the run fixes the rest')
-    settings, spec = spec_of(run, moved)
-    return settings, spec.model_copy(update={"retriever": _uncapped(spec.retriever), "guard": _uncapped(spec.guard)})
 
 
 def _uncapped(settings: RetrieverSettings | None) -> RetrieverSettings | None:
@@ -131,9 +109,15 @@ def _uncapped(settings: RetrieverSettings | None) -> RetrieverSettings | None:
 class AuditedModels:
     """A run's models, which threads may share, and the checks that they stay the ones that were audited."""
 
-    def __init__(self, run: Run, spec: PipelineSpec, batch_size: int | None) -> None:
-        self._spec, self._audited, self._plain_turn = spec, run.provenance, threading.RLock()
-        self.models = models = replace(Models.load(spec, batch_size), one_at_a_time=self._turn)
+    def __init__(self, run: Run, moved: Mapping[str, Any]) -> None:
+        """`moved` says where the run's inputs lie now, and may give its retriever as an object."""
+        self.run, self._plain_turn = run, threading.RLock()
+        with objects_named({"retriever": moved.get("retriever")}) as named:
+            self.settings, spec = spec_of(run, {**moved, **named})
+            uncapped = {"retriever": _uncapped(spec.retriever), "guard": _uncapped(spec.guard)}
+            self.spec = spec = spec.model_copy(update=uncapped)
+            loaded = Models.load(spec, self.settings.machine.batch_size)
+        self.models = models = replace(loaded, one_at_a_time=self._turn)
         if differences := digest_differences(spec, models, run.provenance):
             raise InputError(self._has_changed(differences[0]))
         if models.defended.embeds and not self._answers_as_before():
@@ -151,7 +135,7 @@ class AuditedModels:
     def sides_take_turns(self) -> bool:
         """Whether the plain side runs the user's code under the lock that the guard needs: it is the same code, or
         the guard is random, and draws from generators that the plain side could seed."""
-        return not self.models.plain.thread_safe and (self._spec.guard is None or self._audited.fingerprint.random)
+        return not self.models.plain.thread_safe and (self.spec.guard is None or self.run.provenance.fingerprint.random)
 
     def require_the_same_embedders(self) -> None:
         """Only a plug-in or a service can change while it runs."""
@@ -167,13 +151,13 @@ class AuditedModels:
             raise NotAsAudited(self._has_changed(OTHER_ANSWERS))
 
     def _has_changed(self, how: str) -> str:
-        what = "the model or its student" if self._spec.retriever.hardened else "the retriever"
+        what = "the model or its student" if self.spec.retriever.hardened else "the retriever"
         return f"{what} has changed since the audit ({how}), so the certificates are not about it"
 
     def _answers_as_before(self) -> bool:
         try:
             with GLOBAL_GENERATORS:
-                return answers_as_before(self._spec, self.models, self._audited)
+                return answers_as_before(self.spec, self.models, self.run.provenance)
         except InputError:  # it gives what an audit would refuse, such as votes
             return False
 
@@ -182,7 +166,7 @@ class AuditedModels:
         """No proof depends on a guard's plain side, but its queries must fit the vectors that it gave the gallery.
         While it is down or busy, the guard answers alone, and that is no change."""
         model = self.models.plain
-        if self._spec.guard is None or not (model.embeds and model.may_change):
+        if self.spec.guard is None or not (model.embeds and model.may_change):
             return True
         turn = GLOBAL_GENERATORS if self.sides_take_turns else self._plain_turn
         if not turn.acquire(timeout=1):
@@ -197,7 +181,7 @@ class AuditedModels:
         return True
 
     def _turn(self, model: Model) -> AbstractContextManager[object]:
-        if self._spec.guard is not None and model is self.models.plain and not self.sides_take_turns:
+        if self.spec.guard is not None and model is self.models.plain and not self.sides_take_turns:
             return self._plain_turn  # if it hangs, the guard goes on
         return _alone_with_fresh_generators()
 

@@ -10,16 +10,13 @@ from certify.samples import WHOLE_GALLERY
 from cig_audit.checks.index import spot_check
 from cig_audit.pipeline.gallery import Catalogue, GalleryBuilder, plain_vectors, without_direction
 from cig_audit.pipeline.inputs import GallerySource, read_gallery, read_inputs
-from cig_audit.pipeline.models import Models
-from cig_audit.serve.audited import NotAsAudited
-from cig_audit.settings.run import DataSettings, Settings
-from cig_audit.settings.spec import PipelineSpec
+from cig_audit.serve.audited import AuditedModels, NotAsAudited
+from cig_audit.settings.run import DataSettings
 from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import Picture
 from cig_core.digests import digest
 from cig_core.errors import InputError, reraising
 from cig_core.indexes import Index
-from reports.records import Run
 
 _UNREADABLE = "unreadable: "  # with a file's path, in place of its digest
 _ROWS_COMPARED = 64
@@ -34,12 +31,13 @@ class LiveGallery:
     digest: str
     why_stale: str  # empty where the run's certificates are about this very gallery
 
-    def __init__(self, run: Run, settings: Settings, spec: PipelineSpec, models: Models) -> None:
-        self._run = run
+    def __init__(self, audited: AuditedModels) -> None:
+        settings, spec = audited.settings, audited.spec
+        self._run = audited.run
         self._data = settings.data
-        self._models = models
+        self._models = audited.models
         self._rounds_coarsely = spec.defended_model.precision == "bf16"
-        self._builder = GalleryBuilder(spec, models, settings.machine.cache, strict=False)
+        self._builder = GalleryBuilder(spec, audited.models, settings.machine.cache, strict=False)
         self._benchmark = _benchmark_gallery(settings.data) if settings.data.dataset else None
         self._digests: dict[Picture, tuple[tuple[int, ...], str]] = {}  # each with its file's size and times
         self._source: GallerySource | None = None

@@ -30,7 +30,6 @@ from cig_core.data.pictures import Picture, PictureSource, read_picture
 from cig_core.errors import InputError, NoDirectionError, QueryError, RunError, in_brief, reraising
 from cig_core.indexes import UnknownRow
 from cig_core.loading import usual_torch_modes
-from cig_core.objects import objects_named
 
 _log = logging.getLogger("cig_audit")
 _THREADS = 32
@@ -77,19 +76,16 @@ class ServedRetriever:
         deployed_seconds: float = DEPLOYED_SECONDS,
         **moved: Any,
     ) -> None:
-        self._run = stored = read_run(Path(run))
-        self._choice = audited.Choice.of(stored, k, sigma, offset)
-        with objects_named({"retriever": moved.get("retriever")}) as named:
-            self._settings, self._spec = settings, spec = audited.spec_for_serving(stored, moved | named)
-            self._audited = audited.AuditedModels(stored, spec, settings.machine.batch_size)
+        self._choice = audited.Choice.of(read_run(Path(run)), k, sigma, offset)
+        self._audited = audited.AuditedModels(self._choice.run, moved)
         models = self._audited.models
         self._reader = TextReader(models)
         self._plain_side = None
-        if spec.guarded:
+        if self._audited.spec.guarded:
             self._plain_side = PlainSide(deployed_seconds, models.plain.thread_safe, self._audited.sides_take_turns)
         self._rechecking, self._stopped = threading.Lock(), ""
         try:
-            self._gallery = LiveGallery(stored, settings, spec, models)
+            self._gallery = LiveGallery(self._audited)
             self._state = self._present_state()
             self._audited.require_the_same_ranker(same_gallery=not self._gallery.why_stale)
         except audited.NotAsAudited as error:
@@ -137,7 +133,7 @@ class ServedRetriever:
             raise RunError(self._stopped)
         state, k = self._state, self._choice.k
         question, notes = self._question(state, text, exclude, gallery_id)
-        upload = read_picture(image, background=self._spec.background, max_pixels=max_pixels)
+        upload = read_picture(image, background=self._audited.spec.background, max_pixels=max_pixels)
         bound = self._bind(state, question, gallery_id)
         answer = bound.answer(upload, k)
         if not answer.results:
@@ -154,7 +150,7 @@ class ServedRetriever:
             for each in answer.results
         ]
         if certify:
-            steps = bound.steps(upload, answer.rows, k, self._settings.certificates.alpha)
+            steps = bound.steps(upload, answer.rows, k, self._audited.settings.certificates.alpha)
             for place, found in enumerate(results):
                 found.steps = None if steps is None else steps[place]
 
@@ -202,26 +198,27 @@ class ServedRetriever:
     def audited_queries(self) -> dict[str, tuple[Example, Picture]]:
         """The first few, to try."""
         state = self._state
-        found = examples(self._choice, self._settings.data, state.gallery, state.guarantee.audit.state == "stale")
+        is_stale = state.guarantee.audit.state == "stale"
+        found = examples(self._choice, self._audited.settings.data, state.gallery, is_stale)
         return {example.id: (example, picture) for example, picture in islice(found, _EXAMPLES)}
 
     def _present_state(self) -> _State:
-        catalogue, models = self._gallery.catalogue, self._audited.models
+        catalogue = self._gallery.catalogue
         left_out = [f"Left out for now: {why}" for why in catalogue.problems.values()]
         for notice in (*catalogue.gallery.notices, *left_out):
             _log.warning("%s", redact(notice))
-        parts = Parts(self._spec, models, catalogue)
+        parts = Parts(self._audited.spec, self._audited.models, catalogue)
         if self._plain_side:
             parts = replace(parts, start_plain=self._plain_side.start)
         offsets = None
         if self._choice.offset == "text":
-            offsets = TextOffsets(self._run, self._spec, models, catalogue.gallery, self._choice.sigma)
+            offsets = TextOffsets(self._audited, catalogue.gallery, self._choice.sigma)
         return _State(served_pipeline(parts), offsets, guarantee_of(self._choice, self._gallery))
 
     def _question(
         self, state: _State, text: str | Sequence[str], exclude: str | Collection[str], gallery_id: str | None
     ) -> tuple[Question, list[str]]:
-        models, gallery = self._audited.models, state.gallery
+        spec, models, gallery = self._audited.spec, self._audited.models, state.gallery
         notes = []
 
         def row_of(name: str, what: str) -> int:
@@ -239,7 +236,7 @@ class ServedRetriever:
         if sum(row >= 0 for row in rows) == len(gallery):
             raise InputError("every item of the gallery is excluded")
         texts = (text,) if isinstance(text, str) else tuple(text) or ("",)
-        sides = ((models.plain, self._spec.retriever), (models.defended, self._spec.defended_model))
+        sides = ((models.plain, spec.retriever), (models.defended, spec.defended_model))
         if "".join(texts).strip() and not any(model.uses_text or own.may_read_text for model, own in sides):
             notes.append(TEXT_IGNORED)
         return Question(texts, self._reader, rows), notes

@@ -19,17 +19,13 @@ from certify.offsets import text_pool
 from cig_audit.audit.job import offset_name
 from cig_audit.pipeline.base import TextReader, offset_search
 from cig_audit.pipeline.inputs import read_gallery, read_inputs
-from cig_audit.pipeline.models import Models
-from cig_audit.serve.audited import AuditedModels, require_sound, smoothing_of, spec_for_serving
-from cig_audit.settings.spec import PipelineSpec
+from cig_audit.serve.audited import AuditedModels, require_sound, smoothing_of
 from cig_audit.store import read_run
 from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import read_picture
 from cig_core.data.text import prepared
 from cig_core.errors import InputError
-from cig_core.objects import objects_named
 from cig_core.retriever import BoundQuery, unit
-from reports.records import Run
 
 _REMEMBERED_TEXTS = 64
 
@@ -38,10 +34,10 @@ class TextOffsets:
     """An offset follows from the text and its pool of gallery images. Where an audited query had the same, its stored
     offset is used; otherwise one is found in the same way. For one thread at a time."""
 
-    def __init__(self, run: Run, spec: PipelineSpec, models: Models, gallery: Gallery, sigma: float) -> None:
-        assert spec.offset_seed is not None
-        self.run, self.spec, self.models, self.gallery, self.sigma = run, spec, models, gallery, sigma
-        self.seed = spec.offset_seed
+    def __init__(self, audited: AuditedModels, gallery: Gallery, sigma: float) -> None:
+        assert audited.spec.offset_seed is not None
+        self.run, self.spec, self.models = audited.run, audited.spec, audited.models
+        self.gallery, self.sigma, self.seed = gallery, sigma, audited.spec.offset_seed
         self.found: LRUCache[tuple[object, ...], Tensor] = LRUCache(_REMEMBERED_TEXTS)
 
     def get(self, query: BoundQuery, texts: tuple[str, ...], gallery_id: str | None) -> Tensor:
@@ -87,16 +83,16 @@ class SmoothedRetriever:
         require_sound(stored)
         if not any(method.certifies == "mean" for method in stored.provenance.method_properties):
             raise InputError("this run certifies no mean, so it has no query vector; use ServedRetriever")
-        with objects_named({"retriever": moved.get("retriever")}) as named:
-            settings, spec = spec_for_serving(stored, moved | named)
-            self._sigma, offset = smoothing_of(stored, sigma, offset)
-            self._models = AuditedModels(stored, spec, settings.machine.batch_size).models
-        self._background = spec.background
+        self._sigma, offset = smoothing_of(stored, sigma, offset)
+        audited = AuditedModels(stored, moved)
+        self._models = audited.models
+        self._background = audited.spec.background
         self._reader = TextReader(self._models)
         self._offsets = None
         if offset == "text":
-            source = read_inputs(settings.data).source if settings.data.dataset else read_gallery(settings.data)
-            self._offsets = TextOffsets(stored, spec, self._models, source.gallery, self._sigma)
+            data = audited.settings.data
+            source = read_inputs(data).source if data.dataset else read_gallery(data)
+            self._offsets = TextOffsets(audited, source.gallery, self._sigma)
 
     @torch.no_grad()
     def query_vector(

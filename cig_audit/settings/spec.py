@@ -1,9 +1,9 @@
 """The spec: all that decides a pipeline's answers, but the gallery. A run stores it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from math import ceil
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from cig_audit.settings import options_of
 from cig_audit.settings.reading import anchored, given, read_guard, refuse_others, validated
@@ -21,6 +21,8 @@ from cig_core.errors import InputError
 from cig_core.indexes import is_on_this_machine
 from cig_core.options import Options, role
 from reports.records import Run
+
+T = TypeVar("T")
 
 PLACES = {key for key, field in RetrieverSettings.model_fields.items() if role(field).may_change} | {"deployed"}
 _LEAST_DEPTH = 5
@@ -120,6 +122,17 @@ def with_student(settings: Settings) -> Settings:
     if card.bounded or "serve_samples" in settings.certificates.model_fields_set:
         return settings
     return settings.changed(serve_samples=HARDENED_SAMPLES)
+
+
+def choose(run: Run, flag: str, asked: T | None, present: Iterable[T]) -> T:
+    """One of the run's values of a setting, as the run has it. A run with only one needs no flag."""
+    values = list(dict.fromkeys(present))
+    listed = ", ".join(map(str, values))
+    if asked is None and len(values) > 1:
+        raise InputError(f"{run.name} has several values of {flag} ({listed}); choose one with --{flag}")
+    if asked is not None and asked not in values:
+        raise InputError(f"{run.name} has no results for {flag} {asked}, only for {listed}")
+    return values[0 if asked is None else values.index(asked)]
 
 
 def settings_of(run: Run, moved: Mapping[str, Any], **changes: Any) -> Settings:

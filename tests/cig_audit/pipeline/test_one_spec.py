@@ -106,7 +106,7 @@ def test_the_mean_is_served_only_from_a_sound_run(world):
     unfinished = audited(world, subset=2)
     with closing(sqlite3.connect(unfinished / "run.sqlite")) as database, database:
         database.execute("DELETE FROM results WHERE position = (SELECT min(position) FROM results)")
-    for run, why in ((uncertified, "proves nothing"), (unfinished, "is unfinished")):
+    for run, why in ((uncertified, "proves nothing"), (unfinished, "Incomplete: 1 of 2")):
         with pytest.raises(ValueError, match=why):
             SmoothedRetriever(run, **named(run))
 

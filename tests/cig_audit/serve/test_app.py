@@ -255,7 +255,7 @@ def test_the_command_says_why_it_cannot_start(cli, client, shared_world, monkeyp
         return ran.err
 
     assert "cannot listen" in error(f"--port {client.base_url.port}")
-    assert "nothing at k = 4" in error("--k 4")
+    assert "no results for k 4" in error("--k 4")
     assert "max-bytes = 0" in error("--max-bytes 0")
     assert "no such folder" in error("--gallery", shared_world.root / "gone")
     monkeypatch.setenv("CIG_AUDIT_TOKEN", "")

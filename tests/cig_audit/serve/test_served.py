@@ -163,10 +163,11 @@ def test_it_serves_only_what_the_run_certified(world):
     run = audited(world, sigma=[0.25, 0.5], k=[1, 3])
     assert len(served_by(run, sigma=0.5).search(GREY)) == 3
     for choice, message in (
-        ({}, "choose one of 0.25, 0.5"),
-        ({"sigma": 0.3}, "nothing at sigma = 0.3"),
-        ({"sigma": 0.5, "k": 2}, "nothing at k = 2; it has 1, 3"),
-        ({"sigma": 0.5, "serve_samples": 8}, "the run fixes"),
+        ({}, r"\(0.25, 0.5\); choose one with --sigma"),
+        ({"sigma": 0.3}, "no results for sigma 0.3"),
+        ({"sigma": 0.5, "k": 2}, "no results for k 2, only for 1, 3"),
+        ({"sigma": 0.5, "serve_samples": 8}, "serve-samples is a setting of `run`"),
+        ({"sigma": 0.5, "galery": "here"}, 'did you mean "gallery"'),
     ):
         with pytest.raises(ValueError, match=message):
             served_by(run, **choice)
@@ -175,8 +176,11 @@ def test_it_serves_only_what_the_run_certified(world):
 @pytest.mark.parametrize(
     ("statement", "message"),
     [
-        ("DELETE FROM results WHERE position = 2", "unfinished: 1 of"),
-        ("UPDATE results SET json = json_set(json, '$.query.error', 'NaN') WHERE position = 0", "and 1 failed"),
+        ("DELETE FROM results WHERE position = 2", "Incomplete: 1 of"),
+        (
+            "UPDATE results SET json = json_set(json, '$.query.error', 'NaN') WHERE position = 0",
+            "1 of its queries failed",
+        ),
         ("INSERT INTO meta VALUES ('changed', 'the index changed')", "the index changed"),
         ("UPDATE meta SET value = json_set(value, '$.certify', json('false')) WHERE key = 'settings'", "no-certify"),
         ("UPDATE meta SET value = json_set(value, '$.offset', json_array('query')) WHERE key = 'settings'", "condit"),
@@ -188,7 +192,7 @@ def test_it_serves_only_what_the_run_certified(world):
         (
             "UPDATE results SET json = json_set(json, '$.attacks', json_array(json_object('query', 'q0', 'scope', "
             "'gallery', 'retriever', 'smoothed', 'k', 1, 'outcome', 'broken', 'contradicts', json_array('vote'))))",
-            "contradicts",
+            "CONTRADICTION: 4 attacks",
         ),
     ],
 )
