@@ -7,7 +7,7 @@ import re
 import warnings
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -68,33 +68,28 @@ class TableContents:
 
 
 def read_table(path: Path, header_score: HeaderScore, encoding: str | None = None) -> TableContents:
-    table = TableContents()
     if is_object(path):  # a list of dicts
-        _add_json(table, path, json.dumps(object_at(path), default=str))
-        return table
+        return _from_json(path, json.dumps(object_at(path), default=str))
     data = read_bytes(path)
     if data.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError(f"{path}: is an old or password-protected Excel file; save it as .xlsx or CSV")
     if data.startswith(b"PK\x03\x04"):
-        _add_grid(table, path, _sheet(path, data, header_score), header_score)
-        return table
+        return _from_sheets(path, _sheets(path, data), header_score)
     text = decode(path, data, encoding)
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r"\s*(\[\s*)?\{", text):
-        _add_json(table, path, _FENCE.sub("", text))
-    else:
-        _add_grid(table, path, _delimited(path, text, header_score), header_score)
-    return table
+        return _from_json(path, _FENCE.sub("", text))
+    return _from_sheets(path, {path.name: _delimited(path, text, header_score)}, header_score)
 
 
 def read_json(path: Path) -> Any:
-    with _json_errors(path):
-        return json.loads(_FENCE.sub("", read_text(path)), object_pairs_hook=partial(_without_repeats, path))
+    with _json_decoder(path) as decoder:
+        return decoder.decode(_FENCE.sub("", read_text(path)))
 
 
 @contextmanager
-def _json_errors(path: Path) -> Iterator[None]:
+def _json_decoder(path: Path, **parsers: Any) -> Iterator[json.JSONDecoder]:
     try:
-        yield
+        yield json.JSONDecoder(object_pairs_hook=partial(_without_repeats, path), **parsers)
     except RecursionError as error:
         raise InputError(f"{path}: not valid JSON (it is nested too deeply)") from error
     except json.JSONDecodeError as error:
@@ -144,19 +139,20 @@ def _delimited(path: Path, text: str, header_score: HeaderScore) -> Grid:
     return grid
 
 
-def _sheet(path: Path, data: bytes, header_score: HeaderScore) -> Grid:
-    grids = _sheets(path, data)
+def _find_header(path: Path, sheets: Mapping[str, Grid], header_score: HeaderScore) -> tuple[Grid, int]:
+    """The rows of the one sheet that has a header, and the header's place among them. No rows if none has one."""
     for within in (_HEADER_WITHIN, None):
-        tables = [name for name, grid in grids.items() if any(_scores(grid[:within], header_score))]
-        if len(tables) > 1:
-            raise InputError(f"{path}: the sheets {', '.join(tables)} each have such a table; keep one")
-        if tables:
-            return grids[tables[0]]
-    return []
-
-
-def _scores(grid: Grid, header_score: HeaderScore) -> Iterator[int]:
-    return (header_score(_headings(cells)) for _, cells in grid)
+        found = {}
+        for name, sheet in sheets.items():
+            grid = [(line, cells) for line, cells in sheet if any(cells) and not _is_fence(cells)]
+            scores = [header_score(_headings(cells)) for _, cells in grid[:within]]
+            if any(scores):
+                found[name] = grid, scores.index(max(scores))
+        if len(found) > 1:
+            raise InputError(f"{path}: the sheets {', '.join(found)} each have such a table; keep one")
+        if found:
+            return found.popitem()[1]
+    return [], 0
 
 
 def _headings(cells: Sequence[GridCell]) -> list[str]:
@@ -167,14 +163,11 @@ def _is_fence(cells: Sequence[GridCell]) -> bool:
     return len(cells) == 1 and _FENCE.fullmatch(str(cells[0])) is not None
 
 
-def _add_grid(table: TableContents, path: Path, grid: Grid, header_score: HeaderScore) -> None:
-    grid = [(line, cells) for line, cells in grid if any(cells) and not _is_fence(cells)]
-    scores = list(_scores(grid[:_HEADER_WITHIN], header_score))
-    if not any(scores):
-        scores = list(_scores(grid, header_score))
-    if not any(scores):
-        return
-    start = scores.index(max(scores))
+def _from_sheets(path: Path, sheets: Mapping[str, Grid], header_score: HeaderScore) -> TableContents:
+    table = TableContents()
+    grid, start = _find_header(path, sheets, header_score)
+    if not grid:
+        return table
     header = _headings(grid[start][1])
     if len(header) > MAX_COLUMNS or len(header) * len(grid) > MAX_CELLS:
         raise InputError(f"{path}: has more than {MAX_COLUMNS:,} columns or {MAX_CELLS:,} cells; remove unused columns")
@@ -193,16 +186,15 @@ def _add_grid(table: TableContents, path: Path, grid: Grid, header_score: Header
             )
         elif texts != header:  # files that were joined repeat their header
             table.rows.append(row)
+    return table
 
 
-def _add_json(table: TableContents, path: Path, text: str) -> None:
-    # Numbers stay as they were written, since they are ids here.
-    decoder = json.JSONDecoder(
-        parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=partial(_without_repeats, path)
-    )
+def _from_json(path: Path, text: str) -> TableContents:
+    table = TableContents()
     values: list[Any] = []
     position = 0
-    with _json_errors(path):
+    # Numbers stay as they were written, since they are ids here.
+    with _json_decoder(path, parse_int=str, parse_float=str, parse_constant=lambda _: None) as decoder:
         while start := _VISIBLE.search(text, position):
             value, position = decoder.raw_decode(text, start.start())
             values.append(value)
@@ -215,6 +207,7 @@ def _add_json(table: TableContents, path: Path, text: str) -> None:
             table.problems.append(f"{where}: should be an object with named fields")
         elif item:
             table.rows.append(Row(where, {key.strip(): _cell(value) for key, value in item.items()}))
+    return table
 
 
 def _cell(value: Any) -> Cell:
