@@ -60,26 +60,22 @@ def published_json(path: Path, what: str) -> Iterator[Any]:
 
 def as_name(value: Any) -> str:
     """Of an image or a query. A number that a data frame has turned into 12.0 is still 12."""
-    if not (type(value) in (str, int) or (type(value) is float and value.is_integer())):
-        raise ValueError(f"{str(value)[:40]} stands where an id should")
-    return as_text(value)
+    is_whole = type(value) is float and value.is_integer()
+    return as_text(value if is_whole else _typed(value, "an id", str, int))
 
 
 def as_names(values: Any) -> tuple[str, ...]:
-    return tuple(as_name(value) for value in _listed(values))
+    return tuple(as_name(value) for value in _typed(values, "a list", list))  # a text would be taken letter by letter
 
 
 def as_captions(values: Any) -> tuple[str, ...]:
-    for value in _listed(values):
-        if not isinstance(value, str):
-            raise ValueError(f"{str(value)[:40]} stands where a caption should")
-    return tuple(normalised(value) for value in values)
+    return tuple(normalised(_typed(value, "a caption", str)) for value in _typed(values, "a list", list))
 
 
-def _listed(values: Any) -> list[Any]:
-    if not isinstance(values, list):  # a text would be taken letter by letter
-        raise ValueError(f"{str(values)[:40]} stands where a list should")
-    return values
+def _typed(value: Any, wanted: str, *types: type) -> Any:
+    if type(value) not in types:
+        raise ValueError(f"{str(value)[:40]} stands where {wanted} should")
+    return value
 
 
 def distinct(entries: list[Entry]) -> list[Entry]:
