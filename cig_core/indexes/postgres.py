@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,8 @@ _ROWS_A_FETCH = 2000  # the time-out is for each fetch, so it does not limit the
 _STORED_VERSION = """concat_ws(' ', extract(epoch FROM pg_postmaster_start_time()), tableoid, xmin, ctid,
     (SELECT attnum FROM pg_attribute WHERE attrelid = {table_name}::regclass AND attname = {vector_name}))"""
 _HASHED_VERSION = "encode(sha256(vector_send({vector}::vector)), 'base64')"
+_STAMP = "SELECT count(*), sum(hashtextextended(concat({id}, ' ', {version}), 0)) FROM {rows}"
+_COUNT_WITHOUT_VECTOR = "SELECT count(*) FROM {table} WHERE {vector} IS NULL"
 _TRIAL_SEARCHES = 16  # from the table's own vectors, and as many from random ones
 
 
@@ -34,7 +36,8 @@ class Snapshot:
     ids: list[str]  # in an order that depends neither on where the rows lie nor on the database's locale
     versions: list[str]
     vectors: NDArray[np.float32]
-    stamp: tuple[Any, ...]
+    stamp: tuple[Any, ...]  # a few numbers that change with any row
+    index_builds: tuple[int, ...]  # they change whenever the index is built again
 
     @cached_property
     def digest(self) -> str:
@@ -44,16 +47,11 @@ class Snapshot:
         return rows.hexdigest()
 
 
-def _stamp_of(connection: Connection, table: VectorTable) -> tuple[Any, ...]:
-    """A few numbers that change with any row, and whenever the index is built again."""
-    statement = "SELECT count(*), sum(hashtextextended(concat({id}, ' ', {version}), 0)) FROM {rows}"
-    return *connection.execute(_filled(statement, table)).fetchall()[0], table.index_builds(connection)
-
-
 def _read_snapshot(connection: Connection, table: VectorTable, before: Snapshot | None = None) -> Snapshot:
     """`before` itself, if nothing has changed. Otherwise the vectors that it has are taken from it."""
-    stamp = _stamp_of(connection, table)
-    if before is not None and before.stamp == stamp:
+    (stamp,) = connection.execute(_filled(_STAMP, table))
+    index_builds = table.index_builds(connection)
+    if before is not None and (before.stamp, before.index_builds) == (stamp, index_builds):
         return before
     listed = connection.execute(_filled('SELECT {id} COLLATE "C", {version} FROM {rows} ORDER BY 1', table)).fetchall()
     ids, versions = [name for name, _ in listed], [version for _, version in listed]
@@ -65,7 +63,7 @@ def _read_snapshot(connection: Connection, table: VectorTable, before: Snapshot 
     vectors = [known[row] if row in known else fresh[row[0]] for row in listed]
     if len(widths := {len(vector) for vector in vectors}) > 1:
         raise InputError(f"{table.name} holds vectors of several dimensions: {sorted(widths)}")
-    return Snapshot(ids, versions, np.array(vectors, np.float32), stamp)
+    return Snapshot(ids, versions, np.array(vectors, np.float32), stamp, index_builds)
 
 
 def _vectors(connection: Connection, table: VectorTable, ids: list[str] | None) -> dict[str, NDArray[np.float32]]:
@@ -92,37 +90,33 @@ class PostgresSearch:
     database: Database
     table: VectorTable
     settings: Mapping[str, str]
-    ids: list[str]
-    stamp: tuple[Any, ...]  # of the table when it had these ids
-    content: str  # its digest at that time
+    rows: Snapshot  # the gallery's; the table may have changed since
     indexed: bool = False
     # HNSW finds ef_search rows, and then drops those that were deleted and not yet vacuumed. A list that is shorter
     # than this has lost rows in that way, and an exact scan completes it.
     usual_length: int = 0
 
-    @classmethod
-    def tried(
-        cls, connection: Connection, database: Database, table: VectorTable, settings: Mapping[str, str], rows: Snapshot
-    ) -> "PostgresSearch":
+    def tried(self, connection: Connection) -> "PostgresSearch":
         """Finds out whether the search goes through an index, and how many rows that gives."""
-        search = cls(database, table, settings, rows.ids, rows.stamp, rows.digest)
-        connection.set_for_transaction(settings)
+        table, rows = self.table, self.rows
+        connection.set_for_transaction(self.settings)
         plan = connection.execute(sql.SQL("EXPLAIN ") + _nearest(table, 10), [[Vector(rows.vectors[0])]])
         # Only a scan of an index is ordered by an operator.
-        search = replace(search, indexed=any("Order By:" in line for (line,) in plan))
+        search = replace(self, indexed=any("Order By:" in line for (line,) in plan))
         length = search.unfiltered_length
         if length and (table.is_view or table.row_security or table.methods != ("hnsw",)):
             random = np.random.default_rng(0)
             own = rows.vectors[random.integers(len(rows.ids), size=_TRIAL_SEARCHES)]
             _, queries = directions(np.concatenate([own, random.standard_normal(own.shape, np.float32)]))
             length = min(map(len, _found(connection, table, queries, length)))
-        return replace(search, usual_length=length)
+        # Rows that were just deleted must not make short lists pass for the usual ones.
+        return replace(search, usual_length=max(length, self.usual_length))
 
     @property
     def unfiltered_length(self) -> int:
         """How many rows HNSW gives where nothing is filtered out; 0 for any other search."""
         through_hnsw = self.indexed and "hnsw" in self.table.methods
-        return min(int(self.settings["hnsw.ef_search"]), len(self.ids)) if through_hnsw else 0
+        return min(int(self.settings["hnsw.ef_search"]), len(self.rows.ids)) if through_hnsw else 0
 
     @property
     def description(self) -> str:
@@ -140,32 +134,30 @@ class PostgresSearch:
         if not positions or depth < 1:
             return results
         least = min(depth, self.usual_length)
-
-        def lists(connection: Connection) -> list[list[str]]:
+        with self.database.transaction() as connection:
             connection.set_for_transaction(self.settings)
             found = _found(connection, self.table, unit_queries, depth)
             if short := [place for place, names in enumerate(found) if len(names) < least]:
                 exact = _found(connection, self.table, unit_queries[short], least, exact=True)
                 for place, names in zip(short, exact, strict=True):
                     found[place] = list(dict.fromkeys([*found[place], *names]))[:least]
-            return found
-
-        for position, names in zip(positions, self.database.ask(lists), strict=True):
+        for position, names in zip(positions, found, strict=True):
             results[position] = [self._rows[name] if name in self._rows else UnknownRow(name) for name in names]
         return results
 
     def digest(self) -> str:
-        def content(connection: Connection) -> tuple[str, tuple[int, ...]]:
-            unchanged = _stamp_of(connection, self.table) == self.stamp
-            rows = self.content if unchanged else _read_snapshot(connection, self.table).digest
-            return rows, self.table.index_builds(connection)
+        with reraising(InputError, RunError, "the index has changed"), self.database.transaction() as connection:
+            now = _read_snapshot(connection, self.table, self.rows)
+        return digest((now.digest, now.index_builds), self.table.distance, self.settings)
 
-        with reraising(InputError, RunError, "the index has changed"):
-            return digest(self.database.ask(content), self.table.distance, self.settings)
+    def read_if_changed(self) -> Index | None:
+        with self.database.transaction() as connection:
+            now = _read_snapshot(connection, self.table, self.rows)
+            return None if now is self.rows else _index(replace(self, rows=now).tried(connection))
 
     @cached_property
     def _rows(self) -> dict[str, int]:
-        return {name: row for row, name in enumerate(self.ids)}
+        return {name: row for row, name in enumerate(self.rows.ids)}
 
 
 def _found(
@@ -191,45 +183,30 @@ def _nearest(table: VectorTable, depth: int, exact: bool = False) -> sql.Compose
 
 
 def read_postgres(address: str, choice: TableChoice, parameters: Mapping[str, str]) -> Index:
-    def read(connection: Connection) -> Index:
-        table = describe_table(connection, choice)
-        settings = search_settings(connection, table, parameters)
-        rows = _read_snapshot(connection, table)
-        search = PostgresSearch.tried(connection, database, table, settings, rows)
-        ((without_vector,),) = connection.execute(_filled("SELECT count(*) FROM {table} WHERE {vector} IS NULL", table))
-        return replace(_index(rows, search), notices=tuple(_notices(search, without_vector)))
-
     try:
         database = Database(address, {name.lower(): value for name, value in parameters.items()})
-        return database.ask_first(read)
+        with database.first_transaction() as connection:
+            table = describe_table(connection, choice)
+            settings = search_settings(connection, table, parameters)
+            search = PostgresSearch(database, table, settings, _read_snapshot(connection, table)).tried(connection)
+            ((without_vector,),) = connection.execute(_filled(_COUNT_WITHOUT_VECTOR, table))
     except (psycopg.Error, UnicodeError) as error:
         raise InputError(f"the database could not be read: {cause_of(error)}") from error
+    return replace(_index(search), notices=tuple(_notices(search, without_vector)))
 
 
-def _index(rows: Snapshot, search: PostgresSearch) -> Index:
-    table = search.table
+def _index(search: PostgresSearch) -> Index:
+    table, rows = search.table, search.rows
     if table.distance != "cosine" and not all_unit(rows.vectors[rows.vectors.any(axis=1)]):  # a zero is left out
         raise InputError(
             f"{table.name} ranks vectors that are not of unit length by {DISTANCES[table.distance].in_words}; "
             "certificates assume cosine search"
         )
-    return Index(rows.ids, rows.vectors, search, read_if_changed=partial(_read_if_changed, rows, search))
-
-
-def _read_if_changed(before: Snapshot, search: PostgresSearch) -> Index | None:
-    def read(connection: Connection) -> Index | None:
-        rows = _read_snapshot(connection, search.table, before)
-        if rows is before:
-            return None
-        now = PostgresSearch.tried(connection, search.database, search.table, search.settings, rows)
-        # Rows that were just deleted must not make short lists pass for the usual ones.
-        return _index(rows, replace(now, usual_length=max(now.usual_length, search.usual_length)))
-
-    return search.database.ask(read)
+    return Index(rows.ids, rows.vectors, search, read_if_changed=search.read_if_changed)
 
 
 def _notices(search: PostgresSearch, without_vector: int) -> Iterator[str]:
-    table, covered = search.table, f"The certificates are about its {len(search.ids):,} rows"
+    table, covered = search.table, f"The certificates are about its {len(search.rows.ids):,} rows"
     if table.index_names and not search.indexed:
         yield (
             f"The audit's search is an exact scan, and does not go through {' or '.join(table.index_names)}. If your "

@@ -1,9 +1,9 @@
 """Transactions with PostgreSQL, none of which waits without end."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 from weakref import finalize
 
 import psycopg
@@ -14,8 +14,6 @@ from psycopg_pool import ConnectionPool
 from cig_core.credentials import redact
 from cig_core.errors import RunError
 from cig_core.indexes import for_libpq
-
-T = TypeVar("T")
 
 _ADDRESS_DEFAULTS = {"connect_timeout": 10, "keepalives_idle": 10, "tcp_user_timeout": 30_000}
 _TIMEOUTS = {"statement_timeout": "60s", "lock_timeout": "5s"}
@@ -61,22 +59,24 @@ class Database:
     def __reduce__(self) -> tuple[Any, ...]:
         return Database, (self._address, self._timeouts)
 
-    def ask_first(self, work: Callable[[Connection], T]) -> T:
+    @contextmanager
+    def first_transaction(self) -> Iterator[Connection]:
         """On a connection of its own, since a pool does not say why it cannot connect. Raises psycopg's errors."""
         with Connection.connect(**self._options) as connection:
             _configure(connection)
-            with self._transaction(connection):
-                return work(connection)
+            with self._transaction_on(connection):
+                yield connection
 
-    def ask(self, work: Callable[[Connection], T]) -> T:
+    @contextmanager
+    def transaction(self) -> Iterator[Connection]:
         try:
-            with self._pool.connection() as connection, self._transaction(connection):
-                return work(connection)
+            with self._pool.connection() as connection, self._transaction_on(connection):
+                yield connection
         except psycopg.Error as error:
             raise RunError(f"the database did not answer: {cause_of(error)}") from error
 
     @contextmanager
-    def _transaction(self, connection: Connection) -> Iterator[None]:
+    def _transaction_on(self, connection: Connection) -> Iterator[None]:
         with connection.transaction():
             connection.set_for_transaction(self._timeouts)
             found = connection.execute("SELECT extract(epoch FROM current_setting('statement_timeout')::interval)")

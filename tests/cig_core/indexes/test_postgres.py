@@ -223,7 +223,8 @@ def test_no_call_waits_without_end(database, vectors, monkeypatch):
             read(database, {"lock_timeout": "50ms"})
 
     searcher = index.searcher
-    frozen = searcher.database.ask(lambda connection: connection.info.backend_pid)  # of this test's own server
+    with searcher.database.transaction() as connection:
+        frozen = connection.info.backend_pid  # of this test's own server
     os.kill(frozen, signal.SIGSTOP)
     try:
         with monkeypatch.context() as patch, pytest.raises(RunError, match="did not answer"):
