@@ -46,10 +46,6 @@ _KEYS_OF_RESULTS = jmespath.compile("results[].sort(keys(@))")
 _KEYS_OF_A_GUARD = {"id", "votes", "kept", "guarded"}
 
 
-class ServiceError(QueryError):
-    """The service gave no usable answer. It was already tried again, where that could help."""
-
-
 class ServiceClient:
     """The limits hold for one process. No redirect is followed: it could take the token to another host.
 
@@ -78,7 +74,7 @@ class ServiceClient:
         )
 
     def request(self, method: str, url: str, **content: Any) -> httpx.Response:
-        """A response of the kind 2xx."""
+        """A response of the kind 2xx. What fails was already tried again, where that could help."""
         try:
             return self._http.request(method, url, **content).raise_for_status()
         except httpx.HTTPStatusError as error:
@@ -91,11 +87,11 @@ class ServiceClient:
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise self.error(f"did not answer ({type(error).__name__})", str(error)) from None
 
-    def error(self, what: str, quoted: str = "") -> ServiceError:
-        """The run stores its message, and a service may echo the token."""
+    def error(self, what: str, quoted: str = "") -> QueryError:
+        """The service gave no usable answer. The run stores the message, and a service may echo the token."""
         quoted = quoted.replace(self._token, "[hidden]") if self._token else quoted
         shown = redact(" ".join(quoted[: 100 * _SHOWN_CHARACTERS].split())[: 10 * _SHOWN_CHARACTERS])
-        return ServiceError(f"{self.spec.in_words()} {what}" + (f": {shown[:_SHOWN_CHARACTERS]}" if shown else ""))
+        return QueryError(f"{self.spec.in_words()} {what}" + (f": {shown[:_SHOWN_CHARACTERS]}" if shown else ""))
 
     def _wait_for_turn(self) -> None:
         if self.sent >= self.spec.max_requests:
@@ -209,7 +205,7 @@ def _as_in_json(value: object) -> str:
 
 
 def load_service(spec: ServiceSpec, device: torch.device) -> Model:
-    return (EmbeddingService if spec.embedding else SearchService)(spec, device)
+    return Service(spec, device)
 
 
 def votes(response: httpx.Response) -> bool:
@@ -237,13 +233,14 @@ def _is_number_or_null(value: Any) -> bool:
 
 class Service(Model):
     pixels = "8bit"  # noisy copies travel clipped and rounded, and the certificate covers that
-    preprocessing: Preprocessing
+    uses_text = False  # a missing text column is no error: an empty text is sent
+    _width = 0  # of the first embedding
 
     def __init__(self, spec: ServiceSpec, device: torch.device) -> None:
         self.spec, self.device, self.client = spec, device, ServiceClient(spec)
         self.image_size, self.preprocessing = spec.image_size, Preprocessing(spec.image_size)
-        self.uses_text = False  # a missing text column is no error: an empty text is sent
-        self._path = jmespath.compile(spec.path) if spec.embedding else path_to_hits(spec.path)
+        self.embeds = bool(spec.embedding)
+        self._path = jmespath.compile(spec.path) if self.embeds else path_to_hits(spec.path)
 
     def weights_digest(self) -> str:
         """Not of its address, which may move. The run's fingerprint tells whether it still answers alike."""
@@ -258,10 +255,10 @@ class Service(Model):
             response = self.client.request("POST", request.address(url), **request.content(self.spec.format, fields))
             found = self._found_in(response)
             each = found if several else [found]
-            if self.spec.embedding and isinstance(each, list):
+            if self.embeds and isinstance(each, list):
                 each = list(map(_out_of_a_string, each))
             if not (isinstance(each, list) and len(each) == len(part) and all(map(self._is_result, each))):
-                wanted = "a list of numbers" if self.spec.embedding else "a list of ids"
+                wanted = "a list of numbers" if self.embeds else "a list of ids"
                 wanted += f" for each of {len(part)} pictures" if several else ""
                 raise self.client.error(f'gave an answer in which "{self.spec.path}" is not {wanted}', response.text)
             yield from each
@@ -282,27 +279,19 @@ class Service(Model):
     def _is_result(self, value: Any) -> bool:
         if not isinstance(value, list):
             return False
-        if self.spec.embedding:  # JSON has no NaN, and writes null for it
+        if self.embeds:  # JSON has no NaN, and writes null for it
             return bool(value) and all(map(_is_number_or_null, value))
         return all(item is None or type(item) in (str, int) for item in value)
-
-
-class SearchService(Service):
-    embeds = False
 
     def search(self, images: Tensor, texts: tuple[str, ...], depth: int) -> list[list[str]]:
         lists = self._ask(self.spec.url, self.spec.fields, images, phrasings(texts)[0], depth)
         return [list(dict.fromkeys(hit_ids(ids)))[:depth] for ids in lists]
 
-
-class EmbeddingService(Service):
-    _width = 0  # of the first embedding
-
     def embed_gallery(self, images: Tensor) -> Tensor:
         spec = self.spec
         return self._stacked(self._ask(spec.gallery_url or spec.url, spec.gallery_fields or spec.fields, images, ""))
 
-    def for_whole_pictures(self) -> "EmbeddingService":
+    def for_whole_pictures(self) -> "Service":
         """The same service, sent each picture at its own size, as its owner sends it."""
         whole = copy.copy(self)
         whole.preprocessing = levels_of  # type: ignore[assignment]
@@ -318,3 +307,6 @@ class EmbeddingService(Service):
         if widths := {len(row) for row in rows} - {self._width}:
             raise self.client.error(f"gave an embedding of dimension {widths.pop()}, and before that {self._width}")
         return torch.tensor(rows, dtype=torch.float32, device=self.device)
+
+
+EmbeddingService = Service  # one that `embeds`
