@@ -85,7 +85,7 @@ def _given(settings: Folder | Mapping[str, Any] | None, keys: Keys) -> Iterator[
     file = None if settings is None or isinstance(settings, Mapping) else Path(settings)
     table = {key.replace("-", "_"): value for key, value in settings.items()} if isinstance(settings, Mapping) else {}
     with objects_named(table | given(keys)) as named:
-        yield file, {key: named[key] for key in given(keys)}, named
+        yield file, {key: named[key] for key in given(keys)}, {key: named[key] for key in table}
 
 
 def results(run: Folder) -> dict[str, Any]:

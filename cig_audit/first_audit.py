@@ -1,12 +1,12 @@
 """Plans `cig-audit try`: some of the user's pictures play new uploads, and the others are the gallery."""
 
-import io
 import json
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
+import tomli_w
 from PIL import Image
 
 from cig_audit.pipeline.inputs import unreadable
@@ -16,6 +16,7 @@ from cig_audit.settings.reading import combine
 from cig_audit.settings.run import Settings
 from cig_audit.store import STORE, write_whole
 from cig_core.data.gallery import Gallery, require_outside, scan
+from cig_core.data.pictures import encoded
 from cig_core.errors import InputError, refuse
 from cig_core.students import Thumbnails, thumbnail
 
@@ -31,8 +32,7 @@ _FEWEST_FOR_TOP_FIVE = 40  # items. Below it, a guess would be right too often
 _LONGEST_SIDE = 320  # an attack on an upload works on every one of its pixels
 _SETTINGS = """\
 # Made by `cig-audit try`. Change it, and go on with `cig-audit run audit.toml`.
-model = {model}
-gallery = {gallery}
+{inputs}
 out = "next"  # each changed audit needs a folder of its own
 
 # The pictures in queries/ play new uploads, so gallery.json leaves them out of the gallery. To search all your
@@ -72,7 +72,8 @@ def first_audit(pictures: Path, out: Path, model: str) -> Plan:
         raise InputError(f"{pictures} holds {count} different picture(s); it takes {_FEWEST_PICTURES} or more")
     k = 5 if len(items) >= _FEWEST_FOR_TOP_FIVE else 1
     keep = min(1, k - 1)  # the first result, if that leaves a place to guard
-    settings = _SETTINGS.format(model=_toml_text(model), gallery=_toml_text(os.path.abspath(pictures)), k=k, keep=keep)
+    inputs = tomli_w.dumps({"model": model, "gallery": os.path.abspath(pictures)}).strip()
+    settings = _SETTINGS.format(inputs=inputs, k=k, keep=keep)
     files = {
         CONFIG: settings.encode(),
         "gallery.json": _json_lines([[folder.ids[row] for row in sorted(items)]]),
@@ -101,18 +102,13 @@ def _divided(folder: Gallery) -> tuple[list[int], list[int]]:
 
 
 def _as_upload(picture: Image.Image) -> bytes:
-    small, file = picture.copy(), io.BytesIO()
+    small = picture.copy()
     small.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-    small.save(file, "PNG")
-    return file.getvalue()
+    return encoded(small, "PNG")
 
 
 def _json_lines(values: Iterable[object]) -> bytes:
     return "".join(json.dumps(value) + "\n" for value in values).encode()
-
-
-def _toml_text(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _write_new(out: Path, files: Mapping[str, bytes]) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cig_audit.settings.files import file_digests, import_root, model_locations
-from cig_audit.settings.reading import combine, read_guard, read_toml, validated
+from cig_audit.settings.reading import combine, read_guard, read_toml, read_variants, validated
 from cig_audit.settings.run import Settings, locations
 from cig_audit.settings.spec import PipelineSpec
 from cig_audit.store.outputs import config_digest, read_refusal
@@ -26,7 +26,8 @@ def require_fresh(run: Run, config: Path | None) -> list[str]:
         return notes
     asked = run.settings | run.provenance.asked_for  # before a student or a time limit changed anything
     settings = _described(run, asked, config)
-    differences = list(_other_settings(settings, validated(Settings, asked)))
+    # A run may be resumed with other locations. A checkout may move, so only their names are stored and compared.
+    differences = settings.differences(validated(Settings, asked), also=locations(Settings))
     if not differences and _has_another_guard(run, settings):
         differences.append("the guard's settings changed")
     unknown: list[str] = []
@@ -42,29 +43,12 @@ def require_fresh(run: Run, config: Path | None) -> list[str]:
 
 def _described(run: Run, asked: dict[str, Any], config: Path) -> Settings:
     """What `run` would be asked now, given the same flags as then."""
-    values = read_toml(config)
-    variant = _variant(values.get("runs"), run.name)
+    variant = read_variants(config).get(run.name, {})
     flags = run.provenance.flags
     if flags is None:  # they are not known, and may have said whatever the file does not
-        flags = tuple(asked.keys() - values.keys() - {key.replace("-", "_") for key in variant})
+        flags = tuple(asked.keys() - read_toml(config).keys() - variant.keys())
     given = asked | {key: value for key, value in run.local.items() if key != "service"}
     return combine(Settings, config, {name: given.get(name) for name in flags}, variant)
-
-
-def _variant(variants: object, name: str) -> dict[str, Any]:
-    for variant in variants if isinstance(variants, list) else ():
-        if isinstance(variant, dict) and variant.get("name") == name:
-            return {key: value for key, value in variant.items() if key != "name"}
-    return {}
-
-
-def _other_settings(now: Settings, then: Settings) -> Iterator[str]:
-    yield from now.differences(then)
-    # A run may be resumed with these changed. A checkout may move, so only names are stored and compared.
-    before, after = then.stored(), now.stored()
-    for key in locations(Settings):
-        if before[key] != after[key]:
-            yield f"{key} was {before[key]}, and is now {after[key]}"
 
 
 def _has_another_guard(run: Run, settings: Settings) -> bool:

@@ -1,15 +1,13 @@
 """From a command's flags and file to the runs that it asks for."""
 
-import re
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from cig_audit.settings import options_of
 from cig_audit.settings.commands import HardenSettings, harden_settings
-from cig_audit.settings.reading import combine, given, read_toml, refuse_idle
+from cig_audit.settings.reading import combine, given, of_command, read_variants, refuse_idle
 from cig_audit.settings.run import Settings
 from cig_audit.settings.spec import PipelineSpec, with_student
 from cig_core.demo import FILES
@@ -54,12 +52,8 @@ def search_settings(
     config: Path | None, flags: Mapping[str, Any], only: Collection[str], table: Mapping[str, Any] = {}
 ) -> Settings:
     """For a command that only searches. It passes over what the file, or the `table` in its place, has for `run`."""
-    passed_over = options_of(Settings).keys() - set(only)
-    values = _demo_data(config, {**table, **given(flags)}) | {**table}
-    values = {key: value for key, value in values.items() if key not in passed_over}
-    settings = combine(Settings, config, values | given(flags), only=only)
-    refuse_idle(given(flags), settings)
-    return settings
+    demo = _demo_data(config, {**table, **given(flags)})
+    return of_command(Settings, config, flags, table={**demo, **table}, only=only)
 
 
 def _demo_data(config: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,20 +74,13 @@ def _with_demo_paths(config: Path | None, flags: Mapping[str, Any]) -> Mapping[s
 
 
 def _runs_of(config: Path | None, flags: Mapping[str, Any]) -> Plan:
-    if config is None or "runs" not in read_toml(config):
+    variants = read_variants(config) if config else {}
+    if not variants:
         settings = _run_settings(config, flags)
         return Plan([settings], settings.machine.out)
-    variants = read_toml(config)["runs"]
-    if not isinstance(variants, list) or not variants or not all(isinstance(each, dict) for each in variants):
-        raise InputError(f"{config.name}: runs should be a list of [[runs]] tables")
-    names = [str(each.pop("name", "")) for each in variants]
-    if len(set(names)) < len(names) or not all(re.fullmatch(r"\w[\w.-]*", name) for name in names):
-        raise InputError(f"{config.name}: each [[runs]] needs a name of its own, made of letters, digits, - and _")
-    if any("out" in each or "dry_run" in each or "dry-run" in each for each in variants):
-        raise InputError(f"{config.name}: out and dry-run belong above the [[runs]]")
-    runs = [_run_settings(config, flags, each) for each in variants]
-    folder = runs[0].machine.out
-    return Plan([run.changed(out=folder and folder / name) for run, name in zip(runs, names, strict=True)], folder)
+    runs = {name: _run_settings(config, flags, variant) for name, variant in variants.items()}
+    folder = next(iter(runs.values())).machine.out
+    return Plan([run.changed(out=folder and folder / name) for name, run in runs.items()], folder)
 
 
 def demo_plan(flags: Mapping[str, Any]) -> Plan:
@@ -115,7 +102,7 @@ def demo_plan(flags: Mapping[str, Any]) -> Plan:
     return Plan([guarded], out, hardening=hardening)
 
 
-def _run_settings(config: Path | None, flags: Mapping[str, Any], variant: Mapping[str, Any] | None = None) -> Settings:
+def _run_settings(config: Path | None, flags: Mapping[str, Any], variant: Mapping[str, Any] = {}) -> Settings:
     settings = combine(Settings, config, flags, variant)
     settings.data.require_queries()
     if settings.machine.ray and is_object(settings.retriever.retriever):

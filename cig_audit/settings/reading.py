@@ -35,6 +35,20 @@ def read_toml(path: Path) -> dict[str, Any]:
     return _with_underscores(values)
 
 
+def read_variants(path: Path) -> dict[str, dict[str, Any]]:
+    """The file's [[runs]] tables, by name. Empty if it describes one run."""
+    if (tables := read_toml(path).get("runs")) is None:
+        return {}
+    if not isinstance(tables, list) or not tables or not all(isinstance(each, dict) for each in tables):
+        raise InputError(f"{path.name}: runs should be a list of [[runs]] tables")
+    names = [str(each.pop("name", "")) for each in tables]
+    if len(set(names)) < len(names) or not all(re.fullmatch(r"\w[\w.-]*", name) for name in names):
+        raise InputError(f"{path.name}: each [[runs]] needs a name of its own, made of letters, digits, - and _")
+    if any("out" in each or "dry_run" in each or "dry-run" in each for each in tables):
+        raise InputError(f"{path.name}: out and dry-run belong above the [[runs]]")
+    return dict(zip(names, map(_with_underscores, tables), strict=True))
+
+
 def _toml_hint(text: str, error: Exception) -> str:
     """The usual causes, which are hard to see in an editor."""
     if re.search("Unescaped|hex", str(error)):
@@ -59,22 +73,23 @@ def combine(
     kind: type[S],
     file: Path | None,
     flags: Mapping[str, Any],
-    variant: Mapping[str, Any] | None = None,
+    table: Mapping[str, Any] = {},
     only: Collection[str] | None = None,
     not_from_file: Collection[str] = (),
 ) -> S:
-    """Flags win over a [[runs]] `variant`, and that over the file. The file's paths start from its own folder.
+    """Flags win over `table`, such as one of the [[runs]], and that over the file. Paths in those two start from the
+    file's own folder.
 
-    One audit.toml serves several commands, so a key of `run` that is not among `only` is passed over in the file.
-    As a flag, it is refused.
+    One audit.toml serves several commands, so a key of `run` that is not among `only` is passed over in the file and
+    the table. As a flag, it is refused.
     """
     own = options_of(kind) if only is None else only
-    refuse_others(flags, own, options_of(kind, Settings))
-    values: dict[str, Any] = {}
-    if file is not None:
-        passed_over = {*_TABLES, *options_of(Settings)}.difference(own).union(not_from_file)
-        values = {key: value for key, value in read_toml(file).items() if key not in passed_over}
-        values = anchored(kind, values | _with_underscores(variant or {}), file.parent)
+    known = options_of(Settings)
+    refuse_others(flags, own, known | options_of(kind))
+    in_file = read_toml(file) if file else {}
+    values = {key: value for key, value in in_file.items() if key not in (*_TABLES, *not_from_file)} | given(table)
+    values = {key: value for key, value in values.items() if key in own or key not in known}
+    values = anchored(kind, values, file.parent if file else Path())
     return validated(kind, values | anchored(kind, given(flags), Path()), f"{file.name}: " if file else "")
 
 

@@ -1,7 +1,7 @@
 """The settings of a run, in the groups that its stages take. Each is both a flag and a key of audit.toml."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from math import log
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -471,15 +471,15 @@ class Settings(Grouped):
         """As the run store and results.json hold them: flat, and with no absolute path and no credential."""
         return published_settings(self.flat("json") | {"deployed": self.deployed})
 
-    def differences(self, earlier: "Settings") -> list[str]:
-        """What makes these the settings of another run."""
+    def differences(self, earlier: "Settings", also: Collection[str] = ()) -> list[str]:
+        """What makes these the settings of another run. `also` has keys that count though they may change."""
         before, now = earlier.stored(), self.stored()
         if self.retriever.hardened and earlier.retriever.hardened:  # the student's hash stands for what it brings
             now |= {"sigma": before["sigma"], "resize": before["resize"]}
         return [
             f"{key} was {before[key]}, and is now {now[key]}"
             for key, field in options_of(Settings).items()
-            if not role(field).may_change and before[key] != now[key]
+            if (key in also or not role(field).may_change) and before[key] != now[key]
         ]
 
 
