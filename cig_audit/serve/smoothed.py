@@ -25,6 +25,7 @@ from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import read_picture
 from cig_core.data.text import prepared
 from cig_core.errors import InputError
+from cig_core.loading import usual_torch_modes
 from cig_core.retriever import BoundQuery, unit
 
 _REMEMBERED_TEXTS = 64
@@ -76,6 +77,7 @@ class SmoothedRetriever:
     `sigma` and `offset` are needed where the run has several. Further keywords are as for `ServedRetriever`.
     """
 
+    @usual_torch_modes()
     def __init__(
         self, run: str | os.PathLike[str], *, sigma: float | None = None, offset: str | None = None, **moved: Any
     ) -> None:
@@ -94,6 +96,7 @@ class SmoothedRetriever:
             source = read_inputs(data).source if data.dataset else read_gallery(data)
             self._offsets = TextOffsets(audited, source.gallery, self._sigma)
 
+    @usual_torch_modes()
     @torch.no_grad()
     def query_vector(
         self,

@@ -108,3 +108,12 @@ def test_a_published_denoiser_removes_most_of_the_noise():
         pytest.skip(f"the hub refused it: {error}")
     clean = torch.linspace(0.1, 0.9, 32).expand(1, 3, 32, 32)
     assert (denoiser(clean + 0.25 * torch.randn(1, 3, 32, 32), 0.25) - clean).std() < 0.05
+
+
+def test_the_callers_autocast_does_not_round_the_query_vector(audit, world, monkeypatch):
+    audit()
+    monkeypatch.setattr("secrets.randbits", lambda bits: 7)
+    run, path = world.root / "run", world.root / "ref-0.png"
+    usual = smoothed_by(run).query_vector(path)
+    with torch.autocast("cpu"):
+        assert np.array_equal(smoothed_by(run).query_vector(path), usual)
