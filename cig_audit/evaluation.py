@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from certify.noise import Stream
-from certify.rankers import Texts
+from certify.rankers import Texts, VectorRanker
 from certify.rivals import TIE
 from certify.samples import WHOLE_GALLERY
 from cig_audit.audit.prepared import TEXT_IGNORED, require_text
@@ -79,75 +79,65 @@ class Scores:
             yield line
 
 
-class _Searcher:
-    def __init__(self, settings: Settings, source: GallerySource, task: Task | None = None) -> None:
-        spec = PipelineSpec.of(settings)
-        check_before_loading(spec.retriever, task)
-        self.models = Models.load(spec, settings.machine.batch_size)
-        if not self.models.plain.embeds:
-            raise InputError("this command needs embeddings, and the retriever returns only ranked ids")
-        self.model = self.models.plain
-        catalogue = Catalogue.of(spec, self.models, source, settings.machine.cache)
-        self.parts = Parts(spec, self.models, catalogue, settings.seed)
-        assert self.parts.vectors is not None
-        self.gallery = self.parts.vectors
-        self.reads_text = self.model.uses_text or settings.retriever.may_read_text
+def _load(settings: Settings, source: GallerySource, texts: Iterable[str], task: Task | None = None) -> Parts:
+    """`texts` are those that will be searched with."""
+    spec = PipelineSpec.of(settings)
+    check_before_loading(spec.retriever, task)
+    models = Models.load(spec, settings.machine.batch_size)
+    if not models.plain.embeds:
+        raise InputError("this command needs embeddings, and the retriever returns only ranked ids")
+    if "".join(texts).strip() and not (models.plain.uses_text or spec.retriever.may_read_text):
+        say(f"Note: {TEXT_IGNORED}")
+    return Parts(spec, models, Catalogue.of(spec, models, source, settings.machine.cache), settings.seed)
 
-    def first(self, bound: PlainSearch, g: Tensor, ks: Collection[int]) -> dict[int, Rows]:
-        """The first K results, for each K. An approximate index answers by how many are asked for, so it is asked for
-        as many as an audit at that K would ask."""
-        if self.parts.catalogue.index is None:
-            ranked = self._ties_against(bound.listed(g, 2 * max(ks)), bound.ranker.scope.targets)
-            return {k: ranked[:k] for k in ks}
-        return {k: self._ties_against(bound.listed(g, depth_for(k)), bound.ranker.scope.targets)[:k] for k in ks}
 
-    def clip_score(self, upload: Image.Image, texts: Texts, picture: Tensor) -> float:
-        """The paper's Table 6a: the cosine between a picture and the composed embedding without CIG."""
-        assert self.model.inner is not None
-        request = Request(texts, self.models.plain_input(upload))
-        composed = unit(self.model.inner.bind(request).vectors(request.reference[None]))
-        return float(composed[0] @ unit(self.model.embed_gallery(resized(picture[None], self.model.image_size)))[0])
+def _first_results(plain: PlainSearch, g: Tensor, ks: Collection[int]) -> dict[int, Rows]:
+    """The first K results, for each K. An approximate index answers by how many are asked for, so it is asked for as
+    many as an audit at that K would ask."""
+    if plain.parts.catalogue.index is None:
+        ranked = _ties_against(plain.listed(g, 2 * max(ks)), plain.ranker.surely_scored)
+        return {k: ranked[:k] for k in ks}
+    return {k: _ties_against(plain.listed(g, depth_for(k)), plain.ranker.surely_scored)[:k] for k in ks}
 
-    def _ties_against(self, rows: Sequence[int], targets: Sequence[int]) -> Rows:
-        """The ranking with each target moved behind the items that it ties with."""
-        if any(row < 0 for row in rows):
-            raise RunError("the index gained items while it was being searched; give the command again")
-        ranked = np.array(rows, dtype=np.intp)
-        v, images = self.gallery.unit(ranked), self.gallery.images[ranked]
-        order = np.arange(len(ranked), dtype=float)
-        for place in np.flatnonzero(np.isin(ranked, targets)):
-            tied = ((v - v[place]).norm(dim=1) <= TIE).cpu().numpy() | (images == images[place])
-            order[place] = np.flatnonzero(tied).max() + 0.5
-        return ranked[np.argsort(order, kind="stable")]
+
+def _ties_against(rows: Sequence[int], ranker: VectorRanker) -> Rows:
+    """The ranking with each target moved behind the items that it ties with."""
+    if any(row < 0 for row in rows):
+        raise RunError("the index gained items while it was being searched; give the command again")
+    ranked = np.array(rows, dtype=np.intp)
+    v, images = ranker.gallery.unit(ranked), ranker.gallery.images[ranked]
+    order = np.arange(len(ranked), dtype=float)
+    for place in np.flatnonzero(np.isin(ranked, ranker.scope.targets)):
+        tied = ((v - v[place]).norm(dim=1) <= TIE).cpu().numpy() | (images == images[place])
+        order[place] = np.flatnonzero(tied).max() + 0.5
+    return ranked[np.argsort(order, kind="stable")]
 
 
 class _Evaluation:
     """What each query returned."""
 
-    def __init__(self, settings: Settings, inputs: Inputs) -> None:
-        self.settings, self.inputs = settings, inputs
-        self.searcher = _Searcher(settings, inputs.source, inputs.task)
-        require_text(self.searcher.model, inputs)
-        self.defended = served_pipeline(self.searcher.parts) if settings.retriever.hardened else None
+    def __init__(self, settings: Settings, inputs: Inputs, parts: Parts) -> None:
+        self.settings, self.inputs, self.parts = settings, inputs, parts
+        self.defended = served_pipeline(parts) if settings.retriever.hardened else None
         self.ks = {*_RECALL_AT, *_PRECISION_AT, *settings.certificates.k}
         self.rankings: dict[int, dict[str, dict[str, list[str]]]] = {k: {} for k in self.ks}  # by K, scope and query
         self.defended_hits: dict[int, list[bool]] = defaultdict(list)  # by K
         self.clip_scores: list[float] = []
 
     def add(self, query: Query) -> None:
-        searcher, ids = self.searcher, self.inputs.source.gallery.ids
+        parts, ids = self.parts, self.inputs.source.gallery.ids
         upload, supplied = query.reference.load(), self.inputs.pseudo_targets.get(query.id)
-        reader = TextReader(searcher.models, upload, supplied.load() if supplied else None)
+        reader = TextReader(parts.models, upload, supplied.load() if supplied else None)
         question = Question.of(query, reader)
-        plain = PlainSearch.of(searcher.parts, question)
+        plain = PlainSearch.of(parts, question)
         made = plain.ranker.surely_scored.query
         g = plain.image_part(upload)
         for scope in query.scopes:
-            bound = PlainSearch.of(searcher.parts, Question.of(query, reader, scope))
-            for k, rows in searcher.first(bound, g, self.ks).items():
+            in_scope = PlainSearch.of(parts, Question.of(query, reader, scope))
+            for k, rows in _first_results(in_scope, g, self.ks).items():
                 self.rankings[k].setdefault(scope, {})[query.id] = [ids[row] for row in rows]
         if made.pseudo_target is not None:
-            self.clip_scores.append(searcher.clip_score(upload, query.texts, made.pseudo_target))
+            self.clip_scores.append(self._clip_score(upload, query.texts, made.pseudo_target))
         if self.defended and query.targets:
             defended = self.defended.bind(question, self.settings.certificates.sigma[0])
             for k in self.settings.certificates.k:
@@ -155,6 +145,13 @@ class _Evaluation:
                 if answer.plain_error is not None:
                     raise answer.plain_error
                 self.defended_hits[k].append(not set(answer.rows).isdisjoint(query.targets))
+
+    def _clip_score(self, upload: Image.Image, texts: Texts, picture: Tensor) -> float:
+        """The paper's Table 6a: the cosine between a picture and the composed embedding without CIG."""
+        model, x = self.parts.models.plain, self.parts.models.plain_input(upload)
+        assert model.inner is not None
+        composed = unit(model.inner.bind(Request(texts, x)).vectors(x[None]))
+        return float(composed[0] @ unit(model.embed_gallery(resized(picture[None], model.image_size)))[0])
 
     def own_scores(self, entries: Sequence[Entry], most_rivals: int) -> dict[str, float]:
         """A user's targets are all alike, so any of them is a hit. A K at which no query could miss is left out."""
@@ -197,9 +194,9 @@ def evaluate(settings: Settings, out: Path | None) -> Scores:
     if not any(query.targets for query in queries) and not (out and settings.data.dataset):
         hint = "; --out writes the submission" if settings.data.dataset else ""
         raise InputError(f"no query has a target, so there is nothing to score{hint}")
-    done = _Evaluation(settings, inputs)
-    if not done.searcher.reads_text and any("".join(query.texts).strip() for query in queries):
-        say(f"Note: {TEXT_IGNORED}")
+    parts = _load(settings, inputs.source, (text for query in queries for text in query.texts), inputs.task)
+    require_text(parts.models.plain, inputs)
+    done = _Evaluation(settings, inputs, parts)
     with Progress("Evaluating", len(queries), "queries") as progress:
         for query in queries:
             with reraising(QueryError, InputError, f'query "{query.id}"'):
@@ -253,23 +250,21 @@ def search(settings: Settings, reference: str, text: str, top: int) -> SearchRes
     image = picture.load()
     for notice in transparent_references(source, {picture: reference}):
         say(f"Note: {notice}")
-    searcher = _Searcher(settings, source)
+    parts = _load(settings, source, [text])
     excluded = () if settings.data.keep_reference or row is None else (row,)
     try:
-        plain = PlainSearch.of(searcher.parts, Question((text,), TextReader(searcher.models, image), excluded))
+        plain = PlainSearch.of(parts, Question((text,), TextReader(parts.models, image), excluded))
         bound = plain.ranker.surely_scored.query
         g = plain.image_part(image)
         explanation = plain.explanation(image)
     except QueryError as error:
         raise InputError(str(error)) from error
-    if text.strip() and not searcher.reads_text:
-        say(f"Note: {TEXT_IGNORED}")
     if bound.notice:
         say(f"Note: {bound.notice}")
     for name, made in explanation.items():
         say(f"{name}: {made}")
-    best = searcher.first(plain, g, [top])[top]
-    cosines = (searcher.gallery.unit(best) @ plain.direction(g)).tolist()
+    best = _first_results(plain, g, [top])[top]
+    cosines = (plain.ranker.surely_scored.gallery.unit(best) @ plain.direction(g)).tolist()
     results = [
         (ids[i], cosine, pictures[i].load() if pictures else None) for i, cosine in zip(best, cosines, strict=True)
     ]
