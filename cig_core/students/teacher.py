@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from cig_core.data.preprocessing import LinearResize, resized
+from cig_core.data.preprocessing import LinearResize
 from cig_core.digests import digest
 from cig_core.embeddings import probe_images
 from cig_core.errors import InputError
@@ -43,17 +43,11 @@ class Hardened(Model):
     def preprocess(self, image: Image.Image) -> Tensor:
         return self.resize(image)
 
-    def embed_gallery(self, images: Tensor) -> Tensor:
-        return self.original.embed_gallery(resized(images, self.original.image_size))
-
     def bind(self, request: Request) -> BoundQuery:
         return self.query_side.bind(request)
 
     def weights_digest(self) -> str:
         return digest(self.original.weights_digest(), self.student.digest())
-
-    def gallery_digest(self) -> str:
-        return digest(self.original.gallery_digest(), repr(self.resize))
 
 
 class GalleryLooks(Model):
