@@ -14,6 +14,7 @@ from torch import Tensor
 from cig_audit.harden.measure import FEWEST_TO_CHOOSE_BY, Trial, Trials
 from cig_audit.harden.recipe import Checkpoint, Recipe, StudentFolder, fastest_precision, locked
 from cig_audit.harden.teacher import MOST_HELD_OUT, GallerySample, Split, StudentPictures, Teaching, thumbnails_of
+from cig_audit.pipeline.base import TextReader
 from cig_audit.pipeline.inputs import GallerySource, read_gallery
 from cig_audit.progress import Progress, say
 from cig_audit.settings.commands import HardenSettings
@@ -21,6 +22,7 @@ from cig_audit.settings.run import RetrieverSettings
 from cig_core.data.pictures import Picture
 from cig_core.data.preprocessing import LinearResize
 from cig_core.data.queries import Query, read_queries
+from cig_core.data.text import prepared
 from cig_core.digests import digest
 from cig_core.errors import InputError, QueryError, reraising
 from cig_core.loading import Parts
@@ -53,7 +55,7 @@ def harden(settings: HardenSettings, started: float, withheld: Collection[Pictur
     unseen = audited | {query.reference for query in tuning}
     pictures = StudentPictures(source, wanted.images, unseen, recipe.size, recipe.seed)
     with reraising(QueryError, InputError, "the teacher could not embed the pictures"):
-        teaching = Teaching(_teacher_spec(settings.retriever, recipe), settings.machine, recipe.bounded)
+        teaching = Teaching(_teacher_spec(settings.retriever, recipe), settings, recipe.bounded)
         if tuning and (not teaching.teacher.adds or (settings.retriever.composer == "cig" and not recipe.bounded)):
             raise InputError("--tuning weighs the parts of a sum, and this composer is none; leave it out")
         made_of = [teaching.digest(), pictures.digest(), recipe]
@@ -180,9 +182,10 @@ class _Hardening:
             ]
         _, examples = self.teaching.examples([query.reference for query in self.tuning], self.recipe.size)
         features, trials = {each.picture: each.feature for each in examples}, []
+        reader = TextReader(self.teaching.models)
         for query in self.tuning:
             if query.reference in features:
-                x, w = self._small(query.reference), self.teaching.text_vector(query.texts)
+                x, w = self._small(query.reference), reader.plain(tuple(map(prepared, query.texts))).w
                 trials.append(gallery.trial(x, features[query.reference], w, query.excluded, query.targets))
         return trials
 

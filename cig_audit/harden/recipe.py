@@ -118,8 +118,7 @@ class StudentFolder:
         if not (self.path / CARD).exists():
             return None
         card = read_card(self.path)
-        if not self._made(card):
-            raise self.another_recipe()
+        self._require_own(card)
         try:
             read_weights(self.path, card)
         except InputError:
@@ -136,8 +135,7 @@ class StudentFolder:
             checkpoint = Checkpoint(**torch.load(file, "cpu", weights_only=True))
         except Exception as error:  # unpickling raises many types for a damaged file
             raise InputError(f"{file} is damaged, or not a student's; delete it, or choose another --out") from error
-        if not self._made(checkpoint):
-            raise self.another_recipe()
+        self._require_own(checkpoint)
         return checkpoint
 
     def save_checkpoint(self, checkpoint: Checkpoint) -> None:
@@ -154,8 +152,9 @@ class StudentFolder:
     def another_recipe(self) -> InputError:
         return InputError(f"{self.path} holds a student of other pictures, settings or teacher; choose another --out")
 
-    def _made(self, stored: Card | Checkpoint) -> bool:
-        return stored.recipe == self.recipe and same_answers(stored.teacher_answers, self.teacher_answers)
+    def _require_own(self, stored: Card | Checkpoint) -> None:
+        if stored.recipe != self.recipe or not same_answers(stored.teacher_answers, self.teacher_answers):
+            raise self.another_recipe()
 
 
 @contextmanager

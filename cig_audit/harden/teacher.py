@@ -15,22 +15,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from certify.noise import Stream, seeded
-from cig_audit.checks.index import check_compressed, spot_check
 from cig_audit.harden.measure import Trial
+from cig_audit.pipeline.gallery import Catalogue
 from cig_audit.pipeline.inputs import GallerySource
+from cig_audit.pipeline.models import Models
 from cig_audit.progress import Progress, say
-from cig_audit.settings.run import BatchSettings, RetrieverSettings
-from cig_core.batches import Batches
+from cig_audit.settings.commands import HardenSettings
+from cig_audit.settings.run import RetrieverSettings, SmoothingSettings
+from cig_audit.settings.spec import PipelineSpec
 from cig_core.data.gallery import scan
 from cig_core.data.pictures import Picture
 from cig_core.data.preprocessing import LinearResize
-from cig_core.data.text import prepared
 from cig_core.digests import digest, tensor_digest
 from cig_core.embeddings import Cache, embed, entry_of, probe_images
 from cig_core.errors import InputError, NoDirectionError
-from cig_core.loading import load_model
-from cig_core.retriever import Request
 from cig_core.students import Thumbnails, picture_hash, thumbnail
 from cig_core.students.examples import Example
 
@@ -151,20 +149,21 @@ class GallerySample:
 class Teaching:
     """Raises QueryError where the user's model fails."""
 
-    def __init__(self, spec: RetrieverSettings, machine: BatchSettings, bounded: bool) -> None:
-        with seeded(Stream.of("load")):  # as an audit loads it, so that random weights are the same ones
-            model = load_model(spec)
+    def __init__(self, own: RetrieverSettings, settings: HardenSettings, bounded: bool) -> None:
+        machine, background = settings.machine, settings.data.background
+        # Not validated again: the teacher may keep flags of the composer that it stands in for.
+        self.spec = PipelineSpec.model_construct(retriever=own, smoothing=SmoothingSettings(), background=background)
+        self.models = Models.load(self.spec, machine.batch_size)
+        self.model = model = self.models.plain
         self.teacher = model.teacher()
-        self.model = model
         self.bounded = bounded
-        self.name = re.split(r"[/\\]", spec.retriever or spec.model)[-1]
-        self.batches = Batches(machine.batch_size or Batches.size_for(model.image_size, model.device))
+        self.name = re.split(r"[/\\]", own.retriever or own.model)[-1]
         with torch.no_grad():
             probe = self.teacher.features(probe_images(model)).clone()
             self.has_one_tower = not model.may_change or torch.equal(probe, model.embed_gallery(probe_images(model)))
         # No digest sees all of a plug-in, whose answers may depend on a helper file or a service.
         self.answers: list[float] = probe.flatten().tolist() if model.may_change else []
-        self.gallery_cache = self.cache = Cache(model, spec.precision) if machine.cache else None
+        self.gallery_cache = self.cache = Cache(model, own.precision) if machine.cache else None
         if self.gallery_cache and not self.has_one_tower:
             self.cache = self.gallery_cache.apart("a teacher's features", tensor_digest(probe))
 
@@ -172,19 +171,15 @@ class Teaching:
         return digest(self.teacher.fingerprint, self.teacher.framing, type(self.model).__name__)
 
     def check_index(self, source: GallerySource) -> None:
-        """As `run` and `search` check it."""
-        index, pictures = source.index, source.gallery.pictures
-        if index is None or pictures is None:
-            return
-        spot_check(index, source.gallery, self._as_gallery_items)
-        if index.lossy:
-            check_compressed(index, source.gallery, self._as_gallery_items(pictures), self._as_gallery_items)
+        """As `run` and `search` check it. A compressed one can be checked only against the pictures."""
+        if source.index and (source.gallery.pictures or not source.index.lossy):
+            Catalogue.of(self.spec, self.models, source, cache=self.cache is not None)
 
     def examples(self, pictures: Sequence[Picture], size: int, deadline: float = inf) -> tuple[int, list[Example]]:
         """How many of `pictures` were read before the deadline, and their examples for a student of this size."""
         read, examples = 0, []
         with Progress("Teacher", len(pictures), "pictures") as progress:
-            parts = self.batches.map(
+            parts = self.models.batches.map(
                 lambda part: (part, self._examples([pictures[i] for i in part], size)), range(len(pictures))
             )
             for part, batch in parts:
@@ -248,14 +243,9 @@ class Teaching:
             raise InputError(f"the {what} has dimension {vectors.shape[1]}, but the model gives {dimension}")
         return GallerySample(F.normalize(vectors, dim=1).to(self.model.device), rows)
 
-    @torch.no_grad()
-    def text_vector(self, texts: tuple[str, ...]) -> Tensor | None:
-        blank = torch.full((3, self.model.image_size, self.model.image_size), 0.5, device=self.model.device)
-        return self.model.bind(Request(tuple(map(prepared, texts)), blank)).w
-
     def _as_gallery_items(self, pictures: Sequence[Picture]) -> Tensor:
         files = [picture.digest() for picture in pictures]
-        return embed(self.model, pictures, files, self.batches, self.gallery_cache).vectors.cpu()
+        return embed(self.model, pictures, files, self.models.batches, self.gallery_cache).vectors.cpu()
 
 
 def _with(needed: Sequence[int], in_random_order: list[int]) -> list[int]:

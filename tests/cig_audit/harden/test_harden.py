@@ -10,6 +10,7 @@ from PIL import Image
 
 from cig_audit.harden.recipe import locked
 from cig_audit.settings.commands import harden_settings
+from cig_core.demo import FILES
 from cig_core.students import load_student, read_card
 from cig_core.students.mlp_training import MlpTrainer
 from cig_core.students.voting_training import StudentTrainer
@@ -318,6 +319,11 @@ def test_other_pictures_under_the_same_names_are_another_recipe(shop):
     assert "other pictures, settings or teacher" in shop.harden("--steps 1", code=2).err
 
 
+def test_an_mlp_guards_an_inversion_composer_that_has_weights_of_its_own(shop):
+    shop.retriever[:2] = ["--model", "demo", "--inversion-weights", FILES / "inversion.safetensors"]
+    assert "--guard FILE" in shop.with_mlp().harden("--steps 1 --composer inversion", images=None).out
+
+
 def test_another_composer_is_another_recipe(shop):
     shop.retriever[:2] = ["--model", "demo"]
     shop.harden("--steps 1 --composer image", images=None)
@@ -354,6 +360,15 @@ def test_another_models_index_of_the_same_width_is_refused(shop):
     np.save(shop.root / "index.npy", np.eye(3, dtype=np.float32)[[1, 2, 0, 1]])
     flags = ["--index", shop.root / "index.npy", "--ids", shop.root / "ids.txt"]
     assert "the index disagrees with the model" in shop.harden("--steps 1", flags, code=2).err
+
+
+@pytest.mark.parametrize("value", [0, np.nan])
+def test_an_index_with_a_vector_of_no_direction_is_refused_before_training(shop, value):
+    (shop.root / "ids.txt").write_text("a\nb\nc\n")
+    np.save(shop.root / "index.npy", np.diag(np.float32([1, value, 1])))
+    shop.retriever[2:] = ["--index", shop.root / "index.npy", "--ids", shop.root / "ids.txt"]
+    ran = shop.with_mlp().harden("--steps 1", code=2)
+    assert 'the vector of "b" is zero, NaN or infinite' in ran.err and "Trained" not in ran.err
 
 
 def test_a_picture_in_a_format_that_is_not_read_is_left_out_by_name(shop):
