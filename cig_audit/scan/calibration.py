@@ -92,7 +92,6 @@ def _rise(scores: NDArray[np.float32], rarer: ArrayLike) -> NDArray[np.float64]:
     In an exponential tail that is slope · ln(rarer). But the slope is only estimated, and a small gallery often
     makes it too small. With an estimate from m values, a new value's tail is Pareto's, and m · (rarer^(1/m) − 1) takes
     the logarithm's place. The two agree in a large gallery."""
-    median, high = np.quantile(scores, (0.5, 0.9))
-    slope = max(float(high - median), 1.0) / np.log(5)
+    slope = Scale.of(scores, least_unit=1.0).unit / np.log(5)
     m = _TELLING * len(scores)
     return slope * m * (np.power(rarer, 1 / m) - 1)
