@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from diffusers import AutoencoderKL, DDIMScheduler, DDPMScheduler, UNet2DConditionModel
+from diffusers import AutoencoderKL, DDPMScheduler
 from torch import Tensor
 
 from cig_core.models.encoders import load_encoder
@@ -17,6 +17,7 @@ from cig_core.models.inversion import Inverter
 from cig_core.training.generator import denoising_loss, latents_of
 from recipes.demo.data import Garments, with_noise
 from recipes.demo.wardrobe import CHANGES, SIZE, dye
+from recipes.diffusion import new_scheduler, new_unet
 from recipes.loop import fit
 
 
@@ -25,25 +26,8 @@ def load_inverter(out: Path) -> Inverter:
 
 
 def train(data: Garments, out: Path, steps: int = 4500) -> None:
-    unet = UNet2DConditionModel(
-        sample_size=8,
-        in_channels=8,
-        out_channels=8,
-        block_out_channels=(32, 64),
-        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
-        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
-        layers_per_block=1,
-        cross_attention_dim=64,
-        attention_head_dim=2,
-        norm_num_groups=8,
-    )
-    # Predicting velocity, and starting from the last timestep, lets four steps do.
-    scheduler = DDIMScheduler(
-        beta_schedule="squaredcos_cap_v2",
-        prediction_type="v_prediction",
-        timestep_spacing="trailing",
-        clip_sample=False,
-    )
+    unet = new_unet(text_width=64, heads=2, norm_groups=8)
+    scheduler = new_scheduler()
     vae = AutoencoderKL.from_pretrained(out / "generator" / "vae", dtype=torch.float32)
     pipeline = Pipeline(unet, vae, scheduler, [load_inverter(out)], SIZE, steps=4, guidance=0, pad=0)
     schedule = DDPMScheduler.from_config(scheduler.config)

@@ -12,13 +12,14 @@ from pathlib import Path
 import open_clip
 import torch
 import transformers
-from diffusers import AutoencoderKL, DDIMScheduler, DDPMScheduler, UNet2DConditionModel
+from diffusers import AutoencoderKL, DDPMScheduler
 from torch import Tensor
 
 from cig_core.data.pictures import Picture
 from cig_core.models.generator import Condition, Pipeline, tower_of
 from cig_core.models.inversion import Inverter
 from cig_core.training.generator import denoising_loss, latents_of
+from recipes.diffusion import new_scheduler, new_unet
 from recipes.loop import fit
 from recipes.shoes.captions import Labels, labelled
 from recipes.shoes.pictures import COLOURS, SIZE, dyed, small
@@ -29,25 +30,8 @@ _AT_ONCE = 16
 
 
 def train(pictures: Sequence[Picture], inverter: Inverter, out: Path, steps: int) -> None:
-    unet = UNet2DConditionModel(
-        sample_size=8,
-        in_channels=8,
-        out_channels=8,
-        block_out_channels=(32, 64),
-        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
-        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
-        layers_per_block=1,
-        cross_attention_dim=inverter.tower.width,
-        attention_head_dim=4,
-        norm_num_groups=4,
-    )
-    # Predicting velocity, and starting from the last timestep, lets four steps do.
-    scheduler = DDIMScheduler(
-        beta_schedule="squaredcos_cap_v2",
-        prediction_type="v_prediction",
-        timestep_spacing="trailing",
-        clip_sample=False,
-    )
+    unet = new_unet(text_width=inverter.tower.width, heads=4, norm_groups=4)
+    scheduler = new_scheduler()
     tokenizer = _tokenizer()
     vae = AutoencoderKL.from_pretrained(out / "vae")
     pipeline = Pipeline(unet, vae, scheduler, [inverter], SIZE, 4, 0, tokenizer.pad_token_id, _PROMPT_LENGTH)
