@@ -187,6 +187,8 @@ class Scorecard:
         if self.attack is None or len(budgets) <= _COLUMNS:
             return budgets[:_COLUMNS]
         smallest, *between, largest = budgets
+        if smallest not in self.budgets and between[0] == 1 and max(radii) >= 1:  # the headline is about one step
+            return [smallest, 1, largest]
         trial = self.attacked.get(self.deployed)
         first_loss = next((size for size in self.budgets if trial and trial.broken(size).count), None)
         middle = between[(len(between) - 1) // 2] if smallest in self.budgets else between[0]

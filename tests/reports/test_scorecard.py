@@ -63,6 +63,12 @@ def test_certificates_that_end_below_every_budget_still_get_a_column():
     assert "(ℓ2 = 0.0205) for 2 of 4 queries" in part_of(run).verdict.detail
 
 
+def test_the_median_does_not_push_out_one_step_where_some_query_is_certified_there():
+    broken = [upload("served", 8)]
+    queries = [result(f"q{i}", steps * STEP, covered=True, attacks=broken) for i, steps in enumerate((0.5, 0.5, 3))]
+    assert "certified against 1 step for 1 of 3" in part_of(run_of(queries, hardened="student")).verdict.headline
+
+
 def test_a_certificate_in_steps_is_not_set_against_an_attack_on_average():
     """The deterministic bound's steps limit each value, and are far more than its ℓ2 radius allows on average."""
     one = result("q", 0.1, covered=True, attacks=[attack("served", 0.5)])
