@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import get_args
 
 from reports.findings import MOST_EVIDENCE, WIDE_REACH, Evidence, Finding, Severity, suspect
-from reports.html import csv_url, page_environment
+from reports.html import csv_url, template
 from reports.records import Record
 from reports.summary import advice
 from reports.wording import PAGE
@@ -129,8 +129,7 @@ class Scan(Record):
 
 
 def render(scan: Scan, of_item: Thumbnail, of_query: Thumbnail) -> str:
-    template = page_environment().get_template("scan.html")
-    return template.render(
+    return template("scan.html").render(
         scan=scan,
         groups={standing: found for standing in Standing if (found := _suspects(scan, standing))},
         flagged_csv=csv_url(_row(scan, item) for item in scan.flagged),

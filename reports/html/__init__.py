@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from reports import findings, records, wording
 from reports.details import comparisons, provenance, queries
 from reports.details.provenance import item_name
-from reports.details.queries import QueryRow, WinEvidence
+from reports.details.queries import QueryRow, Sheet, WinEvidence
 from reports.export import as_csv, slug
 from reports.figures import drawing, overlays
 from reports.findings import Evidence
@@ -35,11 +35,15 @@ _ROOM_FOR_EVIDENCE = 12_000_000  # bytes that a run's files may add to the page
 _ROOM_FOR_EXTRAS = 20_000_000  # characters of pictures; beyond them, results are named and differences left out
 
 
-def page_environment() -> Environment:
+@cache
+def template(name: str) -> Template:
     loader = PackageLoader("reports.html")
     pages = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    pages.globals |= {"csv_url": csv_url, "data_url": data_url, "listed": listed}
-    return pages
+    pages.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    modules = (cautions, drawing, findings, provenance, queries, records, scorecard, views, wording)
+    pages.globals |= {module.__name__.rpartition(".")[2]: module for module in modules}
+    pages.globals |= {"csv_url": csv_url, "data_url": data_url, "listed": listed, "QueryData": QueryData}
+    return pages.get_template(name)
 
 
 def data_url(media_type: str, data: bytes) -> str:
@@ -55,15 +59,13 @@ class RunFiles:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self._pictures: dict[str, str | None] = {}
+        self._blob = cache(run.blob)
         self.carried: dict[str, str] = {}  # the evidence that the page holds, by its key
         self._room = _ROOM_FOR_EVIDENCE
 
     def picture(self, name: str) -> str | None:
-        if name not in self._pictures:
-            data = self.run.blob(name)
-            self._pictures[name] = data_url("image/webp", data) if data else None
-        return self._pictures[name]
+        data = self._blob(name)
+        return data_url("image/webp", data) if data else None
 
     def pictures_of(self, evidence: Evidence) -> list[str]:
         """Its query's reference, and its item."""
@@ -90,6 +92,7 @@ class Chapter:
     """A part, with its place in the page."""
 
     part: Part
+    sheets: list[Sheet]
     files: RunFiles
     anchor: str  # ends the ids of its sections
     name: str  # tells it from the page's other chapters, if there are any
@@ -104,22 +107,12 @@ class Chapter:
 def render(runs: Sequence[Run]) -> str:
     chapters = _chapters(runs)
     compared = [chapter.part.view for chapter in chapters] if len(runs) > 1 else []
-    return _template().render(
+    return template("report.html").render(
         runs=runs,
         chapters=chapters,
         comparison_tables=[comparisons.differences(compared), comparisons.side_by_side(compared)] if compared else [],
         comparison_charts=[overlays.trend(compared), overlays.comparison(compared)] if compared else [],
     )
-
-
-@cache
-def _template() -> Template:
-    environment = page_environment()
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    modules = (cautions, drawing, findings, provenance, queries, records, scorecard, views, wording)
-    environment.globals |= {module.__name__.rpartition(".")[2]: module for module in modules}
-    environment.globals["QueryData"] = QueryData
-    return environment.get_template("report.html")
 
 
 def _chapters(runs: Sequence[Run]) -> list[Chapter]:
@@ -131,25 +124,26 @@ def _chapters(runs: Sequence[Run]) -> list[Chapter]:
             if len(own) > 1:
                 names.append(part.view.measured)
             anchor = f"-{len(chapters) + 1}" if chapters else ""
-            chapters.append(Chapter(part, run_files, anchor, ", ".join(names), part is own[0]))
+            sheets = queries.sheets(part.card)
+            chapters.append(Chapter(part, sheets, run_files, anchor, ", ".join(names), part is own[0]))
     return chapters
 
 
 class QueryData:
-    def __init__(self, part: Part, files: RunFiles, prefix: str) -> None:
-        self.part, self.files, self.prefix = part, files, prefix
+    def __init__(self, chapter: Chapter) -> None:
+        self.chapter = chapter
         self.pictures: dict[str, str] = {}
         self.items: dict[str, int] = {}  # the page knows each by its number
         self._room = _ROOM_FOR_EXTRAS
 
     def as_json(self) -> dict[str, Any]:
-        described = [self._query(result) for result in self.part.view.results]
-        sheets = [vars(sheet) | {"rows": list(map(self._row, sheet.rows))} for sheet in self.part.sheets]
+        described = [self._query(result) for result in self.chapter.part.view.results]
+        sheets = [vars(sheet) | {"rows": list(map(self._row, sheet.rows))} for sheet in self.chapter.sheets]
         return {
             "queries": described,
             "sheets": sheets,
             "pictures": self.pictures,
-            "prefix": self.prefix,
+            "prefix": self.chapter.prefix,
             "items": list(map(item_name, self.items)),
         }
 
@@ -164,18 +158,15 @@ class QueryData:
             "reference": query.reference,
             "picture": self._picture(reference_picture(query.position), needed=True),
             "pseudo": self._picture(pseudo_picture(query.position)),
-            "wanted": self._items(scorecard.wanted_items(self.part.view, result), needed=True),
+            "wanted": self._items(scorecard.wanted_items(self.chapter.part.view, result), needed=True),
             "explanation": [f"{name}: “{text}”" for name, text in query.explanation.items()],
             "notes": [note for note in notes if note],
         }
 
     def _row(self, row: QueryRow) -> dict[str, Any]:
-        return {
-            "query": row.index,
+        return vars(row) | {
             "status": row.status.name,
             "cause": row.status.cause,
-            "cells": row.cells,
-            "radii": row.radii,
             "results": [(retriever, self._items(names)) for retriever, names in row.results.items()],
             "wins": [self._win(win) for win in row.wins],
         }
@@ -190,7 +181,7 @@ class QueryData:
             "before": self._items(win.before),
             "after": self._items(win.after),
             "file": win.attack.file,
-            "evidence": win.attack.file and self.files.evidence(win.attack.file),
+            "evidence": win.attack.file and self.chapter.files.evidence(win.attack.file),
         }
 
     def _items(self, names: Iterable[str], needed: bool = False) -> list[int]:
@@ -203,7 +194,7 @@ class QueryData:
     def _picture(self, name: str, needed: bool = False, key: str = "") -> str | None:
         """Gives its key among the pictures. One that is not needed is left out once there is no room."""
         key = key or name
-        if key not in self.pictures and (needed or self._room > 0) and (url := self.files.picture(name)):
+        if key not in self.pictures and (needed or self._room > 0) and (url := self.chapter.files.picture(name)):
             self.pictures[key] = url
             self._room -= 0 if needed else len(url)
         return key if key in self.pictures else None

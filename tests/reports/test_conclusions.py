@@ -8,7 +8,7 @@ from random import Random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reports.details.queries import example
+from reports.details.queries import example, sheets
 from reports.part import parts
 from reports.summary.cautions import not_covered
 from tests.reports import stories
@@ -162,7 +162,7 @@ def test_every_sentence_follows_from_the_records(run):
     excluding = sum(bool(each.query.excluded) for each in run.results)
     limits = " ".join(not_covered(run, run.pipeline("served")))
     assert re.findall(r"own picture \((\d+) quer", limits) == [str(excluding)][:excluding]
-    assert part.sheets[0].k == k
+    assert sheets(part.card)[0].k == k
     if shown := example(part.card):
         assert (shown.attack.outcome, shown.attack.k) == ("broken", k)
 
@@ -193,7 +193,7 @@ def test_the_chart_and_the_tables_count_the_same_records(run):
                 count, total = standing_at(run, "plain" if name == "Plain retriever" else "served", k, steps)
             assert re.match(rf"{count} of {total}\b", cell)
             assert curves[f"{name}, {measure}", steps] == count / total
-    for row in (row for row in part.sheets[0].rows if row.status.name == "held"):
+    for row in (row for row in sheets(part.card)[0].rows if row.status.name == "held"):
         own = attacks_on(run, run.options.deployed, k=k, query=f"q{row.index}")
         assert own
         assert all(each.outcome == "held" and tried(each) and not each.likely_size for each in own)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from reports import part as terminal
-from reports.details.queries import example, weakest
+from reports.details.queries import example, sheets, weakest
 from reports.findings import findings_of
 from reports.html import render
 from reports.part import parts
@@ -26,7 +26,7 @@ def cells(run):
 
 
 def statuses(run):
-    return [(run.results[row.index].query.id, row.status.name) for row in part_of(run).sheets[0].rows]
+    return [(run.results[row.index].query.id, row.status.name) for row in sheets(part_of(run).card)[0].rows]
 
 
 def test_rows_are_retrievers_and_columns_are_attacked_and_certified_at_each_size():
@@ -168,7 +168,7 @@ def test_the_broken_come_first_and_each_status_is_told_apart():
         ("strong", "certified"),
         ("wrong", "wrong"),
     ]
-    causes = [row.status.cause for row in part_of(of_every_status()).sheets[0].rows]
+    causes = [row.status.cause for row in sheets(part_of(of_every_status()).card)[0].rows]
     assert causes[1:3] == ["defended retriever, by changed files", "defended retriever, by changed texts"]
     assert causes[-1] == "defended retriever, with no attacker"
 

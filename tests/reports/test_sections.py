@@ -7,7 +7,7 @@ import pytest
 
 from reports import part as terminal
 from reports.details.provenance import applied_settings
-from reports.details.queries import example
+from reports.details.queries import example, sheets
 from reports.export.paper import export_files
 from reports.figures import overlays
 from reports.html import render
@@ -53,14 +53,14 @@ def test_the_page_denies_steps_of_the_upload_only_where_it_gives_none(covered, w
 def test_a_loss_that_only_k_1_shows_is_what_the_report_opens_on():
     part = part_of(run_of([result("q", ks=(1, 5), attacks=[upload(steps=2), upload(k=5)])], k=[1, 5]))
     assert (part.verdict.question, example(part.card).attack.k) == ("Does the right result stay in first place?", 1)
-    assert (part.sheets[0].k, part.sheets[0].rows[0].status.name) == (1, "broken")
+    assert (sheets(part.card)[0].k, sheets(part.card)[0].rows[0].status.name) == (1, "broken")
 
 
 def test_a_query_that_lost_3_requests_of_4_is_unconfirmed_everywhere():
     doubtful = upload("served", likely_size=2, share_lost=0.75, judged_on=4)
     part = part_of(run_of([result("q", 0.6, covered=True, attacks=[doubtful])], hardened="s", deployed="served"))
     assert rows(part.tables["scorecard"])["Defended retriever"][1:4:2] == ["1 of 1", "0 of 1 (1 unconfirmed)"]
-    assert part.sheets[0].rows[0].cells[-1].text == "unconfirmed at 2 steps"
+    assert sheets(part.card)[0].rows[0].cells[-1].text == "unconfirmed at 2 steps"
     assert part.threats["upload"].records()[0]["Unconfirmed"] == "1"
     assert ("unconfirmed" in part.verdict.detail, part.verdict.tone) == (True, "unknown")
 
@@ -179,7 +179,7 @@ def test_nothing_is_called_certified_without_certificates_or_after_a_contradicti
         assert "is certified against" not in said(run)
         assert {cell for row in part.tables["scorecard"].rows[:-1] for cell in row[3::2]} == {"not tried"}
         assert not [point for point in part.charts["summary"].points() if "certified" in point["series"]]
-        assert "certified" not in {row.status.name for sheet in part.sheets for row in sheet.rows}
+        assert "certified" not in {row.status.name for sheet in sheets(part.card) for row in sheet.rows}
     assert list(terminal.lines(stories.contradicted()))[1].startswith("CONTRADICTION")
 
 

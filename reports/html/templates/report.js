@@ -46,7 +46,7 @@ class QueryTable {
     const wanted = words.toLowerCase().trim();
     this.sheet = this.data.sheets.find((sheet) => String(sheet.k) === k && sheet.smoothing === smoothing);
     this.rows = this.sheet.rows.filter((row) => {
-      const query = this.data.queries[row.query];
+      const query = this.data.queries[row.index];
       const text = [query.id, query.text, query.reference, ...query.wanted.map((item) => this.data.items[item])].join(" ").toLowerCase();
       return (!status || row.status === status) && text.includes(wanted);
     });
@@ -56,7 +56,7 @@ class QueryTable {
     const columns = this.columns();
     const sorted = columns.find((column) => column.name === this.order?.name);
     if (sorted) this.rows.sort((a, b) => sorted.compare(a, b, this.order.sign));
-    const isNamed = (row) => this.data.queries[row.query].id.toLowerCase() === wanted;
+    const isNamed = (row) => this.data.queries[row.index].id.toLowerCase() === wanted;
     this.rows.sort((a, b) => isNamed(b) - isNamed(a));
     this.head.replaceChildren(element("tr", {}, columns.map((column) => this.heading(column))));
     this.body.replaceChildren();
@@ -71,9 +71,9 @@ class QueryTable {
     // A cell is [group, size, text]. Those with no size keep to the end, whichever way the sizes run.
     const bySize = (i) => (a, b, sign) => a.cells[i][0] - b.cells[i][0] || sign * (a.cells[i][1] - b.cells[i][1]);
     return [
-      { name: "Query", compare: byText((row) => this.data.queries[row.query].id) },
+      { name: "Query", compare: byText((row) => this.data.queries[row.index].id) },
       { name: "Picture" },
-      { name: "Text", compare: byText((row) => this.data.queries[row.query].text) },
+      { name: "Text", compare: byText((row) => this.data.queries[row.index].text) },
       { name: "Should stay" },
       { name: "Status", compare: byText((row) => row.status) },
       ...this.sheet.columns.map((name, i) => ({ name, compare: bySize(i) })),
@@ -104,7 +104,7 @@ class QueryTable {
   }
 
   line(row) {
-    const query = this.data.queries[row.query];
+    const query = this.data.queries[row.index];
     const button = element("button", { type: "button", "aria-expanded": false }, query.id);
     const line = element(
       "tr",
