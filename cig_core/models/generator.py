@@ -265,10 +265,9 @@ def _is_same(path: str, subfolder: str, config: dict[str, Any], pipeline: Pipeli
 
     projects = config.get("architectures") == ["CLIPTextModelWithProjection"]
     kind = transformers.CLIPTextModelWithProjection if projects else transformers.CLIPTextModel
-    own = tower_of(pipeline.inverters[position])
-    tower = OpenClipTower(own.encoder.in_float32(), own.model, own.tokenizer)
+    tower = OpenClipTower(tower_of(pipeline.inverters[position]).encoder.in_float32())
     prompts = tower.prompts(["is red, and has long sleeves"], pad=pipeline.pad)
-    ours = tower.states(prompts, tower.tower.token_embedding(prompts.tokens[:, prompts.slot]))
+    ours = tower.states(prompts)
     theirs = load_whole(kind, path, torch.float32, subfolder)(prompts.tokens.cpu(), output_hidden_states=True)
     pairs = [(ours.penultimate, theirs.hidden_states[-2])] if pipeline.xl else [(ours.last, theirs.last_hidden_state)]
     if pipeline.xl and projects:

@@ -27,8 +27,7 @@ from cig_core.data.preprocessing import Preprocessing
 from cig_core.models.encoders import Encoder
 
 def load(spec):
-    network = torch.nn.Flatten()
-    return Encoder(network, network, Preprocessing(int(spec.name)), [0.5], [2.0], spec.device, spec.precision)
+    return Encoder(spec, torch.nn.Flatten(), Preprocessing(int(spec.name)), [0.5], [2.0])
 """
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 from cig_core import registry
 from cig_core.data.preprocessing import Preprocessing
@@ -55,6 +55,11 @@ class Prompts:
     ends: Tensor  # (1 or B,), the position that is pooled
     truncated: bool
 
+    def with_words(self, embedded: Tensor, words: Tensor) -> Tensor:
+        """The tokens' embeddings (1 or B, L, width), with each of the B words in its slot."""
+        x = embedded.expand(len(words), -1, -1)
+        return torch.cat([x[:, : self.slot], words[:, None].to(x.dtype), x[:, self.slot + 1 :]], dim=1)
+
 
 class TextTower(Protocol):
     width: int  # of a word
@@ -69,6 +74,12 @@ class TextTower(Protocol):
         """The embeddings of ordinary texts, with no work spent on padding that cannot change them."""
 
 
+@dataclass(frozen=True)
+class Embeddings:
+    image: Tensor  # (1, d)
+    text: Tensor | None  # of PROBE_TEXT
+
+
 class Encoder:
     """A frozen image network behind its normalisation, so that it takes pixels on the [0, 1] scale."""
 
@@ -76,22 +87,14 @@ class Encoder:
     text_problem = ""  # why its text tower, if it has one, cannot be used
 
     def __init__(
-        self,
-        module: nn.Module,
-        forward: Callable[[Tensor], Tensor],
-        preprocessing: Preprocessing,
-        mean: Sequence[float],
-        std: Sequence[float],
-        device: torch.device,
-        precision: str,
+        self, spec: EncoderSpec, module: Any, preprocessing: Preprocessing, mean: Sequence[float], std: Sequence[float]
     ) -> None:
-        self.module = module.eval().requires_grad_(False).to(device)
-        self.preprocessing, self.device, self.precision = preprocessing, device, precision
+        self.module = module.eval().requires_grad_(False).to(spec.device)
+        self.preprocessing, self.device, self.precision = preprocessing, spec.device, spec.precision
         self.set_normalisation(mean, std)
         self.variant = ""  # tells apart two functions of the same weights, such as two poolings
         self.facts: dict[str, str] = {}  # what the loader settled on, for the report
-        self._forward = forward
-        self._prefers_onednn = device.type == "cpu" and kernels.prefers_onednn(module)
+        self._prefers_onednn = spec.device.type == "cpu" and kernels.prefers_onednn(module)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -114,10 +117,22 @@ class Encoder:
     def encode_image(self, images: Tensor) -> Tensor:
         """(B, 3, S, S) -> (B, d) float32, not normalised."""
         with self.autocast(), self.tuned():
-            return self._forward(self.normalise(images)).float()
+            return self.image_features(self.normalise(images)).float()
 
     def encode_text(self, texts: Sequence[str]) -> Tensor:
+        with self.autocast(), self.tuned():
+            return self.text_features(texts).float()
+
+    def image_features(self, pixels: Tensor) -> Tensor:
+        """The library's own call, on pixels that are already normalised."""
+        return self.module(pixels)
+
+    def text_features(self, texts: Sequence[str]) -> Tensor:
         raise NotImplementedError("this encoder has no text tower")
+
+    def library_embeddings(self, pixels: Tensor) -> Embeddings:
+        """The library's own way from (1, 3, H, W) to its embedding, with which ours is compared."""
+        return Embeddings(self.image_features(pixels), self.text_features([PROBE_TEXT]) if self.reads_text else None)
 
     def text_tower(self) -> TextTower:
         """For prompts in which one word is a vector."""
@@ -167,21 +182,6 @@ def load_encoder(
     return loader(EncoderSpec(name, device, pretrained, precision, **choices))
 
 
-@dataclass(frozen=True)
-class Embeddings:
-    image: Tensor  # (1, d)
-    text: Tensor | None = None  # of PROBE_TEXT
-
-
-@dataclass(frozen=True)
-class Reference:
-    """The library's own way from a picture to its embedding."""
-
-    processor: str  # names the preprocessing and its unusual settings, for an error
-    pixels: Callable[[Image.Image], Tensor]  # (3, H, W), as the network takes it
-    embed: Callable[[Tensor], Embeddings]  # of (1, 3, H, W)
-
-
 def probe_picture(width: int, height: int) -> Image.Image:
     """Coloured patches under fine grain, so that a shift, another filter or another order of channels shows."""
     generator = np.random.Generator(np.random.Philox(0))
@@ -191,30 +191,33 @@ def probe_picture(width: int, height: int) -> Image.Image:
 
 
 @torch.no_grad()
-def require_faithful(name: str, encoder: Encoder, reference: Reference) -> None:
-    """A certificate for a model that differs slightly from its library's own would be false, so that is refused."""
+def require_faithful(name: str, encoder: Encoder, processor: str, pixels: Callable[[Image.Image], Tensor]) -> None:
+    """A certificate for a model that differs slightly from its library's own would be false, so that is refused.
+
+    `pixels` is the library's preprocessing. `processor` names it and its unusual settings, for an error.
+    """
     encoder, pictures = encoder.in_float32(), [probe_picture(*size) for size in _PROBE_SIZES]
     with refusing(f"{name} could not embed a picture"):
         for picture in pictures:
-            _require_same_pixels(name, encoder, reference, picture)
-        theirs = reference.embed(reference.pixels(pictures[0])[None].to(encoder.device))
+            _require_same_pixels(name, encoder, processor, picture, pixels(picture))
+        theirs = encoder.library_embeddings(pixels(pictures[0])[None].to(encoder.device))
         ours = encoder.encode_image(encoder.preprocessing(pictures[0])[None].to(encoder.device))
         _require_same_direction(name, "picture", ours, theirs.image)
         if theirs.text is not None:
             _require_same_direction(name, "text", encoder.encode_text([PROBE_TEXT]), theirs.text)
 
 
-def _require_same_pixels(name: str, encoder: Encoder, reference: Reference, picture: Image.Image) -> None:
-    ours, theirs = encoder.preprocessing(picture), reference.pixels(picture)
+def _require_same_pixels(name: str, encoder: Encoder, processor: str, picture: Image.Image, theirs: Tensor) -> None:
+    ours = encoder.preprocessing(picture)
     if ours.shape != theirs.shape:
         raise InputError(
-            f"{name}: {reference.processor} turns a {picture.width} × {picture.height} picture into an input of shape "
+            f"{name}: {processor} turns a {picture.width} × {picture.height} picture into an input of shape "
             f"{tuple(theirs.shape)}; only square inputs of one size are supported. {_REMEDY}"
         )
     levels = 255 * float((theirs * encoder.std.cpu() + encoder.mean.cpu() - ours).abs().max())
     if not levels <= _LEVEL_TOLERANCE:
         raise InputError(
-            f"{name}: {reference.processor} does something that cig-audit cannot follow: its pixels differ from ours "
+            f"{name}: {processor} does something that cig-audit cannot follow: its pixels differ from ours "
             f"({encoder.preprocessing.in_words()}) by up to {levels:.0f} levels. {_REMEDY}"
         )
 

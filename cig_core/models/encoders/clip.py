@@ -18,17 +18,7 @@ from torch import Tensor, nn
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.errors import InputError, did_you_mean, refusing
 from cig_core.models import checkpoints
-from cig_core.models.encoders import (
-    PREFIX,
-    PROBE_TEXT,
-    Embeddings,
-    Encoder,
-    EncoderSpec,
-    Prompts,
-    Reference,
-    agree,
-    require_faithful,
-)
+from cig_core.models.encoders import PREFIX, Encoder, EncoderSpec, Prompts, agree, require_faithful
 
 _ROUNDING = {"float32": 1e-4, "bf16": 1e-1}
 
@@ -44,9 +34,9 @@ class TextStates:
 
 
 class OpenClipTower:
-    def __init__(self, encoder: Encoder, model: Any, tokenizer: Any) -> None:
-        self.encoder, self.model, self.tokenizer = encoder, model, tokenizer
-        self.tower = getattr(model, "text", model)
+    def __init__(self, encoder: "ClipEncoder") -> None:
+        self.encoder, self.tokenizer = encoder, encoder.tokenizer
+        self.tower = getattr(encoder.model, "text", encoder.model)
         pooling = getattr(self.tower, "text_pool_type", None) or getattr(self.tower, "pool_type", None)
         causal = getattr(self.tower, "attn_mask", None) is not None and getattr(self.tower, "cls_emb", None) is None
         if pooling != "argmax" or not causal or not isinstance(self.tokenizer, SimpleTokenizer):
@@ -61,14 +51,11 @@ class OpenClipTower:
 
     def embed(self, texts: Sequence[str]) -> Tensor:
         prompts = self._finished([[self.tokenizer.sot_token_id, *self.tokenizer.encode(text)] for text in texts])
-        return self._without_word(prompts, int(prompts.ends.max()) + 1).pooled
+        return self.states(prompts, length=int(prompts.ends.max()) + 1).pooled
 
     def empty(self, pad: int, length: int) -> TextStates:
         """The states of the empty prompt."""
-        return self._without_word(self._finished([[self.tokenizer.sot_token_id]], 0, pad, length))
-
-    def _without_word(self, prompts: Prompts, length: int | None = None) -> TextStates:
-        return self.states(prompts, self.tower.token_embedding(prompts.tokens[:, prompts.slot]), length)
+        return self.states(self._finished([[self.tokenizer.sot_token_id]], 0, pad, length))
 
     def _finished(self, rows: list[list[int]], slot: int = 0, pad: int = 0, length: int = 0) -> Prompts:
         end, most = self.tokenizer.eot_token_id, self.tokenizer.context_length
@@ -87,14 +74,13 @@ class OpenClipTower:
     def has_shortcut(self) -> bool:
         """Whether the tower is made of the blocks that the shortcut knows, which only a comparison can show."""
         prompts = self.prompts(["is red"])
-        word = self.tower.token_embedding(prompts.tokens[:, prompts.slot])
-        expected = self.model.encode_text(prompts.tokens)
+        expected = self.encoder.model.encode_text(prompts.tokens)
         try:
-            return agree(self._by_shortcut(prompts, word), expected, _ROUNDING[self.encoder.precision])
+            return agree(self._by_shortcut(prompts, None), expected, _ROUNDING[self.encoder.precision])
         except (TypeError, AttributeError, RuntimeError):
             return False
 
-    def _by_shortcut(self, prompts: Prompts, words: Tensor) -> Tensor:
+    def _by_shortcut(self, prompts: Prompts, words: Tensor | None) -> Tensor:
         """The tokens before the word are the same for the whole batch, so their keys and values are computed once.
         Of the last block, only the end token's state is read."""
         x = self._embedded(prompts, words, int(prompts.ends[0]) + 1)
@@ -115,19 +101,19 @@ class OpenClipTower:
         """For each block, the keys and values of the tokens with which every prompt begins."""
         prompts = self.prompts([""])
         length = prompts.slot
-        x = self.tower.token_embedding(prompts.tokens[:, :length]) + self.tower.positional_embedding[:length]
+        x = self._embedded(prompts, None, length)
         found = []
         for block in self.tower.transformer.resblocks:
             found.append(_queries_keys_and_values(block, x)[1:])
             x = block(x, attn_mask=self.tower.attn_mask[:length, :length])
         return found
 
-    def _embedded(self, prompts: Prompts, words: Tensor, length: int) -> Tensor:
-        x = self.tower.token_embedding(prompts.tokens[:, :length]).expand(len(words), -1, -1)
-        x = torch.cat([x[:, : prompts.slot], words[:, None].to(x.dtype), x[:, prompts.slot + 1 :]], dim=1)
-        return x + self.tower.positional_embedding[:length]
+    def _embedded(self, prompts: Prompts, words: Tensor | None, length: int) -> Tensor:
+        x = self.tower.token_embedding(prompts.tokens[:, :length])
+        return (x if words is None else prompts.with_words(x, words)) + self.tower.positional_embedding[:length]
 
-    def states(self, prompts: Prompts, words: Tensor, length: int | None = None) -> TextStates:
+    def states(self, prompts: Prompts, words: Tensor | None = None, length: int | None = None) -> TextStates:
+        """Without `words`, each prompt keeps the token that is in its slot."""
         tower, length = self.tower, length or prompts.tokens.shape[1]
         penultimate = x = self._embedded(prompts, words, length)
         with self.encoder.autocast(), self.encoder.tuned():
@@ -152,23 +138,25 @@ def _queries_keys_and_values(block: Any, x: Tensor) -> Tensor:
 class ClipEncoder(Encoder):
     reads_text = True
 
-    def __init__(self, model: Any, tokenizer: Any, device: torch.device, precision: str = "float32") -> None:
+    def __init__(self, spec: EncoderSpec, model: Any, tokenizer: Any) -> None:
         config = open_clip.get_model_preprocess_cfg(model)
         size = model.visual.image_size
         height, width = (size, size) if isinstance(size, int) else size
         if height != width:
             raise InputError(f"the model takes {height}×{width} images; only square inputs are supported")
         preprocessing = Preprocessing(height, config["resize_mode"], config["interpolation"])
-        super().__init__(model, model.encode_image, preprocessing, config["mean"], config["std"], device, precision)
+        super().__init__(spec, model, preprocessing, config["mean"], config["std"])
         self.model = model
         self.tokenizer = tokenizer
 
-    def encode_text(self, texts: Sequence[str]) -> Tensor:
-        with self.autocast(), self.tuned():
-            return self.model.encode_text(self.tokenizer(list(texts)).to(self.device)).float()
+    def image_features(self, pixels: Tensor) -> Tensor:
+        return self.model.encode_image(pixels)
+
+    def text_features(self, texts: Sequence[str]) -> Tensor:
+        return self.model.encode_text(self.tokenizer(list(texts)).to(self.device))
 
     def text_tower(self) -> OpenClipTower:
-        return OpenClipTower(self, self.model, self.tokenizer)
+        return OpenClipTower(self)
 
     def truncates(self, text: str) -> bool:
         known = isinstance(self.tokenizer, open_clip.SimpleTokenizer)
@@ -189,8 +177,11 @@ def load(spec: EncoderSpec) -> ClipEncoder:
         else:
             quick_gelu = bool(weights) and open_clip.get_pretrained_cfg(name, weights).get("quick_gelu", False)
             model = _create(name, spec.size, pretrained=weights, require_pretrained=True, force_quick_gelu=quick_gelu)
-        encoder = ClipEncoder(model, open_clip.get_tokenizer(name), spec.device, spec.precision)
-        require_faithful(spec.name, encoder, _reference(encoder))
+        encoder = ClipEncoder(spec, model, open_clip.get_tokenizer(name))
+        config = PreprocessCfg(**open_clip.get_model_preprocess_cfg(model))
+        settings = f"{config.resize_mode}, {config.interpolation}, fill_color {config.fill_color}"
+        transform = image_transform_v2(config, is_train=False)
+        require_faithful(spec.name, encoder, f"its open_clip transform ({settings})", transform)
     quick = any(type(layer).__name__ == "QuickGELU" for layer in model.modules())
     encoder.facts = {
         "library": "open_clip",
@@ -269,14 +260,3 @@ def _published_preprocessing(name: str) -> dict[str, Any]:
     if not published or default in published:
         return {}
     return max(published, key=published.count) | {"size": None}
-
-
-def _reference(encoder: ClipEncoder) -> Reference:
-    model, config = encoder.model, PreprocessCfg(**open_clip.get_model_preprocess_cfg(encoder.model))
-
-    def embed(pixels: Tensor) -> Embeddings:
-        tokens = encoder.tokenizer([PROBE_TEXT]).to(encoder.device)
-        return Embeddings(model.encode_image(pixels), model.encode_text(tokens))
-
-    settings = f"{config.resize_mode}, {config.interpolation}, fill_color {config.fill_color}"
-    return Reference(f"its open_clip transform ({settings})", image_transform_v2(config, is_train=False), embed)

@@ -81,13 +81,10 @@ def _embedding_output(path: Path, outputs: list[Any], wanted: str | None) -> Any
 def _messages(message: Any) -> Iterator[Any]:
     """Every part of a graph, down to the tensors of its nested graphs."""
     yield message
-    for field in message.DESCRIPTOR.fields:
+    for field, value in message.ListFields():
         if field.message_type is not None:
-            value = getattr(message, field.name)
-            if not isinstance(value, Message):
-                yield from (part for each in value for part in _messages(each))
-            elif message.HasField(field.name):
-                yield from _messages(value)
+            for each in [value] if isinstance(value, Message) else value:
+                yield from _messages(each)
 
 
 def _checksum(path: Path, external: set[str]) -> bytes:
@@ -116,7 +113,7 @@ def load(spec: EncoderSpec) -> Encoder:
         )
     with refusing(f"{spec.name} could not embed a picture"):
         graph.one_at_a_time = graph.one_at_a_time or graph.mixes_its_batch(size)
-    encoder = Encoder(graph, graph, Preprocessing(size), [0.0], [1.0], spec.device, spec.precision)
+    encoder = Encoder(spec, graph, Preprocessing(size), [0.0], [1.0])
     encoder.variant = "" if graph.output.name == graph.session.get_outputs()[0].name else graph.output.name
     encoder.facts = {
         "library": "onnxruntime",

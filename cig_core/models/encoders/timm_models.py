@@ -9,7 +9,7 @@ import torch
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.errors import InputError, refusing
 from cig_core.models import checkpoints
-from cig_core.models.encoders import Embeddings, Encoder, EncoderSpec, Reference, require_faithful
+from cig_core.models.encoders import Encoder, EncoderSpec, require_faithful
 from cig_core.registry import ModelFiles
 
 _POOLINGS = {"cls": "token", "mean": "avg", "max": "max"}  # ours, and timm's
@@ -29,10 +29,9 @@ def load(spec: EncoderSpec) -> Encoder:
         config = _data_config(spec, model)
         mode = "squash" if config["crop_mode"] == "squash" else "shortest"
         preprocessing = Preprocessing(config["input_size"][-1], mode, config["interpolation"], config["crop_pct"])
-        encoder = Encoder(model, model, preprocessing, config["mean"], config["std"], spec.device, spec.precision)
+        encoder = Encoder(spec, model, preprocessing, config["mean"], config["std"])
         transform = timm.data.create_transform(**config)
-        described = f'its transform (crop_mode "{config["crop_mode"]}")'
-        require_faithful(spec.name, encoder, Reference(described, transform, lambda pixels: Embeddings(model(pixels))))
+        require_faithful(spec.name, encoder, f'its transform (crop_mode "{config["crop_mode"]}")', transform)
     pooling = _pooling(model)
     encoder.variant = "" if pooling == own_pooling else pooling
     encoder.facts = {"library": "timm", "pooling": _IN_WORDS.get(pooling, pooling)}

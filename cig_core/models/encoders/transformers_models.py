@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from cig_core.errors import InputError, in_brief, refusing
 from cig_core.models import encoders
 from cig_core.models.checkpoints import require_exact_fit
-from cig_core.models.encoders import PREFIX, PROBE_TEXT, Embeddings, Encoder, EncoderSpec, Prompts, Reference
+from cig_core.models.encoders import PREFIX, PROBE_TEXT, Embeddings, Encoder, EncoderSpec, Prompts, TextTower
 from cig_core.models.encoders.transformers_processors import ImageProcessor
 from cig_core.registry import ModelFiles
 
@@ -36,7 +36,10 @@ class Tokenizer:
     """Prepares text as the model was trained. SigLIP saw lower case, padded to full length, and reads the last
     position, so any other padding gives another embedding."""
 
-    def __init__(self, own: Any, config: Any) -> None:
+    def __init__(self, name: str, subfolder: str, config: Any) -> None:
+        own = transformers.AutoTokenizer.from_pretrained(name, subfolder=subfolder, trust_remote_code=False)
+        if set(own.get_vocab()) <= set(own.all_special_tokens):  # what transformers makes where the files are absent
+            raise ValueError("it has no vocabulary")
         self.own, self.is_siglip = own, config.model_type.startswith("siglip")
         self.length = min(own.model_max_length, getattr(config, "max_position_embeddings", own.model_max_length))
         self._lock = threading.Lock()  # each call changes the tokenizer's settings
@@ -60,17 +63,35 @@ class Tokenizer:
 
 
 class TwoTowerEncoder(Encoder):
-    reads_text = True
-    module: Any
-    tokenizer: Tokenizer
+    def __init__(self, spec: EncoderSpec, model: Any, processor: ImageProcessor, subfolder: str) -> None:
+        spec.refuse_any("pooling")
+        super().__init__(spec, model, processor.preprocessing(), *processor.normalisation())
+        self._run = _at_any_size(model.get_image_features, model.config)
+        self.facts["pooling"] = "the model's own (image_embeds)"
+        try:
+            self.tokenizer = Tokenizer(spec.name, subfolder, model.config.text_config)
+        except Exception as error:  # each kind of tokenizer fails in its own way without its files
+            self.text_problem = f"{spec.name} has a text tower, but no tokenizer ({in_brief(error)})"
+        else:
+            self.reads_text = True
+            self.facts["text"] = self.tokenizer.in_words()
 
-    def encode_text(self, texts: Sequence[str]) -> Tensor:
-        tokens = self.tokenizer(texts).to(self.device)
-        with self.autocast(), self.tuned():
-            return self.module.get_text_features(**tokens).pooler_output.float()
+    def image_features(self, pixels: Tensor) -> Tensor:
+        return self._run(pixels).pooler_output
 
-    def text_tower(self) -> "TransformersTower":
-        return TransformersTower(self)
+    def text_features(self, texts: Sequence[str]) -> Tensor:
+        return self.module.get_text_features(**self.tokenizer(texts).to(self.device)).pooler_output
+
+    def library_embeddings(self, pixels: Tensor) -> Embeddings:
+        if not self.reads_text:
+            return super().library_embeddings(pixels)
+        options = {"padding": "max_length", "truncation": True, "max_length": self.tokenizer.length}
+        tokens = self.tokenizer.own([PROBE_TEXT], return_tensors="pt", **options).to(self.device)
+        output = _at_any_size(partial(self.module.forward, **tokens), self.module.config)(pixels)
+        return Embeddings(output.image_embeds, output.text_embeds)
+
+    def text_tower(self) -> TextTower:
+        return TransformersTower(self) if self.reads_text else super().text_tower()
 
     def truncates(self, text: str) -> bool:
         return self.tokenizer.truncates(text)
@@ -98,8 +119,7 @@ class TransformersTower:
         return Prompts(tokens, self.slot, ends, any(map(self.encoder.truncates, texts)))
 
     def pooled(self, prompts: Prompts, words: Tensor) -> Tensor:
-        x = self.tower.embeddings.token_embedding(prompts.tokens).expand(len(words), -1, -1)
-        x = torch.cat([x[:, : prompts.slot], words[:, None].to(x.dtype), x[:, prompts.slot + 1 :]], dim=1)
+        x = prompts.with_words(self.tower.embeddings.token_embedding(prompts.tokens), words)
         length = x.shape[1]
         mask = x.new_full((1, 1, length, length), -torch.inf).triu(1) if self.is_causal else None
         with self.encoder.autocast():
@@ -118,6 +138,43 @@ class TransformersTower:
         theirs = self.encoder.encode_text([f"{PREFIX} {_OTHER_WORD} that is on a sofa"])
         if not encoders.agree(ours, theirs, _ROUNDING[self.encoder.precision]):
             raise InputError("textual inversion cannot follow this text tower: its embeddings differ from ours")
+
+
+class OneTowerEncoder(Encoder):
+    def __init__(self, spec: EncoderSpec, model: Any, processor: ImageProcessor) -> None:
+        preprocessing = processor.preprocessing()
+        has_task_head = re.search("For[A-Z][a-z]", type(model).__name__)  # such as ViTForImageClassification
+        network = model.base_model if has_task_head else model
+        blank = torch.zeros(1, 3, preprocessing.size, preprocessing.size, device=spec.device)
+        available = _available_poolings(network, _at_any_size(network.forward, model.config)(blank))
+        if spec.pooling not in (None, *available):
+            choices = ", ".join(each for each in available if each != "projection")
+            raise InputError(f'{spec.name} has no pooling "{spec.pooling}"; it offers {choices or "only its own"}')
+        self.pooling = spec.pooling or _own_pooling(model, network, available)
+        if self.pooling == "classifier":
+            network, model.classifier = model, nn.Identity()
+        super().__init__(spec, network, preprocessing, *processor.normalisation())
+        self._run = _at_any_size(network.forward, model.config)
+        is_usual = self.pooling in ("pooler", "cls") and self.pooling == available[0]
+        self.variant = "" if is_usual else self.pooling
+        self.facts["pooling"] = _POOLINGS[self.pooling]
+
+    def image_features(self, pixels: Tensor) -> Tensor:
+        output = self._run(pixels)
+        if self.pooling == "projection":
+            return output.image_embeds
+        if self.pooling == "pooler":
+            return output.pooler_output.flatten(1)
+        if self.pooling == "classifier":
+            return output.logits  # the classifier was taken out
+        if self.pooling == "cls":
+            return output.last_hidden_state[:, 0]
+        patches = output.last_hidden_state
+        if patches.ndim == 4:
+            patches = patches.flatten(2).transpose(1, 2)
+        elif _has_class_token(self.module):  # it and any registers come first
+            patches = patches[:, -((pixels.shape[-1] // self.module.config.patch_size) ** 2) :]
+        return patches.mean(dim=1) if self.pooling == "mean" else patches.amax(dim=1)
 
 
 def load_whole(kind: Any, name: str, dtype: torch.dtype, subfolder: str = "") -> Any:
@@ -147,10 +204,10 @@ def load(spec: EncoderSpec, subfolder: str = "") -> Encoder:
     processor = ImageProcessor(spec.name, own)
     with refusing(f"{spec.name} ({type(model).__name__}, with {processor.in_words()}) could not embed a picture"):
         if hasattr(model, "get_image_features") and hasattr(model, "get_text_features"):
-            encoder, embed = _two_towers(spec, model, processor, subfolder)
+            encoder: Encoder = TwoTowerEncoder(spec, model, processor, subfolder)
         else:
-            encoder, embed = _one_tower(spec, model, processor)
-        encoders.require_faithful(spec.name, encoder, Reference(processor.in_words(), processor.pixels, embed))
+            encoder = OneTowerEncoder(spec, model, processor)
+        encoders.require_faithful(spec.name, encoder, processor.in_words(), processor.pixels)
     encoder.facts = {"library": f"transformers ({type(model).__name__})"} | encoder.facts
     size = spec.size or encoder.preprocessing.size
     encoder.preprocessing = replace(encoder.preprocessing, size=size)
@@ -184,68 +241,6 @@ def _at_any_size(function: Callable[..., Any], config: Any) -> Callable[[Tensor]
         return function(pixel_values=pixels)
 
     return run
-
-
-def _two_towers(
-    spec: EncoderSpec, model: Any, processor: ImageProcessor, subfolder: str
-) -> tuple[Encoder, Callable[[Tensor], Embeddings]]:
-    spec.refuse_any("pooling")
-    run = _at_any_size(model.get_image_features, model.config)
-
-    def forward(pixels: Tensor) -> Tensor:
-        return run(pixels).pooler_output
-
-    parts = (model, forward, processor.preprocessing(), *processor.normalisation(), spec.device, spec.precision)
-    facts = {"pooling": "the model's own (image_embeds)"}
-    try:
-        tokenizer = _tokenizer(spec.name, subfolder, model.config.text_config)
-    except Exception as error:  # each kind of tokenizer fails in its own way without its files
-        without_text = Encoder(*parts)
-        without_text.facts = facts
-        without_text.text_problem = f"{spec.name} has a text tower, but no tokenizer ({in_brief(error)})"
-        return without_text, lambda pixels: Embeddings(forward(pixels))
-
-    def embed(pixels: Tensor) -> Embeddings:
-        options = {"padding": "max_length", "truncation": True, "max_length": tokenizer.length, "return_tensors": "pt"}
-        tokens = tokenizer.own([PROBE_TEXT], **options).to(spec.device)
-        output = _at_any_size(partial(model.forward, **tokens), model.config)(pixels)
-        return Embeddings(output.image_embeds, output.text_embeds)
-
-    encoder = TwoTowerEncoder(*parts)
-    encoder.tokenizer, encoder.facts = tokenizer, facts | {"text": tokenizer.in_words()}
-    return encoder, embed
-
-
-def _tokenizer(name: str, subfolder: str, config: Any) -> Tokenizer:
-    own = transformers.AutoTokenizer.from_pretrained(name, subfolder=subfolder, trust_remote_code=False)
-    if set(own.get_vocab()) <= set(own.all_special_tokens):  # what transformers makes where the files are absent
-        raise ValueError("it has no vocabulary")
-    return Tokenizer(own, config)
-
-
-def _one_tower(
-    spec: EncoderSpec, model: Any, processor: ImageProcessor
-) -> tuple[Encoder, Callable[[Tensor], Embeddings]]:
-    preprocessing = processor.preprocessing()
-    has_task_head = re.search("For[A-Z][a-z]", type(model).__name__)  # such as ViTForImageClassification
-    network = model.base_model if has_task_head else model
-    blank = torch.zeros(1, 3, preprocessing.size, preprocessing.size, device=spec.device)
-    available = _available_poolings(network, _at_any_size(network.forward, model.config)(blank))
-    if spec.pooling not in (None, *available):
-        choices = ", ".join(each for each in available if each != "projection")
-        raise InputError(f'{spec.name} has no pooling "{spec.pooling}"; it offers {choices or "only its own"}')
-    pooling = spec.pooling or _own_pooling(model, network, available)
-    if pooling == "classifier":
-        network, model.classifier = model, nn.Identity()
-    run = _at_any_size(network.forward, model.config)
-
-    def forward(pixels: Tensor) -> Tensor:
-        return _pooled(network, run(pixels), pooling, pixels.shape[-1])
-
-    encoder = Encoder(network, forward, preprocessing, *processor.normalisation(), spec.device, spec.precision)
-    is_usual = pooling in ("pooler", "cls") and pooling == available[0]
-    encoder.variant, encoder.facts = "" if is_usual else pooling, {"pooling": _POOLINGS[pooling]}
-    return encoder, lambda pixels: Embeddings(forward(pixels))
 
 
 def load_sentence_model(spec: EncoderSpec) -> Encoder:
@@ -293,23 +288,6 @@ def _own_pooling(model: Any, network: Any, available: list[str]) -> str:
     if "mean" not in available:
         raise InputError(f"a {type(model).__name__} gives no embedding of a picture; wrap it in a --retriever")
     return "mean"
-
-
-def _pooled(network: Any, output: Any, pooling: str, size: int) -> Tensor:
-    if pooling == "projection":
-        return output.image_embeds
-    if pooling == "pooler":
-        return output.pooler_output.flatten(1)
-    if pooling == "classifier":
-        return output.logits  # the loader took the classifier out
-    if pooling == "cls":
-        return output.last_hidden_state[:, 0]
-    patches = output.last_hidden_state
-    if patches.ndim == 4:
-        patches = patches.flatten(2).transpose(1, 2)
-    elif _has_class_token(network):  # it and any registers come first
-        patches = patches[:, -((size // network.config.patch_size) ** 2) :]
-    return patches.mean(dim=1) if pooling == "mean" else patches.amax(dim=1)
 
 
 def _has_class_token(network: Any) -> bool:
