@@ -53,6 +53,7 @@ class Parts:
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec, self.device = spec, choose_device(spec.device)
+        self.dtype = torch.bfloat16 if spec.precision == "bf16" else torch.float32
 
     def model(self) -> Model:
         spec = self.spec

@@ -89,12 +89,12 @@ LOADERS = [
     Loader(
         "encoder", "transformers", ".encoders.transformers_models:load", lambda files: "model_type" in files.config()
     ),
-    Loader("composer", "image", ".composers:load_image"),
-    Loader("composer", "text", ".composers:load_text"),
-    Loader("composer", "sum", ".composers:load_sum"),
-    Loader("composer", "inversion", ".composers.inversion:load"),
-    Loader("composer", "gme", ".composers.gme:load"),
-    Loader("composer", "cirevl", ".composers.cirevl:load"),
+    Loader("composer", "image", ".composers:ImageOnly"),
+    Loader("composer", "text", ".composers:TextOnly"),
+    Loader("composer", "sum", ".composers:Sum"),
+    Loader("composer", "inversion", ".composers.inversion:Inversion"),
+    Loader("composer", "gme", ".composers.gme:Gme"),
+    Loader("composer", "cirevl", ".composers.cirevl:Cirevl"),
     Loader("wrapper", "cig", ".composers.cig:load"),
     Loader("wrapper", "cig-frozen", ".composers.cig:load"),
     Loader("denoiser", "diffusers", ".denoisers:load"),

@@ -17,11 +17,11 @@ class EncoderModel(Model):
     thread_safe, may_change = True, False
     preprocessing: Preprocessing
 
-    def __init__(self, encoder: Encoder) -> None:
-        self.encoder = encoder
-        self.preprocessing = encoder.preprocessing
-        self.image_size = encoder.preprocessing.size
-        self.device = encoder.device
+    def __init__(self, parts: Parts) -> None:
+        self.encoder = parts.encoder
+        self.preprocessing = self.encoder.preprocessing
+        self.image_size = self.preprocessing.size
+        self.device = parts.device
 
     def embed_gallery(self, images: Tensor) -> Tensor:
         return self.encoder.encode_image(images)
@@ -60,12 +60,12 @@ class ImageOnly(EncoderModel):
 class Sum(ImageOnly):
     uses_text = True
 
-    def __init__(self, encoder: Encoder, text_weight: float = 1.0) -> None:
-        if not encoder.reads_text:
-            problem = encoder.text_problem or "this model has no text tower"
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        if not self.encoder.reads_text:
+            problem = self.encoder.text_problem or "this model has no text tower"
             raise InputError(f"{problem}; use --composer image to search by the picture alone")
-        super().__init__(encoder)
-        self.text_weight = text_weight
+        self.text_weight = parts.spec.text_weight
 
     def bind(self, request: Request) -> BoundQuery:
         bound = super().bind(request)
@@ -81,16 +81,5 @@ class TextOnly(Sum):
         raise InputError("the text composer ignores the picture, so it has nothing to harden")
 
     def bind(self, request: Request) -> BoundQuery:
-        return replace(super().bind(request), h=None)
-
-
-def load_image(parts: Parts) -> ImageOnly:
-    return ImageOnly(parts.encoder)
-
-
-def load_sum(parts: Parts) -> Sum:
-    return Sum(parts.encoder, parts.spec.text_weight)
-
-
-def load_text(parts: Parts) -> TextOnly:
-    return TextOnly(parts.encoder)
+        bound = super().bind(request)
+        return replace(bound, h=None, w=bound.guide)  # --text-weight is for a sum

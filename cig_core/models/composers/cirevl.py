@@ -17,7 +17,6 @@ from cig_core.digests import digest, module_digest
 from cig_core.errors import InputError, QueryError, refusing
 from cig_core.loading import Parts
 from cig_core.models.composers import EncoderModel, text_direction
-from cig_core.models.encoders import Encoder
 from cig_core.models.encoders.transformers_models import load_whole
 from cig_core.retriever import BoundQuery, Generators, Request, phrasings
 
@@ -123,13 +122,13 @@ class Cirevl(EncoderModel):
     thread_safe = False  # tokenizers are not
     pixels = "8bit"  # captioners take image files
 
-    def __init__(self, encoder: Encoder, captioner: str, rewriter: str) -> None:
-        if not encoder.reads_text:
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        if not self.encoder.reads_text:
             raise InputError("CIReVL searches by text, and this model has no text tower")
-        super().__init__(encoder)
         self.preprocessing = replace(self.preprocessing, pad_ratio=1.25)
-        self.captioner = Captioner(captioner, self.device, encoder.dtype)
-        self.rewriter = Rewriter(rewriter, self.device, encoder.dtype)
+        self.captioner = Captioner(parts.spec.captioner, parts.device, parts.dtype)
+        self.rewriter = Rewriter(parts.spec.rewriter, parts.device, parts.dtype)
 
     def weights_digest(self) -> str:
         return digest(self.encoder.digest(), module_digest(self.captioner.network, self.rewriter.network))
@@ -150,7 +149,3 @@ class Cirevl(EncoderModel):
             return {"Caption": caption, "Rewrite": rewritten(caption)[0]}
 
         return BoundQuery(h, guide=text_direction(self.encoder, request.texts), explain=explain)
-
-
-def load(parts: Parts) -> Cirevl:
-    return Cirevl(parts.encoder, parts.spec.captioner, parts.spec.rewriter)

@@ -19,12 +19,14 @@ _POSITIONS = "one-dimensional"
 class Gme(Model):
     may_change = False
 
-    def __init__(self, name: str, instruction: str, size: int | None, device: torch.device, precision: str) -> None:
-        dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-        self.network = load_whole(transformers.Qwen2VLForConditionalGeneration, name, dtype).model.to(device)
+    def __init__(self, parts: Parts) -> None:
+        spec, name = parts.spec, parts.spec.model
+        if spec.pretrained:
+            raise InputError(f"{name} carries its own weights; leave out --pretrained")
+        self.image_size, self.device, self.instruction = spec.image_size or 224, parts.device, spec.instruction
+        self.network = load_whole(transformers.Qwen2VLForConditionalGeneration, name, parts.dtype).model.to(self.device)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         self.processor = transformers.Qwen2VLImageProcessor.from_pretrained(name)
-        self.image_size, self.device, self.instruction = size or 224, device, instruction
         self.preprocessing: Preprocessing = Preprocessing(self.image_size)
         if self.image_size % (cell := self.processor.patch_size * self.processor.merge_size):
             raise InputError(f"{name} needs an --image-size that is a multiple of {cell}")
@@ -77,10 +79,3 @@ class Gme(Model):
             }
         output = self.network(input_ids=tokens, position_ids=positions, use_cache=False, **pictures)
         return output.last_hidden_state[:, -1].float()
-
-
-def load(parts: Parts) -> Gme:
-    spec = parts.spec
-    if spec.pretrained:
-        raise InputError(f"{spec.model} carries its own weights; leave out --pretrained")
-    return Gme(spec.model, spec.instruction, spec.image_size, parts.device, spec.precision)

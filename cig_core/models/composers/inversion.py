@@ -1,5 +1,6 @@
 """SEARLE, LinCIR and Pic2Word: the query is the text embedding of a prompt that holds the image as a word."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,7 +11,6 @@ from torch import Tensor
 from cig_core.loading import Parts
 from cig_core.models.composers import TRUNCATED, EncoderModel, text_direction
 from cig_core.models.encoders import Prompts
-from cig_core.models.inversion import Inverter
 from cig_core.retriever import BoundQuery, ImageTower, Request, Staged, Teacher, phrasings, unit
 
 
@@ -29,16 +29,18 @@ STYLES = {
 
 
 class Inversion(EncoderModel):
-    def __init__(self, inverter: Inverter, style: PromptStyle) -> None:
-        super().__init__(inverter.encoder)
-        self.inverter, self.style = inverter, style
+    def __init__(self, parts: Parts) -> None:
+        self.inverter, self.style = parts.inverter, STYLES[parts.spec.inversion]
+        super().__init__(parts)
         self.preprocessing = replace(self.preprocessing, pad_ratio=self.style.pad_ratio)
 
     def teacher(self) -> Teacher:
         return self._own_tower()
 
     def with_image_tower(self, tower: ImageTower) -> "Inversion":
-        return Inversion(replace(self.inverter, image_tower=tower), self.style)
+        twin = copy.copy(self)
+        twin.inverter = replace(self.inverter, image_tower=tower)
+        return twin
 
     def prompts(self, texts: tuple[str, ...]) -> list[Prompts]:
         return [self.inverter.tower.prompts([text], self.style.joint) for text in self.style.phrasings(texts)]
@@ -56,7 +58,3 @@ class Inversion(EncoderModel):
 
     def weights_digest(self) -> str:
         return self.inverter.digest()
-
-
-def load(parts: Parts) -> Inversion:
-    return Inversion(parts.inverter, STYLES[parts.spec.inversion])

@@ -96,10 +96,6 @@ class Encoder:
         self.facts: dict[str, str] = {}  # what the loader settled on, for the report
         self._prefers_onednn = spec.device.type == "cpu" and kernels.prefers_onednn(module)
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.precision == "bf16" else torch.float32
-
     def set_normalisation(self, mean: Sequence[float], std: Sequence[float]) -> None:
         self.mean, self.std = (torch.tensor(values, device=self.device).view(-1, 1, 1) for values in (mean, std))
         self._digest: str | None = None

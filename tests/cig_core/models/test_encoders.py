@@ -11,9 +11,10 @@ from safetensors.torch import save_file
 
 from cig_core.data.preprocessing import Preprocessing, to_tensor
 from cig_core.errors import InputError
-from cig_core.models.composers import Sum, TextOnly
+from cig_core.loading import load_model
 from cig_core.models.encoders import load_encoder
 from cig_core.retriever import Request
+from cig_core.spec import ModelSpec
 from tests.support import tiny
 
 CPU = torch.device("cpu")
@@ -109,11 +110,14 @@ def test_missing_weights_are_an_error(tmp_path):
 
 def test_sum_and_text_only(tmp_path):
     model, images = tiny.clip(tmp_path / "clip"), torch.rand(2, 3, 16, 16)
-    encoder, request = load_encoder(str(tmp_path / "clip"), None, CPU), Request(("is red",), images[0])
+    options = {"model": str(tmp_path / "clip"), "text_weight": 2, "device": "cpu"}
+    request = Request(("is red",), images[0])
+    added, alone = (load_model(ModelSpec(composer=name, **options)).bind(request) for name in ("sum", "text"))
     text = model.encode_text(open_clip.tokenize("is red"), normalize=True)
     expected = torch.nn.functional.normalize(stock(model, images)) + 2 * text
-    torch.testing.assert_close(Sum(encoder, 2).bind(request).vectors(images), expected)
-    assert TextOnly(encoder).bind(request).h is None
+    torch.testing.assert_close(added.vectors(images), expected)
+    assert alone.h is None
+    torch.testing.assert_close(alone.vectors(images), text.expand(2, -1))
 
 
 def test_published_dinov2(rng):

@@ -4,10 +4,11 @@ import torch
 import torch.nn.functional as F
 
 from cig_core.errors import InputError
-from cig_core.models.composers.inversion import STYLES, Inversion
+from cig_core.loading import load_model
 from cig_core.models.encoders import load_encoder
 from cig_core.models.inversion import InversionNetwork, Inverter, load_network
 from cig_core.retriever import Request
+from cig_core.spec import ModelSpec
 from tests.support import tiny
 
 IMAGES = torch.rand(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
@@ -24,6 +25,11 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def inverter(folder):
     return Inverter.load(load_encoder(str(folder), None, torch.device("cpu")), folder / "phi.pt")
+
+
+def composer(folder, preset):
+    options = {"inversion": preset, "inversion_weights": folder / "phi.pt", "device": "cpu"}
+    return load_model(ModelSpec(model=str(folder), composer="inversion", **options))
 
 
 @pytest.mark.parametrize("shortcut", [True, False])
@@ -44,20 +50,21 @@ def inverter(folder):
         ("pic2word", ("is red.", "is long"), ["a photo of dog , is long and is red."]),
     ],
 )
-def test_a_real_words_embedding_gives_open_clips_own_encoding(inverter, preset, texts, sentences, shortcut):
-    model = inverter.encoder.model
+def test_a_real_words_embedding_gives_open_clips_own_encoding(folder, preset, texts, sentences, shortcut):
+    inversion = composer(folder, preset)
+    inverter, model = inversion.inverter, inversion.encoder.model
     dog = model.token_embedding(open_clip.tokenize("dog")[:, 1])
     inverter.words = lambda images: dog.expand(len(images), -1)
     assert inverter.tower.has_shortcut
     inverter.tower.has_shortcut = shortcut
-    bound = Inversion(inverter, STYLES[preset]).bind(Request(texts, IMAGES[0]))
+    bound = inversion.bind(Request(texts, IMAGES[0]))
     expected = F.normalize(model.encode_text(open_clip.tokenize(sentences), normalize=True).mean(0, keepdim=True))
     torch.testing.assert_close(bound.vectors(IMAGES), expected.expand(2, -1))
     assert bool(bound.notice) == (texts == (LONG,))
 
 
-def test_it_is_batched_and_differentiable(inverter):
-    bound = Inversion(inverter, STYLES["lincir"]).bind(Request(("is red",), IMAGES[0]))
+def test_it_is_batched_and_differentiable(folder):
+    bound = composer(folder, "lincir").bind(Request(("is red",), IMAGES[0]))
     images = IMAGES.clone().requires_grad_()
     vectors = bound.vectors(images)
     torch.testing.assert_close(vectors[1], bound.vectors(IMAGES[1:])[0])
