@@ -33,11 +33,9 @@ class Evidence:
         # The most by which a float32 product of two unit vectors can be off, their rounding to float32 included.
         self.float32_error = (self.d + 4) * float(np.finfo(np.float32).eps)
 
-    def first(self, n: int) -> "Evidence":
-        if n == self.n:
-            return self
-        part = Evidence(self.samples[:n], self.rivals, self.vote_rivals)
-        part.ranks = self.ranks[:n]
+    def at(self, rows: Rows | slice) -> "Evidence":
+        part = Evidence(self.samples[rows], self.rivals, self.vote_rivals)
+        part.ranks = self.ranks[rows]
         return part
 
     @cached_property
@@ -151,9 +149,9 @@ class Observed:
         """From the very search that serves."""
         return self.ranks if self.listed is None else self.listed
 
-    def first(self, n: int) -> "Observed":
-        embeddings = None if self.embeddings is None else self.embeddings.first(n)
-        listed = None if self.listed is None else Ranks(self.listed.places[:n], self.listed.rivals)
+    def at(self, rows: Rows | slice) -> "Observed":
+        embeddings = None if self.embeddings is None else self.embeddings.at(rows)
+        listed = None if self.listed is None else Ranks(self.listed.places[rows], self.listed.rivals)
         return Observed(embeddings, listed)
 
 

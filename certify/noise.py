@@ -11,23 +11,20 @@ import random
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import TypeVar
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from cig_core.batches import Batches
+from cig_core.batches import Batches, joined
 from cig_core.data.preprocessing import to_tensor, valid
 from cig_core.digests import digest, tensor_digest
 from cig_core.retriever import BoundQuery, Generators
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -126,31 +123,21 @@ class NoisyFront:
     def after_noise(self, noisy: Tensor) -> Tensor:
         return valid(noisy if self.denoiser is None else self.denoiser(noisy, self.sigma), self.pixels)
 
-    def map(self, work: Callable[[Tensor, Generators], T], x: Tensor, stream: Stream, indices: range) -> Iterator[T]:
-        """`work` on noisy copies, a batch at a time, so that memory never holds them all."""
-        return self.batches.map_in_lanes(lambda part: work(*self.copies(x, stream, part)), indices)
-
     @torch.no_grad()
+    def map(self, work: Callable[[Tensor, Generators], Tensor], x: Tensor, stream: Stream, indices: range) -> Tensor:
+        """`work` on noisy copies, a batch at a time, so that memory never holds them all."""
+        parts = self.batches.map_in_lanes(lambda part: work(*self.copies(x, stream, part)), indices)
+        return joined(parts, len(indices))
+
     def sample(self, query: BoundQuery, x: Tensor, stream: Stream, indices: range) -> Tensor:
         """(len(indices), d) unit vectors."""
-        return joined(self.map(query.embed, x, stream, indices), len(indices))
+        return self.map(query.embed, x, stream, indices)
 
     def _noise(self, like: Tensor, stream: Stream, indices: range) -> Tensor:
         return stream.gaussian(indices, tuple(like.shape), like.device).mul_(self.sigma)
 
     def _shifted(self, images: Tensor) -> Tensor:
         return images if self.offset is None else images + self.offset
-
-
-def joined(parts: Iterable[Tensor], count: int) -> Tensor:
-    """Fills one block as the parts come. A list of small survivors among large temporaries would fragment the heap."""
-    rows, filled = None, 0
-    for part in parts:
-        rows = part.new_empty(count, part.shape[1]) if rows is None else rows
-        rows[filled : filled + len(part)] = part
-        filled += len(part)
-    assert rows is not None
-    return rows
 
 
 @dataclass
@@ -176,7 +163,7 @@ class SharedStage:
             self.seconds_saved += seconds
         else:
             start = time.perf_counter()
-            first = joined(front.map(lambda images, _: h.first(images), x, stream, indices), len(indices))
+            first = front.map(lambda images, _: h.first(images), x, stream, indices)
             self._kept[stream, indices] = first, time.perf_counter() - start
             while sum(kept.nbytes for kept, _ in self._kept.values()) > self.most_bytes:
                 del self._kept[next(iter(self._kept))]

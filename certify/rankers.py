@@ -117,9 +117,6 @@ class VectorRanker(QueryRanker):
         return self.of_embeddings(self.embed(images, generators))
 
     def embed(self, images: Tensor, generators: Generators) -> Tensor:
-        if self.query.h is None:
-            assert self.query.w is not None
-            return self.query.w.new_zeros(len(images), len(self.query.w))
         return self.query.embed(images, generators)
 
     def of_embeddings(self, h: Tensor) -> Lists:
@@ -166,9 +163,8 @@ class ServiceRanker(QueryRanker):
         return self._cleaned(map(self._rows, lists))
 
     def _rows(self, ids: Sequence[str]) -> list[int]:
-        with reraising(
-            InputError, PictureError, "the retriever returned an id that is not clear"
-        ):  # the picture decides which ids come back
+        # The picture decides which ids come back.
+        with reraising(InputError, PictureError, "the retriever returned an id that is not clear"):
             found = zip(ids, self.gallery.rows_of_results(ids), strict=True)
         return [UnknownRow(name) if row is None else row for name, row in found]
 

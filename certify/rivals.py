@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cig_core.batches import joined
 from cig_core.data.queries import Rows
 from cig_core.errors import InputError
 
@@ -29,9 +30,8 @@ class Vectors:
         self.raw = raw
         self.dimension = dimension or raw.shape[1]
         self.step = max(1, _VALUES_AT_ONCE // raw.shape[1])
-        self.lengths = torch.empty(len(raw), dtype=torch.float64, device=raw.device)
-        for part, lengths in zip(raw.split(self.step), self.lengths.split(self.step), strict=True):
-            lengths[:] = part[:, : self.dimension].double().norm(dim=1)
+        lengths = (part[:, : self.dimension].double().norm(dim=1) for part in raw.split(self.step))
+        self.lengths = joined(lengths, len(raw))
         if len(bad := torch.where(~(self.lengths.isfinite() & (self.lengths > 0)))[0]):
             raise InputError(f"gallery vector {int(bad[0])} is zero, NaN or infinite")
         self.images = np.arange(len(raw)) if images is None else np.unique(images, return_inverse=True)[1]
@@ -53,13 +53,9 @@ class Vectors:
 
     def each(self, rows: Rows, measure: Callable[[Tensor], Tensor]) -> Floats:
         """`measure` of the unit vectors of `rows`; its result has one entry or row for each."""
-        out = None
-        for start in range(0, max(1, len(rows)), self.step):
-            part = measure(self.unit(rows[start : start + self.step])).cpu().numpy()
-            out = np.empty((len(rows), *part.shape[1:])) if out is None else out
-            out[start : start + len(part)] = part
-        assert out is not None
-        return out
+        starts = range(0, max(1, len(rows)), self.step)
+        parts = (measure(self.unit(rows[start : start + self.step])) for start in starts)
+        return joined(parts, len(rows)).cpu().numpy()
 
     def best(self, query: Tensor, rows: Rows, count: int) -> Rows:
         """The `count` of `rows` that score highest, best first."""

@@ -19,7 +19,7 @@ from cig_core.data.queries import Rows
 from cig_core.errors import PictureError
 
 PILOT = 128  # samples that pick one of several targets. They enter no bound
-PATIENCE = 64  # an audit gives a picture up if its first so many copies all fail
+PATIENCE = 64  # an audit gives a picture up if its first so many copies all fail, or all of a shorter draw
 WHOLE_GALLERY = "gallery"  # the scope that every query has
 
 Draw = Callable[[Tensor, str, int], Tensor]  # fresh samples of an image: for a purpose, and so many
@@ -56,7 +56,8 @@ class Samples(ABC):
 
     def repeated(self, scope: str, n: int) -> Observed:
         """As if the samples so far were repeated up to n. It serves a guess, and certifies nothing."""
-        return self.observed(scope, n)
+        so_far = self.observed(scope, self.count)
+        return so_far.at(np.arange(n) % self.count) if self.count else so_far
 
 
 @dataclass(eq=False)
@@ -95,10 +96,7 @@ class EmbeddingSamples(Samples):
                 return shared.sample(ranker.query, self.front, image, purpose, indices)
         if not self.for_votes:
             return self.front.sample(ranker.query, image, stream, indices)
-        copies = Copies(self.front, image, stream, PATIENCE)
-        h = copies.embeddings(ranker, indices)
-        copies.require_an_answer()
-        return h
+        return Copies(self.front, image, stream, min(PATIENCE, len(indices))).embeddings(ranker, indices)
 
     def _mean(self, h: Tensor) -> Tensor:
         return h.double().nanmean(dim=0) if len(h) else self._any_ranker.embed(self.x[None], ())[0].double()
@@ -127,15 +125,8 @@ class EmbeddingSamples(Samples):
             self._observed[scope, self.count] = self._against_rivals(scope, ranker, self.h, listed)
         if (scope, n) not in self._observed:
             self._observed = {key: kept for key, kept in self._observed.items() if key[1] == self.count}
-            self._observed[scope, n] = self._observed[scope, self.count].first(n)
+            self._observed[scope, n] = self._observed[scope, self.count].at(slice(n))
         return self._observed[scope, n]
-
-    def repeated(self, scope: str, n: int) -> Observed:
-        if not self.count:  # the image plays no part
-            return self.observed(scope, n)
-        h = self.h[torch.arange(n, device=self.h.device) % self.count]
-        listed = np.resize(self._listed[scope], n) if scope in self._listed else None
-        return self._against_rivals(scope, self.rankers[scope], h, listed)
 
     def observer(self, scope: str, ranker: QueryRanker | None = None, draw: Draw | None = None) -> Observe:
         scored = (ranker.scored if ranker else None) or self.rankers[scope]
@@ -184,10 +175,8 @@ class RankSamples(Samples):
         return max(targets, key=lambda row: points[row])
 
     def _lists(self, image: Tensor, purpose: str, indices: range) -> Lists:
-        copies = Copies(self.front, image, self.front.stream(image, purpose), PATIENCE)
-        lists = copies.lists(self.ranker, indices)
-        copies.require_an_answer()
-        return lists
+        stream = self.front.stream(image, purpose)
+        return Copies(self.front, image, stream, min(PATIENCE, len(indices))).lists(self.ranker, indices)
 
     def draw_to(self, n: int) -> None:
         lists = self._lists(self.x, "bound", range(self.count, n))
@@ -197,9 +186,6 @@ class RankSamples(Samples):
 
     def observed(self, scope: str, n: int) -> Observed:
         return Observed(listed=Ranks(self._ranks[:n]))
-
-    def repeated(self, scope: str, n: int) -> Observed:
-        return Observed(listed=Ranks(np.resize(self._ranks, n)))
 
     def observer(self, scope: str, ranker: QueryRanker | None = None) -> Observe:
         assert ranker is None  # nothing can be planted in a service

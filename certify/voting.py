@@ -15,8 +15,9 @@ from scipy.special import betainccinv
 from scipy.stats import binom
 from torch import Tensor
 
-from certify.noise import NoisyFront, Stream, joined
+from certify.noise import NoisyFront, Stream
 from certify.rankers import Lists, QueryRanker, VectorRanker
+from cig_core.batches import joined
 from cig_core.errors import PictureError, QueryError
 from cig_core.retriever import Generators, fixed_generators
 

@@ -2,13 +2,14 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from cig_core.errors import OutOfTime
 
@@ -68,6 +69,17 @@ class Batches:
             if len(waiting) > lanes:
                 yield waiting.popleft().result()
         yield from (future.result() for future in waiting)
+
+
+def joined(parts: Iterable[Tensor], count: int) -> Tensor:
+    """Fills one block as the parts come. A list of small survivors among large temporaries would fragment the heap."""
+    rows, filled = None, 0
+    for part in parts:
+        rows = part.new_empty(count, *part.shape[1:]) if rows is None else rows
+        rows[filled : filled + len(part)] = part
+        filled += len(part)
+    assert rows is not None
+    return rows
 
 
 def _lane_count() -> int:

@@ -80,7 +80,7 @@ class Staged:
 class BoundQuery:
     """A retriever bound to one query. It ranks the gallery by (unit h(x) + w)·v."""
 
-    h: Callable[[Tensor, Generators], Tensor] | None  # None: the image plays no part
+    h: Callable[[Tensor, Generators], Tensor] | None  # None: the image plays no part, and embeds as zeros
     w: Tensor | None = None
     guide: Tensor | None = None  # never computed from the reference
     conditional: bool = False  # w was computed from the reference, and is held frozen
@@ -111,15 +111,14 @@ class BoundQuery:
 
     def embed(self, images: Tensor, generators: Generators) -> Tensor:
         """Unit h of each image. A sample that is not a direction fails the query: dropping it would bias the mean."""
-        assert self.h is not None
+        if self.h is None:
+            assert self.w is not None
+            return self.w.new_zeros(len(images), len(self.w))
         h = self._require_fit(self.h(images, generators), "a query embedding")
         return unit(h, "a query embedding") if self.normalised else h
 
     def vectors(self, images: Tensor, generators: Generators | None = None) -> Tensor:
         """unit h + w. Without generators, this is the plain retriever."""
-        if self.h is None:
-            assert self.w is not None
-            return self.w.expand(len(images), -1)
         embedded = self.embed(images, fixed_generators(len(images)) if generators is None else generators)
         return embedded if self.w is None else embedded + self.w.to(embedded.dtype)
 

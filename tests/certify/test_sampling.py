@@ -16,10 +16,10 @@ from certify.offsets import OffsetSearch, text_pool
 from certify.rankers import Scope, VectorRanker
 from certify.retrievers import MAJORITY, MEAN, VOTE
 from certify.rivals import Rivals, Vectors
-from certify.samples import EmbeddingSamples
+from certify.samples import PATIENCE, EmbeddingSamples, RankSamples
 from certify.voting import Voting
 from cig_core.batches import Batches
-from cig_core.errors import QueryError
+from cig_core.errors import PictureError, QueryError
 from cig_core.retriever import BoundQuery
 
 CPU = torch.device("cpu")
@@ -95,6 +95,16 @@ def test_one_bad_sample_fails_the_query(bad):
     query = BoundQuery(lambda images, _: torch.where(images.flatten(1) > 2.5, bad, torch.ones(3)))
     with pytest.raises(QueryError):
         drawn(query, smoothing(), pixel(0), OPPOSITES, (0,), 2000)
+
+
+@pytest.mark.parametrize("n", [1, 10, 500])
+def test_a_vote_gives_up_a_picture_whose_copies_all_fail(n):
+    only_grey = BoundQuery(lambda images, _: torch.where(images.flatten(1) == 0.5, torch.ones(3), torch.nan))
+    ranker = VectorRanker(("",), Scope(np.arange(2), (0,)), 2, lambda _: only_grey, OPPOSITES)
+    of_embeddings = EmbeddingSamples({"all": ranker}, smoothing(), pixel(0), for_votes=True)
+    for samples in (of_embeddings, RankSamples(ranker, smoothing(), pixel(0))):
+        with pytest.raises(PictureError, match=f"each of {min(n, PATIENCE)} noisy copies failed"):
+            samples.draw_to(n)
 
 
 def test_the_pilot_picks_with_samples_that_no_bound_sees():
