@@ -93,12 +93,11 @@ def planted(view: View) -> Table:
     return Table("planted", "A page of results, with planted pictures", caption, columns, rows)
 
 
-def _cases(view: View) -> list[tuple[list[str], tuple[SmoothingKey, int, str]]]:
-    cases = product(view.smoothings, view.ks, view.methods)
-    return [([view.label(s), str(k), view.method_label(method)], (s, k, method)) for s, k, method in cases]
-
-
-_CASE = ("Retriever", "K", "Method")
+def _cases(view: View) -> Iterator[tuple[dict[str, str], tuple[SmoothingKey, int, str]]]:
+    """Each with the cells that name its row."""
+    for smoothing, k, method in product(view.smoothings, view.ks, view.methods):
+        name = {"Retriever": view.label(smoothing), "K": str(k), "Method": view.method_label(method)}
+        yield name, (smoothing, k, method)
 
 
 def _all_sampled(view: View) -> str:
@@ -106,7 +105,7 @@ def _all_sampled(view: View) -> str:
 
 
 def certificates(view: View) -> Table:
-    rows = [dict(zip(_CASE, name, strict=True)) | _certified_cells(view, *case) for name, case in _cases(view)]
+    rows = [name | _certified_cells(view, *case) for name, case in _cases(view)]
     caption = f"The share of {_all_sampled(view)} that is certified up to an ℓ2 radius, with 95% intervals."
     if not view.stop_radius:
         caption += (
@@ -131,14 +130,13 @@ def _certified_cells(view: View, smoothing: SmoothingKey, k: int, method: str) -
 def certificates_in_steps(view: View) -> Table:
     rows = []
     for name, case in _cases(view) if view.covers_uploads else ():
-        shares = (view.certified_at(*case, steps) for steps in STEPS)
-        rows.append([*name, *(share.with_interval() if share else "not decided" for share in shares)])
+        shares = {in_steps(steps): view.certified_at(*case, steps) for steps in STEPS}
+        rows.append(name | {size: share.with_interval() if share else "not decided" for size, share in shares.items()})
     caption = (
         f"The share of {_all_sampled(view)} that is certified when no value of the upload moves further, "
         "with 95% intervals. A query whose resize is not covered counts as not certified."
     )
-    title = f"Certified {view.word} in steps of the upload"
-    return Table("steps", title, caption, [*_CASE, *map(in_steps, STEPS)], rows, names=3)
+    return Table.of("steps", f"Certified {view.word} in steps of the upload", caption, rows, names=3)
 
 
 def attacked(trials: Trials, norm: str) -> Table:
@@ -190,11 +188,10 @@ def _gap_row(trials: Trials, trial: Trial) -> list[str]:
 
 def offsets(view: View) -> Table:
     rows = []
-    for name, (smoothing, k, method) in () if view.stop_radius else _cases(view):
+    for row, (smoothing, k, method) in () if view.stop_radius else _cases(view):
         without = SmoothingKey(smoothing.sigma, "none")
         if smoothing == without:
             continue
-        row = dict(zip(_CASE, name, strict=True))
         before = view.certificates(without, k, method)
         after = view.certificates(smoothing, k, method)
         if pairs := [(old, new) for old, new in zip(before, after, strict=True) if old and new]:
@@ -225,11 +222,11 @@ def estimates(view: View) -> Table:
     rows = []
     for name, case in _cases(view):
         if beyond := projections(view, *case):
-            row, drawn = dict(zip(_CASE, name, strict=True)), f"{view.run.options.n:,} drawn"
+            drawn = f"{view.run.options.n:,} drawn"
             abstaining = {"Queries": "abstaining", drawn: f"{view.margin_abstention(*case).count:g}"}
             certified = {"Queries": "certified", drawn: f"{view.certified(*case, 0).count:g}"}
-            rows.append(row | abstaining | {f"{each.n:,} projected": str(each.abstaining()) for each in beyond})
-            rows.append(row | certified | {f"{each.n:,} projected": str(each.certified()) for each in beyond})
+            rows.append(name | abstaining | {f"{each.n:,} projected": str(each.abstaining()) for each in beyond})
+            rows.append(name | certified | {f"{each.n:,} projected": str(each.certified()) for each in beyond})
     caption = (
         "Counts of queries, by the number of samples. A query abstains if its margin is positive and it has no "
         "radius. Projected counts are estimates from the samples that were drawn, and certify nothing; brackets "
@@ -246,7 +243,7 @@ def needed_samples(view: View) -> Table:
             for row in (row for row in projection.rows if row.query not in certified):
                 likely, least, most = map(_samples, (row.needed_n, row.needed_n_low, row.needed_n_high))
                 cells = {"Query": row.query, "Projected n": likely, "At least": least, "At most": most}
-                rows.append(dict(zip(_CASE, name, strict=True)) | cells)
+                rows.append(name | cells)
     caption = (
         "For each query that abstains, the n at which its margin would give a radius, and the range that the "
         "margin's 95% interval allows. No n helps a margin that is not positive."

@@ -185,7 +185,7 @@ def _against_n(
     return _panels(view, series)
 
 
-def abstention(trials: Trials) -> Chart:
+def abstention(view: View) -> Chart:
     def of_the_right(projection: Projection, measured: Share) -> Projected:
         certified, right = projection.certified(), measured.total
         likely, least, most = (max(0, right - each) for each in (certified.count, certified.high, certified.low))
@@ -195,17 +195,14 @@ def abstention(trials: Trials) -> Chart:
         "Of the queries that the method's retriever gets right, the share for which n samples certify no radius. A "
         "line that is still falling at the right would gain from a larger n."
     )
-    panels = _against_n(trials.view, trials.view.abstention, of_the_right)
+    panels = _against_n(view, view.abstention, of_the_right)
     y = Axis("Abstention, of those that are right", share=True)
     return Chart("abstention", "Abstention ratio against n", _explained(caption, panels), _SAMPLES, y, panels)
 
 
-def margin_abstention(trials: Trials) -> Chart:
-    view = trials.view
-
+def margin_abstention(view: View) -> Chart:
     def with_a_radius(smoothing: SmoothingKey, k: int, method: str, n: int) -> Share:
-        count = sum(bool(row and row.radius) for row in view.certificates(smoothing, k, method, n))
-        return Share(count, view.margin_abstention(smoothing, k, method, n).total)
+        return Share.of(bool(row and row.radius) for row in view.defended.certificates(smoothing, k, method, n))
 
     abstaining = _against_n(view, view.margin_abstention, lambda projection, _: projection.abstaining())
     certified = _against_n(view, with_a_radius, lambda projection, _: projection.certified())
@@ -223,9 +220,7 @@ def margin_abstention(trials: Trials) -> Chart:
     return Chart("abstention-by-margin", title, _explained(caption, panels), _SAMPLES, y, panels)
 
 
-def margins(trials: Trials) -> Chart:
-    view = trials.view
-
+def margins(view: View) -> Chart:
     def series(smoothing: SmoothingKey, k: int) -> Iterator[Series]:
         for method in view.methods_for("mean") or view.methods:
             rows = [row for row in view.certificates(smoothing, k, method) if row]
@@ -240,9 +235,7 @@ def margins(trials: Trials) -> Chart:
     return Chart("margins", "Margins", caption, x, y, _panels(view, series) if view.sampled else [], diagonal=True)
 
 
-def bounds(trials: Trials) -> Chart:
-    view = trials.view
-
+def bounds(view: View) -> Chart:
     def series(smoothing: SmoothingKey, k: int) -> Iterator[Series]:
         for method in view.methods if view.chosen_method else view.methods_for("mean"):
             radii = sorted(view.radii(smoothing, k, method), reverse=True)
@@ -254,9 +247,7 @@ def bounds(trials: Trials) -> Chart:
     return Chart("bounds", "The methods against one another", caption, Axis("Queries, largest radius first"), y, panels)
 
 
-def offsets(trials: Trials) -> Chart:
-    view = trials.view
-
+def offsets(view: View) -> Chart:
     def series(smoothing: SmoothingKey, k: int) -> Iterator[Series]:
         without = SmoothingKey(smoothing.sigma, "none")
         for method in view.methods if smoothing != without and without in view.smoothings else ():
@@ -281,9 +272,9 @@ def gap(trials: Trials) -> Chart:
     return Chart("gap", "Certificates against attacks", caption, x, y, panels, diagonal=True)
 
 
-def noise(trials: Trials) -> Chart:
-    run = trials.view.run
-    pictures = {sigma: run.blob(noise_picture(sigma)) for sigma in (0.0, *run.options.sigma) if trials.view.sampled}
+def noise(view: View) -> Chart:
+    run = view.run
+    pictures = {sigma: run.blob(noise_picture(sigma)) for sigma in (0.0, *run.options.sigma) if view.sampled}
     panels = [Panel(f"σ = {sigma:g}", picture=data) for sigma, data in pictures.items() if data]
     caption = "One reference as the model sees it, clipped for display."
     return Chart("noise", "An image at each σ", caption, Axis(""), Axis(""), panels)
@@ -308,21 +299,8 @@ def corruptions(trials: Trials) -> Chart:
     return Chart("corruptions", "Common corruptions", caption, Axis("Change", names=names), y, panels)
 
 
-FIGURES = (
-    summary,
-    in_steps,
-    certified,
-    majority,
-    abstention,
-    margin_abstention,
-    margins,
-    bounds,
-    offsets,
-    gap,
-    noise,
-    corruptions,
-)
-
-
 def charts(trials: Trials) -> dict[str, Chart]:
-    return {chart.name: chart for make in FIGURES if (chart := make(trials)).panels}
+    made = [make(trials) for make in (summary, in_steps, certified, majority)]
+    made += [make(trials.view) for make in (abstention, margin_abstention, margins, bounds, offsets)]
+    made += [gap(trials), noise(trials.view), corruptions(trials)]
+    return {chart.name: chart for chart in made if chart.panels}

@@ -104,8 +104,7 @@ def comparison(all_views: Sequence[View]) -> Chart:
                 curve = figures.survival(label, view.radii_in_steps(smoothing, k, view.method), STEPS, 0)
             label += not_tried(view.defended.untried)
             style = styles.setdefault(label, len(styles))
-            if curve.x:
-                lines.setdefault((k, view.measured), []).append(replace(curve, label=label, style=style))
+            lines.setdefault((k, view.measured), []).append(replace(curve, label=label, style=style))
     panels = [Panel(f"K = {k}, {of}", series, k) for (k, of), series in sorted(lines.items())]
     x = of_run.RADIUS if one_input else Axis("Radius in 8-bit steps", of_radii=True)
     caption = "Choose a run and its settings as a whole. Taking the best for each query would void the certificates."
