@@ -5,7 +5,7 @@ confirmed on samples that chose nothing. The tests look at a few, and then at mo
 Giving up early costs nothing of the level: it can only lose wins.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import fmean
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from attacks import objectives
 from attacks.objectives import Goal
-from attacks.victims import Verdict, Victim
+from attacks.victims import AttackSetup, Request, Verdict, Victim
 from certify.evidence import lower_share
 from certify.noise import NoisyFront, Stream
 from certify.rankers import QueryRanker, VectorRanker
@@ -72,26 +72,22 @@ class NoisyVictim(Victim):
     noisy = True
 
     front: NoisyFront
-    stream: Stream  # the attacker's own noise. Verdicts never use it
-    draws: int  # behind each value of a loss
-    most_samples: int  # behind one look at a win
-    clean: Tensor | None  # ĝ of the clean query, from the audit's samples; None without embeddings
-    lost_when_clean: Collection[int]  # the K at which the audit found the target missing
+    setup: AttackSetup
 
     @property
     def copies(self) -> int:
-        return self.draws
+        return self.setup.draws
 
     def already(self, goal: Goal) -> bool:
-        return goal.k in self.lost_when_clean if goal.evicts else super().already(goal)
+        return goal.k in self.setup.lost_when_clean if goal.evicts else super().already(goal)
 
     def clean_part(self) -> Tensor:
-        assert self.clean is not None
-        return self.clean
+        assert self.setup.clean is not None
+        return self.setup.clean
 
     def _searched(self, images: Tensor, step: int) -> tuple[Tensor, Generators]:
-        indices = range(step * self.draws, (step + 1) * self.draws)
-        return self._attackers_front(images, step).copies_of_each(images, self.stream, indices)
+        front, indices = self._attackers_front(images, step), range(step * self.copies, (step + 1) * self.copies)
+        return front.copies_of_each(images, self.setup.stream.child(front.sigma), indices)
 
     def _attackers_front(self, images: Tensor, step: int) -> NoisyFront:
         return self.front
@@ -108,7 +104,7 @@ class MeanVictim(NoisyVictim):
 
     @property
     def sample_sizes(self) -> list[int]:
-        sizes = [max(self.most_samples, FIRST_SAMPLES)]
+        sizes = [max(self.setup.most_samples, FIRST_SAMPLES)]
         while sizes[0] // _GROWTH >= FIRST_SAMPLES:
             sizes.insert(0, sizes[0] // _GROWTH)
         return sizes
@@ -161,28 +157,28 @@ class MeanVictim(NoisyVictim):
 class VotingVictim(NoisyVictim):
     """It has lost when most of its real requests have."""
 
-    request: Callable[[QueryRanker, Tensor, int, Stream], Sequence[int]]  # the pipeline's own K results for an input
+    request: Callable[[QueryRanker, Tensor, int, Stream | None], Sequence[int]]  # the pipeline's own K results
 
     certified_as = VOTE
 
     def measure(self, image: Tensor, goal: Goal) -> Verdict:
-        return self.by_requests(partial(self._answer, image, goal), image, picked=False)
+        return self.by_requests(partial(self.request, self.ranker, image, goal.k), image, goal, picked=False)
 
     def confirm(self, image: Tensor, goal: Goal) -> Verdict:
-        return self.by_requests(partial(self._answer, image, goal), image, picked=True)
+        return self.by_requests(partial(self.request, self.ranker, image, goal.k), image, goal, picked=True)
 
-    def by_requests(self, request: Callable[[Stream | None], Verdict], image: Tensor, picked: bool) -> Verdict:
+    def by_requests(self, request: Request, image: Tensor, goal: Goal, picked: bool) -> Verdict:
         noise = self.front.stream(image, "judged request" if picked else "measured request")
-        if picked:
-            return confirmed_by_requests(lambda number: request(noise.child(number)), self.most_samples)
-        answers = [request(noise.child(0)), request(noise.child(1))]
-        if answers[0].won != answers[1].won:  # the best of three
-            answers.append(request(noise.child(2)))
-        return replace(answers[-1], judged_on=len(answers), share_lost=fmean(answer.won for answer in answers))
 
-    def _answer(self, image: Tensor, goal: Goal, noise: Stream | None) -> Verdict:
-        assert noise is not None
-        return Verdict.of_answer(self.request(self.ranker, image, goal.k, noise), goal)
+        def send(number: int) -> Verdict:
+            return Verdict.of_answer(request(noise.child(number)), goal)
+
+        if picked:
+            return confirmed_by_requests(send, self.setup.most_samples)
+        answers = [send(0), send(1)]
+        if answers[0].won != answers[1].won:  # the best of three
+            answers.append(send(2))
+        return replace(answers[-1], judged_on=len(answers), share_lost=fmean(answer.won for answer in answers))
 
     def _loss_of(self, ranker: VectorRanker, h: Tensor, goal: Goal) -> Tensor:
         """Each copy votes by itself, so each has a loss of its own. The mean's makes them agree on the same rivals."""

@@ -1,7 +1,7 @@
 """A victim is one retriever bound to one query: the loss that an attacker descends, and the verdict on a change."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import ClassVar, Self, TypeVar
@@ -19,14 +19,11 @@ from certify.rankers import QueryRanker, VectorRanker
 from certify.retrievers import EXACT, CertifiedRetriever
 from cig_core.batches import Batches
 from cig_core.data.preprocessing import Preprocessing, valid
-from cig_core.errors import PictureError
 from cig_core.retriever import Generators, fixed_generators
 
 T = TypeVar("T")
 
-# The two halves of the pipeline's own answer to an upload, at K: the plain list, and the results given that list.
-PlainList = Callable[[QueryRanker, Image.Image, int], list[int]]
-Request = Callable[[QueryRanker, Image.Image, list[int], int, Stream | None], Sequence[int]]
+Request = Callable[[Stream | None], Sequence[int]]  # a real one, but for its noise. It gives the K results
 
 
 @dataclass(frozen=True)
@@ -57,6 +54,19 @@ class Intake:
 
     def input_of(self, upload: Image.Image) -> Tensor:
         return self.read(upload).to(self.x.device)
+
+
+@dataclass(frozen=True)
+class AttackSetup:
+    """What an attacker knows of one query before the first try."""
+
+    upload: Image.Image
+    differentiable: Mapping[str, bool]  # by side: plain, smoothed
+    stream: Stream  # the attacker's own noise. Verdicts never use it
+    draws: int  # behind each value of a noisy loss
+    most_samples: int  # behind one look at a win
+    clean: Tensor | None = None  # ĝ of the clean query, from the audit's samples; None without embeddings
+    lost_when_clean: Collection[int] = ()  # the K at which the audit found the target missing
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,10 +144,10 @@ class Victim(ABC):
         """A win that is beyond luck, for a change that was."""
         return self.measure(image, goal)
 
-    def by_requests(self, request: Callable[[Stream | None], Verdict], image: Tensor, picked: bool) -> Verdict:
+    def by_requests(self, request: Request, image: Tensor, goal: Goal, picked: bool) -> Verdict:
         """The verdict of as many real requests, each with noise of its own, as a change that was `picked` from many
         needs, or one that was not."""
-        return request(None)
+        return Verdict.of_answer(request(None), goal)
 
     def _searched(self, images: Tensor, step: int) -> tuple[Tensor, Generators]:
         """What reaches the model for each image: `copies` in a row."""
@@ -204,12 +214,8 @@ class GuardedVictim(Victim):
     plain: Victim
     keep: int
     upload: Image.Image
-    plain_list: PlainList
-    request: Request
-
-    @property
-    def copies(self) -> int:
-        return self.guard.copies
+    # The pipeline's own request for an upload at K, through the guard's ranker and the plain one.
+    request: Callable[[QueryRanker, QueryRanker, Image.Image, int], Request]
 
     def sides(self, goal: Goal) -> list[tuple[Victim, Goal]]:
         """The plain retriever fills the places that the guard leaves, so only beyond K is an item safely out."""
@@ -223,19 +229,11 @@ class GuardedVictim(Victim):
     def sent(self, upload: Image.Image | None) -> Self:
         return replace(self, upload=upload or self.upload)
 
-    def clean_part(self) -> Tensor:
-        return self.guard.clean_part()
-
     def measure(self, image: Tensor, goal: Goal) -> Verdict:
-        return self.guard.by_requests(self._request(goal), image, picked=False)
+        return self.guard.by_requests(self._request(goal.k), image, goal, picked=False)
 
     def confirm(self, image: Tensor, goal: Goal) -> Verdict:
-        return self.guard.by_requests(self._request(goal), image, picked=True)
+        return self.guard.by_requests(self._request(goal.k), image, goal, picked=True)
 
-    def _request(self, goal: Goal) -> Callable[[Stream | None], Verdict]:
-        """The plain side is asked once, however often this is called."""
-        try:
-            listed = self.plain_list(self.plain.ranker, self.upload, goal.k)
-        except PictureError:  # the attacker has knocked it out
-            listed = []
-        return lambda noise: Verdict.of_answer(self.request(self.ranker, self.upload, listed, goal.k, noise), goal)
+    def _request(self, k: int) -> Request:
+        return self.request(self.ranker, self.plain.ranker, self.upload, k)

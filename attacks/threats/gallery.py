@@ -58,7 +58,7 @@ class PlantedPictures(Threat):
         if case.victim.already(case.goal):
             return AttackResult(case, "already")
         most, referee = self.options.planted or case.goal.k, case.referee()
-        planted = self._made_for(case.victim, ranker, self.planters[ranker.gallery])
+        planted = self._made_for(case, ranker, self.planters[ranker.gallery])
         file = EvidenceFile(planted.png, "png")
         found = AttackResult(case, "held", most, referee=referee)
         for count in range(1, most + 1):
@@ -83,18 +83,18 @@ class PlantedPictures(Threat):
         change = Change(file=EvidenceFile(hub.png, "png", shared_as="hub"), planted=1, planted_picture=picture)
         return replace(found, outcome="broken", change=change) if verdict.won else found
 
-    def _made_for(self, victim: Victim, ranker: VectorRanker, planter: Planter) -> Planted:
+    def _made_for(self, case: Case, ranker: VectorRanker, planter: Planter) -> Planted:
         """From the query's own picture; or from the one made for the last victim, which is mostly good enough.
 
         Only its vector is worked on. Where looks count too, the query's own are the best that it can have.
         """
-        if self._made is None or self._made[0] is not victim:
+        if self._made is None or self._made[0] is not case.victim:
             start = to_image(planter.intake.x) if self._made is None else self._made[1].picture
-            gallery, query = ranker.gallery, ranker.vector(victim.clean_part()).double()
+            gallery, query = ranker.gallery, ranker.vector(case.certified_side.clean_part()).double()
             direction = normalize(query[: gallery.dimension], dim=0)
             bar = gallery.unit(gallery.best(query, ranker.scope.candidates, 1))[:, : gallery.dimension] @ direction
             stream = self.stream.child("planted")
-            self._made = victim, planter.craft(start, direction[None], bar, self.options.steps, stream)
+            self._made = case.victim, planter.craft(start, direction[None], bar, self.options.steps, stream)
         return self._made[1]
 
     def _crowded(self, victim: Victim, png: bytes, count: int) -> Victim:

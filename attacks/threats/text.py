@@ -47,12 +47,12 @@ class Text(Threat):
         current = _Candidate(self.query.texts)
         found = AttackResult(case, "held", self.options.edits)
         has_scores = case.victim.ranker.scored is not None
-        most = CANDIDATES * self.options.edits if has_scores else self.options.requests // case.victim.copies
+        most = CANDIDATES * self.options.edits if has_scores else self.options.requests // case.certified_side.copies
         for edits in range(1, self.options.edits + 1):
             candidates = islice(self._one_edit_from(current), min(CANDIDATES, most // self.options.edits))
             scored = scorer.best_first(candidates)
             if not has_scores:
-                found = replace(found, access="ranks", requests=scorer.calls * case.victim.copies)
+                found = replace(found, access="ranks", requests=scorer.calls * case.certified_side.copies)
             if not scored:
                 return [replace(found, outcome="not-run", largest_budget=0, note=_TOO_FEW_REQUESTS)]
             for place, (loss, candidate) in enumerate(scored[:_JUDGED]):

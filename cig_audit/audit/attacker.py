@@ -11,7 +11,7 @@ from attacks.noisy_victims import MeanVictim
 from attacks.objectives import evict
 from attacks.referee import Certified, Promise
 from attacks.threats.threat import AttackResult, Case, Threat
-from attacks.victims import Victim
+from attacks.victims import AttackSetup, Victim
 from certify.methods.method import Method
 from certify.noise import NoisyFront, Stream
 from certify.retrievers import MEAN
@@ -20,7 +20,7 @@ from certify.samples import EmbeddingSamples, Observe, Samples
 from cig_audit.audit.attack_plan import Surrogate, attack_options, planters_of, threats_of, victims_of
 from cig_audit.audit.job import Job, RunContext
 from cig_audit.audit.recorder import AttackRecords
-from cig_audit.pipeline.base import AttackSetup, DefendedSearch, Pipeline, offset_search, voting_of
+from cig_audit.pipeline.base import DefendedSearch, Pipeline, offset_search, voting_of
 from cig_audit.pipeline.plain import PlainSearch
 from cig_core.credentials import published
 from cig_core.digests import tensor_digest
@@ -69,7 +69,8 @@ class Attacker:
             self._attack("smoothed", mean, clean, certified)
         else:
             for threat, k in product(self._threats_on("smoothed"), self.ks):
-                self.found.not_run(threat.name, clean, k, _ONLY_RANKS)
+                untried = AttackResult(Case(served, evict(served.targets, k), "l2"), "not-run", note=_ONLY_RANKS)
+                self.found.add(threat.name, "smoothed", clean, untried)
         self._attack("served", served, clean, certified)
 
     def _attack(
@@ -117,18 +118,10 @@ class Attacker:
         def recompute(image: Tensor) -> NoisyFront:
             return replace(front, offset=offset_search(self.context.spec).for_query(ranker.query, front, image))
 
-        return MeanVictim(
-            intake=served.intake,
-            ranker=ranker,
-            targets=(samples.targets[clean.scope],),
-            front=front,
-            stream=self._setup.stream.child(clean.sigma),
-            draws=self._setup.draws,
-            most_samples=self._setup.most_samples,
-            clean=samples.mean,
-            lost_when_clean=[k for k in self.ks if clean.rank is None or clean.rank > k],
-            recompute=recompute if clean.offset == "query" and ranker.reads_image else None,
-        )
+        lost = [k for k in self.ks if clean.rank is None or clean.rank > k]
+        setup = replace(self._setup, clean=samples.mean, lost_when_clean=lost)
+        mean = MeanVictim(served.intake, ranker, (samples.targets[clean.scope],), front, setup)
+        return replace(mean, recompute=recompute) if clean.offset == "query" and ranker.reads_image else mean
 
     def _certified(
         self, clean: RankingRecord, rows: Sequence[CertificateRecord], k: int, samples: Samples, observe: Observe

@@ -198,12 +198,6 @@ class AttackRecords:
             fields["vote_breaking_radius"] = referee.vote_breaking_radius
         if result.witness is not None:
             fields["file"] = self._keep(threat, result.witness)
-        self._append(threat, clean, fields)
-
-    def not_run(self, threat: str, clean: RankingRecord, k: int, why: str) -> None:
-        self._append(threat, clean, {"retriever": clean.retriever, "k": k, "outcome": "not-run", "note": why})
-
-    def _append(self, threat: str, clean: RankingRecord, fields: dict[str, Any]) -> None:
         which = clean.model_dump(include={"query", "scope", "sigma", "offset", "conditional"})
         self.records.append(AttackRecord(threat=threat, weakest=not self.job.attacked, **which, **fields))
 

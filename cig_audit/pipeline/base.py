@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from attacks.victims import Intake, Victim
+from attacks.victims import AttackSetup, Intake, Victim
 from certify.methods.method import Claim, Method
 from certify.noise import SharedStage, Stream
 from certify.offsets import OffsetSearch
@@ -207,19 +207,6 @@ class Answer:
     @property
     def rows(self) -> list[int]:
         return [result.row for result in self.results]
-
-
-@dataclass(frozen=True)
-class AttackSetup:
-    """What an attacker knows of one query before the first try."""
-
-    upload: Image.Image
-    differentiable: Mapping[str, bool]  # by side: plain, smoothed
-    stream: Stream  # the attacker's own noise
-    draws: int
-    most_samples: int
-    clean: Tensor | None = None  # ĝ, from the audit's samples
-    lost_when_clean: Collection[int] = ()  # the K at which the audit found the target missing
 
 
 @dataclass(frozen=True, eq=False)

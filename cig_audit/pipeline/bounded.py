@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from attacks.victims import ExactVictim
+from attacks.victims import AttackSetup, ExactVictim
 from certify.deterministic import Proofs, Prover
 from certify.evidence import Observed, Ranks, TargetProofs
 from certify.methods import METHODS
@@ -15,7 +15,7 @@ from certify.methods.method import Method
 from certify.noise import SharedStage, Stream
 from certify.rankers import QueryRanker, VectorRanker, places
 from certify.samples import CleanRanking, Observe, Samples
-from cig_audit.pipeline.base import Answer, AttackSetup, DefendedSearch, Parts, Pipeline, Question, Rankers, Result
+from cig_audit.pipeline.base import Answer, DefendedSearch, Parts, Pipeline, Question, Rankers, Result
 from cig_core.errors import InputError
 from reports.records import PipelineRecord
 

@@ -10,13 +10,14 @@ from functools import partial
 from PIL import Image
 from torch import Tensor
 
-from attacks.victims import GuardedVictim
+from attacks.victims import AttackSetup, GuardedVictim, Request
 from certify.methods.method import Method
 from certify.noise import SharedStage, Stream
 from certify.rankers import QueryRanker
 from certify.samples import Samples
-from cig_audit.pipeline.base import Answer, AttackSetup, DefendedSearch, Parts, Pipeline, Question, Rankers, Result
+from cig_audit.pipeline.base import Answer, DefendedSearch, Parts, Pipeline, Question, Rankers, Result
 from cig_audit.pipeline.plain import PlainSearch
+from cig_core.errors import PictureError
 from reports.records import PipelineRecord
 
 
@@ -43,20 +44,22 @@ class GuardedSearch(DefendedSearch):
         return self.guard.steps(upload, rows, k, alpha)
 
     def victim(self, setup: AttackSetup) -> GuardedVictim:
-        def plain_list(ranker: QueryRanker, upload: Image.Image, k: int) -> list[int]:
-            return replace(self.plain, ranker=ranker).answer(upload, k).rows
-
-        def request(
-            ranker: QueryRanker, upload: Image.Image, listed: list[int], k: int, noise: Stream | None
-        ) -> list[int]:
-            guards = replace(self.guard, ranker=ranker).answer(upload, k, noise)
-            return [result.row for result in joined(guards.results, listed, keep, k)]
-
         guard, keep = self.guard.victim(setup), self.parts.spec.retriever.keep
         plain = self.plain.victim(setup)
-        return GuardedVictim(
-            guard.intake, guard.ranker, guard.targets, guard, plain, keep, setup.upload, plain_list, request
-        )
+        return GuardedVictim(guard.intake, guard.ranker, guard.targets, guard, plain, keep, setup.upload, self._request)
+
+    def _request(self, guard: QueryRanker, plain: QueryRanker, upload: Image.Image, k: int) -> Request:
+        """The plain side is asked once, however often the request is sent."""
+        try:
+            listed = replace(self.plain, ranker=plain).answer(upload, k).rows
+        except PictureError:  # the attacker has knocked it out
+            listed = []
+
+        def request(noise: Stream | None) -> list[int]:
+            guards = replace(self.guard, ranker=guard).answer(upload, k, noise)
+            return [result.row for result in joined(guards.results, listed, self.parts.spec.retriever.keep, k)]
+
+        return request
 
 
 def joined(guards: Sequence[Result], listed: Sequence[int], keep: int, k: int) -> tuple[Result, ...]:

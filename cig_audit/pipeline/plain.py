@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from attacks.victims import Intake, PlainVictim
+from attacks.victims import AttackSetup, Intake, PlainVictim
 from certify.noise import Stream
-from cig_audit.pipeline.base import Answer, AttackSetup, Parts, Question, Result, Search
+from cig_audit.pipeline.base import Answer, Parts, Question, Result, Search
 from cig_audit.pipeline.models import Models
 from cig_core.data.preprocessing import levels_of
 from cig_core.retriever import fixed_generators, unit

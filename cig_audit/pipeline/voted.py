@@ -10,26 +10,17 @@ from PIL import Image
 from torch import Tensor
 
 from attacks.noisy_victims import VotingVictim
+from attacks.victims import AttackSetup
 from certify.certificate import Certificate
 from certify.evidence import Ranks
 from certify.methods import METHODS
 from certify.methods.method import Claim, Method
 from certify.methods.votes import served_bound
 from certify.noise import NoisyFront, SharedStage, Stream
-from certify.rankers import places
+from certify.rankers import QueryRanker, places
 from certify.samples import EmbeddingSamples, RankSamples, Samples
 from certify.voting import Copies, Voting
-from cig_audit.pipeline.base import (
-    Answer,
-    AttackSetup,
-    DefendedSearch,
-    Parts,
-    Pipeline,
-    Question,
-    Rankers,
-    Result,
-    voting_of,
-)
+from cig_audit.pipeline.base import Answer, DefendedSearch, Parts, Pipeline, Question, Rankers, Result, voting_of
 from cig_core.errors import InputError
 from reports.records import PipelineRecord
 
@@ -43,10 +34,10 @@ class VotedSearch(DefendedSearch):
     voting: Voting
 
     def answer(self, upload: Image.Image, k: int, noise: Stream | None = None) -> Answer:
-        return self._answer(self.front.resize(upload), k, noise or Stream.unpredictable())
+        return self._answer(self.front.resize(upload), k, noise)
 
-    def _answer(self, x: Tensor, k: int, noise: Stream) -> Answer:
-        copies, models = Copies(self.front, x, noise), self.parts.models
+    def _answer(self, x: Tensor, k: int, noise: Stream | None) -> Answer:
+        copies, models = Copies(self.front, x, noise or Stream.unpredictable()), self.parts.models
         with models.turn_of(models.smoothed):
             tally = self.voting.poll(partial(copies.lists, self.ranker), k)
         copies.require_an_answer()
@@ -82,18 +73,10 @@ class VotedSearch(DefendedSearch):
         return scored is not None and (scored.index is None or not self.parts.catalogue.in_database)
 
     def victim(self, setup: AttackSetup) -> VotingVictim:
-        return VotingVictim(
-            intake=self.intake(setup),
-            ranker=self.ranker,
-            targets=self.ranker.scope.targets,
-            front=self.front,
-            stream=setup.stream.child(self.front.sigma),
-            draws=setup.draws,
-            most_samples=setup.most_samples,
-            clean=setup.clean,
-            lost_when_clean=setup.lost_when_clean,
-            request=lambda ranker, x, k, noise: replace(self, ranker=ranker)._answer(x, k, noise).rows,
-        )
+        def request(ranker: QueryRanker, x: Tensor, k: int, noise: Stream | None) -> list[int]:
+            return replace(self, ranker=ranker)._answer(x, k, noise).rows
+
+        return VotingVictim(self.intake(setup), self.ranker, self.ranker.scope.targets, self.front, setup, request)
 
 
 class Voted(Pipeline):

@@ -7,7 +7,7 @@ import torch
 
 from attacks.noisy_victims import MeanVictim, VotingVictim
 from attacks.objectives import evict
-from attacks.victims import Intake, PlainVictim
+from attacks.victims import AttackSetup, Intake, PlainVictim
 from certify.noise import NoisyFront, Stream
 from certify.rankers import Scope, VectorRanker
 from certify.rivals import Vectors
@@ -38,7 +38,8 @@ def plain(h=embed, x=GREY, pixels="float", differentiable=True):
 def noisy(name, seed=0, samples=256):
     """By symmetry, the smoothed and served retrievers lose at the same plane as the plain one."""
     front = NoisyFront(SIGMA, seed, Batches(512))
-    parts = (plain().intake, ranker(), (0,), front, Stream.of("attack"), 8, samples, embed(GREY[None])[0], ())
+    setup = AttackSetup(None, {}, Stream.of("attack"), 8, samples, embed(GREY[None])[0])
+    parts = (plain().intake, ranker(), (0,), front, setup)
 
     def request(ranker, x, k, noise):
         return list(Voting().poll(partial(Copies(front, x, noise).lists, ranker), k).votes)[:k]
