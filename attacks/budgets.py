@@ -5,7 +5,8 @@ An image is (3, H, W), and a batch has one more axis.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, Literal, Protocol, TypeVar
+from math import inf
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -80,28 +81,15 @@ class Proposer(Protocol):
     def proposals(self, budget: float, start: Tensor | None = None) -> Iterator[Tensor]: ...
 
 
-class Judged(Protocol):
-    @property
-    def won(self) -> bool: ...
-
-    @property
-    def size(self) -> float:
-        """Of the change, in the budgets' unit."""
-
-
-Result = TypeVar("Result", bound=Judged)
-
-
 @dataclass
-class BudgetSearch(Generic[Result]):
+class BudgetSearch:
     """Has a proposer's changes judged, budget by budget, and keeps the smallest that won."""
 
     proposer: Proposer
     origin: Tensor
-    judge: Callable[[Tensor, float], Result]  # of a proposal and its budget
+    judge: Callable[[Tensor, float], float]  # a proposal and its budget -> the size of the change, or inf if it lost
     may_go_on: Callable[[], bool] = lambda: True
-    best: Result | None = None
-    last: Result | None = None
+    smallest: float = inf  # of the changes that won
     largest: float = 0.0  # of the budgets that were tried
     _failed: list[float] = field(default_factory=list)
     _best_point: Tensor | None = None
@@ -110,16 +98,16 @@ class BudgetSearch(Generic[Result]):
         for point in self.proposer.proposals(budget, start):
             if not self.may_go_on():
                 return False
-            self.last, self.largest = self.judge(point, budget), max(self.largest, budget)
-            if self.last.won:
-                if self.best is None or self.last.size < self.best.size:
-                    self.best, self._best_point = self.last, point
+            winning_size, self.largest = self.judge(point, budget), max(self.largest, budget)
+            if winning_size < self.smallest:
+                self.smallest, self._best_point = winning_size, point
+            if winning_size < inf:
                 return True
         self._failed.append(budget)
         return False
 
     def best_within(self, budget: float) -> Iterator[Tensor]:
-        if self.best is not None and self._best_point is not None and self.best.size <= budget:
+        if self._best_point is not None and self.smallest <= budget:
             yield self._best_point
 
     def change_proposer(self, proposer: Proposer) -> None:
@@ -128,7 +116,7 @@ class BudgetSearch(Generic[Result]):
 
     def bisect(self, budgets: Sequence[float]) -> None:
         """Finds the first of these rising budgets that wins. One that fails stands for all below it."""
-        while budgets := [budget for budget in budgets if self.best is None or budget < self.best.size]:
+        while budgets := [budget for budget in budgets if budget < self.smallest]:
             middle = (len(budgets) - 1) // 2
             won = self.wins_within(budgets[middle], self._best_scaled_to(budgets[middle]))
             budgets = budgets[:middle] if won else budgets[middle + 1 :]
@@ -136,23 +124,23 @@ class BudgetSearch(Generic[Result]):
     def narrow(self, widest: float) -> None:
         """Goes on from some first budgets: doubles the budget until one wins, then closes in on it from below."""
         for _ in range(_WIDENINGS):
-            if self.best is None and 0 < self.largest < widest:
+            if self.smallest == inf and 0 < self.largest < widest:
                 self.wins_within(min(widest, 2 * self.largest))
-        if self.best is None or self.best.size == 0:
+        if not 0 < self.smallest < inf:
             return
         for _ in range(_HALVINGS):
-            high = self.best.size
+            high = self.smallest
             low = max((budget for budget in self._failed if budget < high), default=high / 16)
             if high <= _CLOSE_ENOUGH * low:
                 break
             self.wins_within(middle := (low * high) ** 0.5, self._best_scaled_to(middle))
         # A budget that failed early may win from the better start that there is now.
         for _ in range(_RETRIES):
-            budget = _RETRY_AT * self.best.size
+            budget = _RETRY_AT * self.smallest
             if not self.wins_within(budget, self._best_scaled_to(budget)):
                 break
 
     def _best_scaled_to(self, budget: float) -> Tensor | None:
-        if self.best is None or self._best_point is None or self.best.size == 0:
+        if self._best_point is None or self.smallest == 0:
             return None
-        return self.origin + (self._best_point - self.origin) * (budget / self.best.size)
+        return self.origin + (self._best_point - self.origin) * (budget / self.smallest)

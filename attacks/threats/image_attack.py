@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
+from math import inf
 
 from torch import Tensor
 
@@ -37,10 +38,6 @@ class JudgedChange:
     size: float  # in the surface's norm
     change: Change
 
-    @property
-    def won(self) -> bool:
-        return self.verdict.won
-
 
 class Surface(ABC):
     """A point in [0, 1]^n near `origin`, from which the victim's input follows."""
@@ -68,7 +65,7 @@ class Surface(ABC):
         """The largest budget that lies inside a certificate."""
 
     @abstractmethod
-    def explore(self, search: BudgetSearch[JudgedChange]) -> None:
+    def explore(self, search: BudgetSearch) -> None:
         """Tries the budgets beyond the edges."""
 
     def edges(self) -> list[float]:
@@ -106,11 +103,12 @@ def attack_image(surface: Surface, threat: Threat) -> list[AttackResult]:
     proved_side, its_goal = victim.sides(case.goal)[0]
     possible = objectives.possible(proved_side.ranker, its_goal)
     if accesses and possible:
-        attempts = [_Attempt(surface, threat, each) for each in accesses]
-        first, *others = (each.run(already) for each in attempts)
-        if attempts[0].has_gradients and surface.true_gradient and any(_clearly_beats(each, first) for each in others):
-            first = replace(first, masked_gradients=True)
-        return [first, *others, *attempts[0].inside_users_bounds()]
+        first, *others = (_Attempt(surface, threat, each) for each in accesses)
+        found, *of_others = (each.run(already) for each in (first, *others))
+        beaten = any(each.search.smallest < _CLEARLY_SMALLER * first.search.smallest for each in others)
+        if beaten and not already and first.has_gradients and surface.true_gradient:
+            found = replace(found, masked_gradients=True)
+        return [found, *of_others, *first.inside_users_bounds()]
     if already:
         untried = AttackResult(case, "already")
     elif not possible:
@@ -136,13 +134,6 @@ def _accesses(threat: Threat, case: Case) -> list[Access]:
     return accesses
 
 
-def _clearly_beats(black_box: AttackResult, white_box: AttackResult) -> bool:
-    """Then the gradients are masked."""
-    if black_box.size is None:
-        return False
-    return white_box.size is None or black_box.size < _CLEARLY_SMALLER * white_box.size
-
-
 class _Attempt:
     """One attacker, with one kind of access."""
 
@@ -159,6 +150,8 @@ class _Attempt:
         self.requests_sent = 0
         self.witness: EvidenceFile | None = None
         self.unconfirmed_sizes: list[float] = []
+        self.best: JudgedChange | None = None  # the smallest that won
+        self.last_verdict: Verdict | None = None
         self.search = BudgetSearch(self._proposer(), surface.origin, self._judge, self._may_go_on)
 
     def run(self, already: bool) -> AttackResult:
@@ -182,7 +175,7 @@ class _Attempt:
                 trial = surface.trial(point, edge, referee)
                 if referee.contradicted:
                     words = f"ℓ2 = {trial.size:.4g}, inside the radius of {promise.radius:.4g} that your bound gave"
-                    won = AttackResult(case, "broken", edge, replace(trial.change, description=words), trial.size)
+                    won = AttackResult(case, "broken", edge, replace(trial.change, description=words))
                     yield replace(won, verdict=trial.verdict, access=self.access, contradicts_bound=promise.method.name)
                     break
 
@@ -191,7 +184,7 @@ class _Attempt:
         proposer = self.search.proposer
         blind = proposer.blind
         masked = self.has_gradients and self.surface.true_gradient and self._beaten_without_gradients()
-        best, last = self.search.best, self.search.last
+        best = self.best
         if best is None and isinstance(proposer, UsersAttack) and proposer.overspent:
             return AttackResult(self.surface.case, "not-run", note=f"{proposer.function.name} exceeded its budget")
         if best is None and self.access == "ranks" and self._searches_allowed() == 0:
@@ -200,7 +193,7 @@ class _Attempt:
             self.surface.case,
             "no-gradient" if blind else "held",
             self.surface.in_unit(self.search.largest),
-            verdict=last.verdict if last else None,
+            verdict=self.last_verdict,
             likely_size=min(self.unconfirmed_sizes, default=None),
             note=_MASKED if masked else self._note(),
             bad_gradient=blind,
@@ -209,7 +202,7 @@ class _Attempt:
         if best is None:
             return found
         change = self.surface.exhibit(best.change)
-        return replace(found, outcome="broken", change=change, verdict=best.verdict, size=best.size)
+        return replace(found, outcome="broken", change=change, verdict=best.verdict)
 
     def _proposer(self) -> Proposer:
         if (function := self.surface.case.users_attack) is not None:
@@ -264,7 +257,7 @@ class _Attempt:
 
         return counted if side is self.surface.case.certified_side else loss
 
-    def _judge(self, point: Tensor, budget: float) -> JudgedChange:
+    def _judge(self, point: Tensor, budget: float) -> float:
         self.requests_sent += 1
         contradicted_before = len(self.referee.contradicted)
         trial = self.surface.trial(point, budget, self.referee)
@@ -272,14 +265,17 @@ class _Attempt:
             self.witness = trial.change.file
         if trial.verdict.likely:
             self.unconfirmed_sizes.append(self.surface.in_unit(trial.size))
-        return trial
+        self.last_verdict = trial.verdict
+        if trial.verdict.won and trial.size < self.search.smallest:
+            self.best = trial
+        return trial.size if trial.verdict.won else inf
 
     def _may_go_on(self) -> bool:
         return self.holds_model or self.requests_sent < self.options.requests
 
     def _beaten_without_gradients(self) -> bool:
         """Tries briefly without gradients. If that wins where they did not, it takes the search over."""
-        search, best = self.search, self.search.best
+        search, best = self.search, self.best
         budget = search.largest if best is None else self.surface.below(_CLEARLY_SMALLER * best.size)
         if budget <= 0 or not self._gradients_in_doubt():
             return False
@@ -295,7 +291,7 @@ class _Attempt:
         descent = self.search.proposer
         if not isinstance(descent, Descent):  # a user's attack is recorded with what it found itself
             return False
-        stalled = descent.blind or (self.search.best is None and not descent.moves_loss)
+        stalled = descent.blind or (self.best is None and not descent.moves_loss)
         if self.surface.case.certified_side.noisy:
             return stalled and self.options.minimal
         return stalled or (self.options.minimal and self.surface.norm == "l2")

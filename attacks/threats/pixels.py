@@ -59,7 +59,7 @@ class InputSurface(Surface):
     def covered_by(self, promise: Promise) -> float:
         return _JUST_INSIDE * promise.radius if self.norm == "l2" else 0.0
 
-    def explore(self, search: BudgetSearch[JudgedChange]) -> None:
+    def explore(self, search: BudgetSearch) -> None:
         search.bisect([budget for budget in self.budgets if budget >= self.proved()])
         if self.options.minimal and self.norm == "l2":
             search.narrow(widest(self.origin, "l2"))

@@ -101,7 +101,6 @@ class AttackResult:
     outcome: Outcome
     largest_budget: float = 0.0
     change: Change | None = None  # the smallest that won; for a threat with no attacker, the one that was made
-    size: float | None = None  # of that change, where a search minimised it
     likely_size: float | None = None  # in the case's unit: the smallest change that seemed to win, unconfirmed
     verdict: Verdict | None = None  # on that change, or else on the last that was tried
     referee: Referee | None = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from math import ceil, floor
+from math import ceil, floor, inf
 
 import torch
 from torch import Tensor
@@ -102,14 +102,14 @@ class UploadSurface(Surface):
     def edges(self) -> list[float]:
         return [] if self.as_jpeg else super().edges()
 
-    def explore(self, search: BudgetSearch[JudgedChange]) -> None:
+    def explore(self, search: BudgetSearch) -> None:
         """Doubles the steps until some win, and then bisects."""
         failed = max(self.fewest_steps - 1, round(255 * self.proved()))
         steps = min(failed + 1, self.most_steps)
-        while search.best is None and failed < self.most_steps and not search.wins_within(steps / 255):
+        while search.smallest == inf and failed < self.most_steps and not search.wins_within(steps / 255):
             failed, steps = steps, min(2 * steps, self.most_steps)
-        if search.best is not None:
-            search.bisect([count / 255 for count in range(failed + 1, round(255 * search.best.size))])
+        if search.smallest < inf:
+            search.bisect([count / 255 for count in range(failed + 1, round(255 * search.smallest))])
         elif search.largest == 0:  # every budget is certified, which is no reason to leave it untried
             search.wins_within(self.largest_budget)
 

@@ -1,7 +1,5 @@
 """The optimisers, on a retriever whose smallest breaking change has a closed form."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import pytest
 import torch
@@ -16,19 +14,13 @@ from tests.support.plane import GOAL, GREY, L2, LINF, plain
 LOSS, STREAM = plain().score_loss(GOAL), Stream.of("test")
 
 
-@dataclass
-class Tried:
-    won: bool
-    size: float
-    image: torch.Tensor
-
-
 def search(proposer=None, norm="l2", x=GREY, pixels="float", loss=LOSS):
     def judge(point, budget):
-        image = settle(point, x, budget, norm, pixels)
-        return Tried(bool(loss(image[None], 0) < 0), distance(image, x, norm), image)
+        image = tried.last_image = settle(point, x, budget, norm, pixels)
+        return distance(image, x, norm) if loss(image[None], 0) < 0 else np.inf
 
-    return BudgetSearch(proposer or Descent(Autograd(loss), x, norm, 20, STREAM), x, judge)
+    tried = BudgetSearch(proposer or Descent(Autograd(loss), x, norm, 20, STREAM), x, judge)
+    return tried
 
 
 @pytest.mark.parametrize(("norm", "needed"), [("l2", L2), ("linf", LINF)])
@@ -66,7 +58,7 @@ def test_images_stay_valid_and_inside_the_budget(norm, pixels):
     tried = search(norm=norm, x=x, pixels=pixels, loss=lambda images, step: LOSS(images, step) + 9)
     for budget in (1e-4, 0.03, 0.3, 50):
         tried.wins_within(budget)
-        image = tried.last.image
+        image = tried.last_image
         change = (image.double() - x.double()).numpy().ravel()
         assert np.linalg.norm(change, 2 if norm == "l2" else np.inf) <= budget
         assert 0 <= image.min() <= image.max() <= 1
@@ -95,14 +87,14 @@ def test_the_minimal_search_finds_the_true_distance(first):
     tried = search()
     tried.wins_within(first)
     tried.narrow(widest(GREY, "l2"))
-    assert L2 <= tried.best.size <= 1.03 * L2
+    assert L2 <= tried.smallest <= 1.03 * L2
 
 
 def test_the_gradient_free_attack_comes_close():
     tried = search(Descent(Differences(LOSS, Stream.of("probes")), GREY, "l2", 20, STREAM, noisy=True))
     tried.wins_within(1.0)
     tried.narrow(widest(GREY, "l2"))
-    assert L2 <= tried.best.size <= 1.5 * L2
+    assert L2 <= tried.smallest <= 1.5 * L2
 
 
 def test_the_search_by_ranks_keeps_to_its_calls_and_comes_close():
@@ -114,7 +106,7 @@ def test_the_search_by_ranks_keeps_to_its_calls_and_comes_close():
 
     tried = search(RandomSearch(counted, GREY, "linf", 600, STREAM), norm="linf")
     assert tried.wins_within(1.0)
-    assert (sum(calls), LINF <= tried.best.size <= 2 * LINF) == (600, True)
+    assert (sum(calls), LINF <= tried.smallest <= 2 * LINF) == (600, True)
 
 
 @pytest.mark.parametrize("broken", [lambda x: x.round(), lambda x: x + (0 * x).sqrt(), lambda x: x.detach()])
@@ -122,7 +114,7 @@ def test_a_zero_or_nan_gradient_is_reported(broken):
     tried = search(loss=lambda images, step: LOSS(broken(images), step))
     tried.wins_within(0.1)
     assert tried.proposer.blind
-    assert tried.last.image.isfinite().all()
+    assert tried.last_image.isfinite().all()
 
 
 def test_a_larger_budget_goes_on_from_where_the_last_got_to():
