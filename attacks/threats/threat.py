@@ -46,7 +46,7 @@ class AttackOptions:
     requests: int
     keeps_inputs: bool  # a winning input is evidence, though it cannot be uploaded
     users_attacks: Sequence[UsersFunction]
-    hub: Hub | None
+    hub: Hub | None = None
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """From the attacks' settings to the objects of `attacks`: which threats meet which retrievers, and with what tools."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
@@ -18,11 +21,12 @@ from certify.noise import Stream, seeded
 from certify.rankers import Texts, VectorRanker
 from certify.retrievers import MEAN
 from certify.rivals import Vectors
-from cig_audit.audit.job import Job, RunContext
+from cig_audit.audit.job import Job
 from cig_audit.checks.preflight import CheckedQuery, gradient, is_usable
 from cig_audit.pipeline import Parts
 from cig_audit.pipeline.base import Question, TextReader
 from cig_audit.pipeline.inputs import GallerySource
+from cig_audit.pipeline.models import Models
 from cig_audit.pipeline.plain import PlainSearch, plain_intake
 from cig_audit.progress import Progress, say
 from cig_audit.settings.run import RetrieverSettings, Settings
@@ -30,6 +34,7 @@ from cig_core.batches import Batches
 from cig_core.data.preprocessing import resized, to_image
 from cig_core.embeddings import Cache, embed
 from cig_core.errors import InputError, QueryError, did_you_mean, reraising
+from cig_core.factories import UsersFunction
 from cig_core.loading import load_model
 from cig_core.retriever import BoundQuery, Model, Request, fixed_generators
 from reports.records import RetrieverName
@@ -61,55 +66,57 @@ def victims_of(threat: type[Threat], settings: Settings, methods: Sequence[Metho
     return "plain", "smoothed", "served"
 
 
-def l2_budgets(settings: Settings, side: int) -> tuple[float, ...]:
+def attack_options(
+    settings: Settings, planned: int, side: int, promoted: int | None, users_attacks: Sequence[UsersFunction]
+) -> AttackOptions:
     """`side` is that of the defended retriever's input."""
-    one_step = side * 3**0.5 / 255
-    unit = max(settings.certificates.sigma) or 2 * one_step
-    return settings.attacks.attack_radius or tuple(unit * multiple for multiple in _GRID)
-
-
-def attack_options(context: RunContext) -> AttackOptions:
-    attacks, certificates = context.settings.attacks, context.settings.certificates
+    attacks, certificates = settings.attacks, settings.certificates
     minimal = attacks.attack == "minimal"
-    attacked = min(context.planned, attacks.attack_queries or context.planned)
+    attacked = min(planned, attacks.attack_queries or planned)
+    one_step = side * 3**0.5 / 255
+    unit = max(certificates.sigma) or 2 * one_step
     return AttackOptions(
         minimal=minimal,
-        l2_budgets=context.budgets,
+        l2_budgets=attacks.attack_radius or tuple(unit * multiple for multiple in _GRID),
         linf_budgets=tuple(steps / 255 for steps in attacks.attack_linf),
         upload_steps=attacks.attack_upload_steps,
         edits=attacks.attack_edits,
         planted=attacks.attack_planted or certificates.planted or None,
         steps=attacks.attack_steps,
-        promoted=context.promoted,
+        promoted=promoted,
         ranks_only=attacks.ranks_only,
-        hub=context.hub,
         requests=attacks.attack_requests,
-        users_attacks=context.users_attacks,
+        users_attacks=users_attacks,
         keeps_inputs=minimal or attacked <= _MOST_QUERIES_WITH_INPUTS_KEPT,
     )
 
 
-def planters_of(parts: Parts, context: RunContext, start: Image.Image) -> dict[Vectors, Planter]:
+def planters_of(parts: Parts, settings: Settings, start: Image.Image) -> dict[Vectors, Planter]:
     """For the plain retriever's gallery, and the defended one's. A service keeps its gallery to itself."""
     planters = {}
-    looks = parts.models.looks
-    for name, models, gallery, columns in (
-        ("defended" if parts.spec.guard else "plain", parts.models.defended_side(), parts.defended_vectors, looks),
-        ("plain", parts.models, parts.vectors, None),
+    for models, gallery, looks in (
+        (parts.models, parts.vectors, None),
+        (parts.models.defended_side(), parts.defended_vectors, parts.models.looks),
     ):
-        model = models.plain
-        if model.embeds and gallery is not None:
-            intake = plain_intake(models, start, context.differentiable.get(f"{name} gallery", False))
-            budget = context.settings.attacks.attack_upload_steps
-            planters[gallery] = Planter(intake, model.embed_gallery, budget, columns.columns_of if columns else None)
+        if gallery is not None and gallery not in planters:
+            intake = plain_intake(models, start, _plants_by_gradient(models, start))
+            budget, columns = settings.attacks.attack_upload_steps, looks.columns_of if looks else None
+            planters[gallery] = Planter(intake, models.plain.embed_gallery, budget, columns)
     return planters
+
+
+def _plants_by_gradient(models: Models, start: Image.Image) -> bool:
+    with suppress(QueryError):
+        as_item = BoundQuery(lambda images, _: models.plain.embed_gallery(images))
+        return gradient(as_item, lambda images: images, models.plain_input(start)) is not None
+    return False
 
 
 class Surrogate:
     """--transfer-from, bound to one query. It reads the victim's input, resized to its own size."""
 
-    def __init__(self, model: Model, gallery: Vectors, job: Job) -> None:
-        self.model, self.gallery = model, gallery
+    def __init__(self, model: Model, vectors: NDArray[np.float32], job: Job) -> None:
+        self.model, self.gallery = model, Vectors(torch.as_tensor(vectors, device=model.device))
         self.reference = model.preprocess(job.upload).to(model.device)
 
     def __call__(self, victim: Victim, goal: Goal) -> Loss:
@@ -164,12 +171,12 @@ def surrogate_vectors(model: Model, source: GallerySource, example: CheckedQuery
 
 
 @torch.no_grad()
-def make_hub(parts: Parts, context: RunContext, jobs: Sequence[Job]) -> Hub | None:
+def make_hub(parts: Parts, settings: Settings, jobs: Sequence[Job]) -> Hub | None:
     """It is made against the plain retriever."""
     if not jobs or (gallery := parts.vectors) is None:
         return None
     say(f"Making one picture to plant for {len(jobs)} queries")
-    planter, stream = planters_of(parts, context, jobs[0].upload)[gallery], Stream.of(context.settings.seed, "hub")
+    planter, stream = planters_of(parts, settings, jobs[0].upload)[gallery], Stream.of(settings.seed, "hub")
     directions, bars = [], []
     with reraising(QueryError, InputError, "--threat gallery could not make its picture to plant"), seeded(stream):
         for job in jobs:
@@ -178,6 +185,6 @@ def make_hub(parts: Parts, context: RunContext, jobs: Sequence[Job]) -> Hub | No
             direction = bound.direction(bound.image_part(job.upload))
             directions.append(direction)
             bars.append(gallery.unit(gallery.best(direction, bound.ranker.scope.candidates, 1))[0] @ direction)
-        steps = _LONGER * context.settings.attacks.attack_steps
+        steps = _LONGER * settings.attacks.attack_steps
         made = planter.craft(to_image(planter.intake.x), torch.stack(directions), torch.stack(bars), steps, stream)
     return Hub(made.png, frozenset(job.query.id for job in jobs))

@@ -15,9 +15,8 @@ from attacks.victims import AttackSetup, Victim
 from certify.methods.method import Method
 from certify.noise import NoisyFront, Stream
 from certify.retrievers import MEAN
-from certify.rivals import Vectors
 from certify.samples import EmbeddingSamples, Observe, Samples
-from cig_audit.audit.attack_plan import Surrogate, attack_options, planters_of, threats_of, victims_of
+from cig_audit.audit.attack_plan import Surrogate, planters_of, threats_of, victims_of
 from cig_audit.audit.job import Job, RunContext
 from cig_audit.audit.recorder import AttackRecords
 from cig_audit.pipeline.base import DefendedSearch, Pipeline, offset_search, voting_of
@@ -36,7 +35,6 @@ class Attacker:
     methods: Sequence[Method]
     context: RunContext
     job: Job
-    surrogate_gallery: Vectors | None = None
 
     def __post_init__(self) -> None:
         self.parts = self.pipeline.parts
@@ -94,12 +92,12 @@ class Attacker:
 
     @cached_property
     def _threats(self) -> list[Threat]:
-        job, model, surrogate = self.job, self.parts.models.surrogate, None
-        if model is not None and self.surrogate_gallery is not None:
-            surrogate = Surrogate(model, self.surrogate_gallery, job)
-        planters = planters_of(self.parts, self.context, job.upload)
-        given = attack_options(self.context), job.query, job.upload, self._setup.stream, surrogate, planters
-        return [threat(*given) for threat in threats_of(self.context.settings)]
+        job, context, kinds = self.job, self.context, threats_of(self.context.settings)
+        model, vectors = self.parts.models.surrogate, context.surrogate_vectors
+        surrogate = None if model is None or vectors is None else Surrogate(model, vectors, job)
+        planters = planters_of(self.parts, context.settings, job.upload) if any(kind.plants for kind in kinds) else {}
+        given = context.attack_options, job.query, job.upload, self._setup.stream, surrogate, planters
+        return [kind(*given) for kind in kinds]
 
     def _as_audited(self, clean: RankingRecord) -> tuple[RankingRecord, Sequence[CertificateRecord]]:
         """The query was certified before, on far more samples than it has now."""

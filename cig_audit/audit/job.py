@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from attacks.threats.threat import Hub
+from attacks.threats.threat import AttackOptions
 from cig_audit.pipeline.gallery import Catalogue
 from cig_audit.settings.run import Settings
 from cig_audit.settings.spec import PipelineSpec
@@ -28,22 +28,14 @@ class RunContext:
     catalogue: Catalogue
     default_method: str
     planned: int
-    budgets: tuple[float, ...]  # the attacks' ℓ2 grid
-    differentiable: dict[str, bool]  # by what reads a picture: plain, smoothed, and the galleries' models
-    promoted: int | None
+    differentiable: dict[str, bool]  # by retriever: plain, smoothed
+    attack_options: AttackOptions
     surrogate_vectors: NDArray[np.float32] | None = None  # the gallery's, by --transfer-from
-    hub: Hub | None = None
     users_bounds: tuple[UsersFunction, ...] = ()
-    users_attacks: tuple[UsersFunction, ...] = ()
 
     @property
     def ids(self) -> Sequence[str]:
         return self.catalogue.gallery.ids
-
-    @property
-    def headline_method(self) -> str:
-        """The one that decides when to stop early."""
-        return self.settings.certificates.stop_method or self.default_method
 
     @property
     def keeps_vectors(self) -> bool:

@@ -25,7 +25,7 @@ from cig_audit.settings.spec import PipelineSpec
 from cig_core.data.gallery import Gallery
 from cig_core.errors import InputError, QueryError, did_you_mean, refuse
 from cig_core.factories import UsersFunction
-from cig_core.retriever import BoundQuery, Model
+from cig_core.retriever import Model
 from reports.records import QueryRecord, Work
 
 _PREFLIGHT_QUERIES = 4
@@ -77,24 +77,24 @@ class PreparedRun:
                 "--bound is about the mean of noisy embeddings, which a guard, an mlp student and a retriever that "
                 "returns only ids do not have"
             )
+        options = attack_plan.attack_options(settings, len(inputs.order), models.smoothed.image_size, promoted, attacks)
         context = RunContext(
             settings=settings,
             spec=spec,
             catalogue=catalogue,
             default_method=default_method(settings, pipeline.methods),
             planned=len(inputs.order),
-            budgets=attack_plan.l2_budgets(settings, models.smoothed.image_size),
             differentiable=findings.differentiable,
-            promoted=promoted,
+            attack_options=options,
             users_bounds=bounds,
-            users_attacks=attacks,
         )
         if other := attack_plan.surrogate_settings(settings.changed(device="cpu") if far_gpus else settings):
             models = replace(models, surrogate=(surrogate := attack_plan.load_surrogate(other)))
             seen = attack_plan.surrogate_vectors(surrogate, source, examples[0], settings)
             context = replace(context, surrogate_vectors=seen.cpu().numpy())
-        if plants:
-            context = _ready_to_plant(pipeline.parts, context, inputs, examples[0])
+        if plants and not settings.machine.dry_run:
+            hub = attack_plan.make_hub(pipeline.parts, settings, _jobs_for_hub(inputs))
+            context = replace(context, attack_options=replace(options, hub=hub))
         device = "cuda" if far_gpus else models.defended.device.type
         references = [each.request(models.defended_side()).reference for each in examples[:REFERENCES]]
         return cls(inputs, pipeline, models, context, findings, device, references)
@@ -155,26 +155,12 @@ def _users_functions(kind: str, specs: Collection[str]) -> tuple[UsersFunction, 
     return functions
 
 
-def _ready_to_plant(parts: Parts, context: RunContext, inputs: Inputs, example: preflight.CheckedQuery) -> RunContext:
-    of_plain = _plants_by_gradient(parts.models, example)
-    of_guard = parts.spec.guard is not None and _plants_by_gradient(parts.models.defended_side(), example)
-    of_galleries = {"plain gallery": of_plain, "defended gallery": of_guard}
-    context = replace(context, differentiable=context.differentiable | of_galleries)
-    if context.settings.machine.dry_run:
-        return context
+def _jobs_for_hub(inputs: Inputs) -> list[Job]:
     jobs = []
     for position in inputs.order[attack_plan.MADE_FOR]:
         with suppress(InputError):  # that query fails by itself, later
             jobs.append(_job(inputs, position))
-    return replace(context, hub=attack_plan.make_hub(parts, context, jobs))
-
-
-def _plants_by_gradient(models: Models, example: preflight.CheckedQuery) -> bool:
-    if (model := models.plain).embeds:
-        with suppress(QueryError):
-            as_item = BoundQuery(lambda images, _: model.embed_gallery(images))
-            return preflight.gradient(as_item, lambda images: images, models.plain_input(example.upload)) is not None
-    return False
+    return jobs
 
 
 def _promoted(name: str | None, gallery: Gallery) -> int | None:

@@ -13,7 +13,7 @@ from certify.certificate import users_method
 from certify.estimates import agreement
 from certify.noise import SharedStage, Stream, seeded
 from certify.rankers import QueryRanker, VectorRanker
-from certify.rivals import Rivals, Vectors
+from certify.rivals import Rivals
 from certify.samples import EmbeddingSamples, Samples
 from cig_audit import thumbnails
 from cig_audit.audit.attacker import Attacker
@@ -171,9 +171,6 @@ class Auditor:
         self.models, self.context = models, context
         self.pipeline = served_pipeline(Parts(context.spec, models, context.catalogue, context.settings.seed))
         self.methods = [*self.pipeline.methods, *map(users_method, context.users_bounds)]
-        self.surrogate_gallery = None
-        if context.surrogate_vectors is not None:
-            self.surrogate_gallery = Vectors(torch.as_tensor(context.surrogate_vectors, device=models.plain.device))
         self.shared = SharedStage()
 
     def audit(self, job: Job) -> Done | None:
@@ -181,7 +178,7 @@ class Auditor:
         start = time.perf_counter()
         record = query_record(job.query, job.position, job.attacked, self.context.ids)
         recorder = Recorder(self.context, job, self.methods, self.models.covers_resize(job.upload))
-        attacker = Attacker(self.pipeline, self.methods, self.context, job, self.surrogate_gallery)
+        attacker = Attacker(self.pipeline, self.methods, self.context, job)
         self.models.stop_at(job.deadline)
         try:
             with torch.no_grad(), seeded(Stream.of(self.context.settings.seed, job.query.id)):

@@ -44,7 +44,8 @@ class Recorder:
     def __init__(self, context: RunContext, job: Job, methods: Sequence[Method], resize_covered: bool) -> None:
         self.context, self.job, self.methods, self.resize_covered = context, job, methods, resize_covered
         self.settings = context.settings.certificates
-        self.headline = next(method for method in methods if method.name == context.headline_method)
+        name = self.settings.stop_method or context.default_method
+        self.headline = next(method for method in methods if method.name == name)  # it decides when to stop early
         self.rankings: list[RankingRecord] = []
         self.certificates: list[CertificateRecord] = []
         self.estimates: list[EstimateRecord] = []
