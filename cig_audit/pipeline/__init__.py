@@ -5,13 +5,11 @@ from cig_audit.pipeline.bounded import Bounded
 from cig_audit.pipeline.guarded import Guarded
 from cig_audit.pipeline.voted import Voted
 
-__all__ = ["KINDS", "Parts", "Pipeline", "served_pipeline"]
-
-# The ways to prove something. A run takes the first that suits it, so a new kind is one file and one line here.
-KINDS: list[type[Pipeline]] = [Bounded, Voted]
+__all__ = ["Parts", "Pipeline", "served_pipeline"]
 
 
 def served_pipeline(parts: Parts) -> Pipeline:
     """The retriever that a run certifies, and that `serve` runs."""
-    defended = next(kind for kind in KINDS if kind.suits(parts))(parts)
+    student = parts.models.student
+    defended = Bounded(parts) if student is not None and student.bounded else Voted(parts)
     return Guarded(parts, defended) if parts.spec.guarded else defended

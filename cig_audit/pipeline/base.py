@@ -252,10 +252,6 @@ class Pipeline(ABC):
     def __init__(self, parts: Parts) -> None:
         self.parts = parts
 
-    @classmethod
-    def suits(cls, parts: Parts) -> bool:
-        return True
-
     @property
     @abstractmethod
     def record(self) -> PipelineRecord:

@@ -103,10 +103,6 @@ class _Evidence(Samples):
 class Bounded(Pipeline):
     record = PipelineRecord(name="served", kind="bounded", words="the bounded student", takes_requests=True)
 
-    @classmethod
-    def suits(cls, parts: Parts) -> bool:
-        return parts.models.student is not None and parts.models.student.bounded
-
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
         student, vectors = parts.models.student, parts.defended_vectors

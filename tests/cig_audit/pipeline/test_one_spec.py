@@ -40,7 +40,7 @@ class Negative(Voted):
 
 def test_a_new_kind_is_one_class_and_one_line(audit, cli, world, monkeypatch):
     """It searches with the negative, so what it returns shows that it, and not the usual vote, was run."""
-    monkeypatch.setattr(pipeline, "KINDS", [Negative, *pipeline.KINDS])
+    monkeypatch.setattr(pipeline, "Voted", Negative)
     Image.eval(Image.open(world.root / "ref-5.png"), lambda value: 255 - value).save(world.root / "negative.png")
     world.ask("q,negative.png,,item-05")
     content = audit("--k 1 --sigma 0.1 --deployed served --attack pgd --attack-steps 5 --attack-radius 3")
