@@ -233,6 +233,13 @@ def movable():
     return Movable()
 
 
+def movable_with_preprocess():
+    def preprocess(self, image):
+        return torch.tensor(np.array(image.resize((8, 8)))).permute(2, 0, 1) / 255
+
+    return _with(Linear.embed_query, Movable, preprocess=preprocess)()
+
+
 def half_movable():
     mean = torch.full((3, 1, 1), 0.01)
     return _with(lambda self, images, text: self.embed_gallery(images - mean), Movable)()

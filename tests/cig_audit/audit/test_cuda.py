@@ -73,6 +73,13 @@ def test_plugins_get_the_radii_of_the_cpu_within_sampling_error(audit, world, mo
     assert there == pytest.approx(here, abs=0.25 * 0.4)
 
 
+def test_files_are_attacked_through_a_plugins_own_preprocess(audit, world, gpu):
+    flags = "--attack pgd --no-certify --k 1 --subset 1 --attack-steps 2 --threat upload --threat gallery --device cuda"
+    attacks = audit(flags, retriever="movable_with_preprocess")["attacks"]
+    assert {each["threat"] for each in attacks} == {"upload", "gallery"}
+    assert {each["outcome"] for each in attacks} <= {"held", "broken"}
+
+
 def test_a_plugin_that_is_half_on_the_gpu_is_told_the_remedy(cli, world, gpu):
     ran = cli("run --device cuda", world.flags("half_movable"))
     assert (ran.code, "--device cpu" in ran.err) == (2, True), ran.err
