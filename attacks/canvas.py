@@ -80,7 +80,7 @@ class Canvas:
 
     def _likeliest_framing(self) -> Preprocessing:
         """Of the usual ones, the closest to what the user's own code does."""
-        side, true = self.intake.x.shape[-1], self.intake.read(self.picture).cpu()
+        side, true = self.intake.x.shape[-1], self.intake.input_of(self.picture).cpu()
         usual = [Preprocessing(side, mode) for mode in ("shortest", "squash", "longest")]
         usual.append(Preprocessing(side, crop_share=0.875))
         return min(usual, key=lambda framing: float((framing(self.picture) - true).norm()))

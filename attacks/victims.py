@@ -46,14 +46,11 @@ class Intake:
     """How one side of a retriever takes in a picture."""
 
     x: Tensor  # the clean query's input
-    read: Callable[[Image.Image], Tensor]  # the true resize
+    input_of: Callable[[Image.Image], Tensor]  # the true resize, to the device of x
     framing: Preprocessing | None  # which part of a picture that looks at; None for the user's own code
     batches: Batches
     differentiable: bool
     pixels: str = "float"  # what an input must be, before any noise
-
-    def input_of(self, upload: Image.Image) -> Tensor:
-        return self.read(upload).to(self.x.device)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from certify.samples import EmbeddingSamples, Observe, Samples
 from cig_audit.audit.attack_plan import Surrogate, planters_of, threats_of, victims_of
 from cig_audit.audit.job import Job, RunContext
 from cig_audit.audit.recorder import AttackRecords
-from cig_audit.pipeline.base import DefendedSearch, Pipeline, offset_search, voting_of
+from cig_audit.pipeline.base import DefendedSearch, Parts, offset_search, voting_of
 from cig_audit.pipeline.plain import PlainSearch
 from cig_core.credentials import published
 from cig_core.digests import tensor_digest
@@ -31,13 +31,12 @@ _ONLY_RANKS = "the service returns only ranked ids, so it has no mean to attack"
 
 @dataclass
 class Attacker:
-    pipeline: Pipeline
+    parts: Parts
     methods: Sequence[Method]
     context: RunContext
     job: Job
 
     def __post_init__(self) -> None:
-        self.parts = self.pipeline.parts
         self.has_mean = any(method.retriever is MEAN for method in self.methods)
         self.ks = self.context.spec.smoothing.k
         self.found = AttackRecords(self.context, self.job)

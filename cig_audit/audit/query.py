@@ -178,7 +178,7 @@ class Auditor:
         start = time.perf_counter()
         record = query_record(job.query, job.position, job.attacked, self.context.ids)
         recorder = Recorder(self.context, job, self.methods, self.models.covers_resize(job.upload))
-        attacker = Attacker(self.pipeline, self.methods, self.context, job)
+        attacker = Attacker(self.pipeline.parts, self.methods, self.context, job)
         self.models.stop_at(job.deadline)
         try:
             with torch.no_grad(), seeded(Stream.of(self.context.settings.seed, job.query.id)):
