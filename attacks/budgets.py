@@ -98,7 +98,8 @@ class BudgetSearch:
         for point in self.proposer.proposals(budget, start):
             if not self.may_go_on():
                 return False
-            winning_size, self.largest = self.judge(point, budget), max(self.largest, budget)
+            winning_size = self.judge(point, budget)
+            self.largest = max(self.largest, budget)
             if winning_size < self.smallest:
                 self.smallest, self._best_point = winning_size, point
             if winning_size < inf:

@@ -182,8 +182,8 @@ class AttackRecords:
     def add(self, threat: str, retriever: records.RetrieverName, clean: RankingRecord, result: AttackResult) -> None:
         """`clean` tells the scope, σ and offset."""
         case = result.case
-        fields = _recorded(result) | {"retriever": retriever, "goal": case.aim, "norm": case.unit, "k": case.goal.k}
-        fields |= {"variant": case.variant, "strength": case.strength}
+        fields: dict[str, Any] = _recorded(result) | {"retriever": retriever, "k": case.goal.k}
+        fields |= {"goal": case.aim, "norm": case.unit, "variant": case.variant, "strength": case.strength}
         if result.outcome == "already":
             fields |= {"breaking_radius": 0.0, "breaking_linf": 0.0}
         if result.verdict is not None:
