@@ -10,7 +10,7 @@ import torch
 
 from cig_core import registry
 from cig_core.connectors.plugins import load_plugin
-from cig_core.connectors.service import load_service
+from cig_core.connectors.service import Service
 from cig_core.demo import FILES
 from cig_core.errors import InputError
 from cig_core.models.encoders import Encoder, load_encoder
@@ -67,7 +67,7 @@ class Parts:
 
     def _retriever(self, composer: str | None) -> Model:
         if self.spec.service:
-            return load_service(self.spec.service, self.device)
+            return Service(self.spec.service, self.device)
         if self.spec.retriever:
             return load_plugin(self.spec.retriever, self.device)
         if composer is None:

@@ -224,9 +224,8 @@ class _Attempt:
 
     def _searches_allowed(self) -> int:
         for_verdicts = min(_REQUESTS_KEPT_FOR_VERDICTS, self.options.requests // 2 + 1)
-        return (
-            (self.options.requests - for_verdicts) // self.surface.case.certified_side.copies // self.surface.searches
-        )
+        requests_for_a_point = self.surface.case.certified_side.copies * self.surface.searches
+        return (self.options.requests - for_verdicts) // requests_for_a_point
 
     def _gradient_free(self) -> Descent:
         return self._descent(Differences(self._loss(self._score_loss), self.threat.stream.child("probes")), noisy=True)

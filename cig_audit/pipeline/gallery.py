@@ -21,7 +21,7 @@ from cig_audit.pipeline.models import Models
 from cig_audit.progress import Progress
 from cig_audit.settings.spec import PipelineSpec
 from cig_core.batches import Batches
-from cig_core.connectors.service import EmbeddingService
+from cig_core.connectors.service import Service
 from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import Picture
 from cig_core.embeddings import Cache, Embedded, embed
@@ -121,7 +121,7 @@ def _embedded(
     models: Models, pictures: Sequence[Picture], files: Sequence[str], batches: Batches, cache: Cache | None = None
 ) -> Embedded:
     model = models.plain
-    if isinstance(model, EmbeddingService) and model is not models.defended:  # behind a guard, it gets them whole
+    if isinstance(model, Service) and model is not models.defended:  # behind a guard, it gets them whole
         model = model.for_whole_pictures()
         batches = replace(batches, size=1)
         cache = cache and cache.apart("whole pictures")

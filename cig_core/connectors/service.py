@@ -204,10 +204,6 @@ def _as_in_json(value: object) -> str:
     return json.dumps(str(value))[1:-1]
 
 
-def load_service(spec: ServiceSpec, device: torch.device) -> Model:
-    return Service(spec, device)
-
-
 def votes(response: httpx.Response) -> bool:
     """Whether this is an answer of `cig-audit serve`. A proxy may have dropped its header, so its exact shape counts
     too. A shop's results, which may have votes among their other keys, do not."""
@@ -307,6 +303,3 @@ class Service(Model):
         if widths := {len(row) for row in rows} - {self._width}:
             raise self.client.error(f"gave an embedding of dimension {widths.pop()}, and before that {self._width}")
         return torch.tensor(rows, dtype=torch.float32, device=self.device)
-
-
-EmbeddingService = Service  # one that `embeds`

@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from cig_core.connectors.service import load_service
+from cig_core.connectors.service import Service
 from cig_core.credentials import published
 from cig_core.data.gallery import Gallery
 from cig_core.data.headers import jpeg_scans, orientation, strip_metadata
@@ -147,7 +147,7 @@ def test_a_small_file_is_no_large_job(file, content):
 
 @cache
 def service_of(**keys):
-    return load_service(ServiceSpec(url="http://127.0.0.1/never-asked", **keys), torch.device("cpu"))
+    return Service(ServiceSpec(url="http://127.0.0.1/never-asked", **keys), torch.device("cpu"))
 
 
 def answered(content, **keys):

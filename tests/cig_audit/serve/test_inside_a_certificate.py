@@ -22,7 +22,7 @@ from cig_audit.audit.prepared import TEXT_IGNORED
 from cig_audit.pipeline.base import TextReader
 from cig_core import embeddings
 from cig_core.batches import Batches
-from cig_core.connectors.service import load_service
+from cig_core.connectors.service import Service
 from cig_core.data.gallery import Gallery
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.errors import PictureError, QueryError
@@ -91,7 +91,7 @@ def test_a_preprocess_that_works_in_place_cannot_change_the_picture(world):
 def copies_for(shop, x, **keys):
     spec = ServiceSpec(url=f"{shop.url}/form", image_size=8, rate=1000, retries=0, **keys)
     gallery = Gallery([file.name for file in shop.files] + ["7.png", "7.jpg"], None)
-    ranker = ServiceRanker(("",), Scope(np.arange(14)), 3, load_service(spec, CPU), gallery)
+    ranker = ServiceRanker(("",), Scope(np.arange(14)), 3, Service(spec, CPU), gallery)
     return Copies(NoisyFront(0.1, 0, Batches(4), pixels="8bit"), x, Stream(3)), ranker
 
 
@@ -146,7 +146,7 @@ def test_a_service_behind_a_guard_embeds_whole_pictures(world, shop, monkeypatch
 
 def test_the_picture_and_the_text_may_be_names_in_a_weighted_query(shop, monkeypatch):
     fields = {"q": {"data:image/png;base64,{image}": 1.0, "{text}": 0.5, "blurry": -1}}
-    service = load_service(ServiceSpec(url=f"{shop.url}/any", format="json", fields=fields, image_size=8), CPU)
+    service = Service(ServiceSpec(url=f"{shop.url}/any", format="json", fields=fields, image_size=8), CPU)
     for text, weights in (('5" {k}', {'5" {k}': 0.5}), ("", {}), ("blurry", {})):
         monkeypatch.setattr(shop, "script", [JSONResponse({"results": [{"id": "a"}]})])
         assert service.search(torch.zeros(1, 3, 8, 8), (text,), 1) == [["a"]]
@@ -156,7 +156,7 @@ def test_the_picture_and_the_text_may_be_names_in_a_weighted_query(shop, monkeyp
 
 def test_an_embedding_may_be_json_inside_a_string(shop, monkeypatch):
     fields = {"image": "{image}", "entries": '{"clip": {"visual": {"modelName": "ViT-B-32__openai"}}}'}
-    service = load_service(ServiceSpec(url=f"{shop.url}/form", fields=fields, embedding="clip", image_size=8), CPU)
+    service = Service(ServiceSpec(url=f"{shop.url}/form", fields=fields, embedding="clip", image_size=8), CPU)
     monkeypatch.setattr(shop, "script", [JSONResponse({"clip": each}) for each in (json.dumps([0.5, -1]), "[0.5,")])
     assert service.embed_gallery(torch.zeros(1, 3, 8, 8)).tolist() == [[0.5, -1]]
     with pytest.raises(QueryError, match="is not a list of numbers"):

@@ -13,7 +13,7 @@ import torch
 from fastapi.responses import JSONResponse, PlainTextResponse
 
 from cig_audit import ServedRetriever
-from cig_core.connectors.service import load_service
+from cig_core.connectors.service import Service
 from cig_core.errors import InputError, NoDirectionError, QueryError
 from cig_core.factories import make
 from cig_core.retriever import Request
@@ -45,7 +45,7 @@ def toy(_started, monkeypatch):
 
 def connect(toy, path="/form", **keys):
     spec = ServiceSpec(**{"url": toy.url + path, "image_size": 8, "rate": 1000} | keys)
-    return load_service(spec, torch.device("cpu"))
+    return Service(spec, torch.device("cpu"))
 
 
 def run_flags(world, out):
