@@ -22,10 +22,6 @@ FALSE_ALARM = 1e-6
 class CertifiedRetriever(ABC):
     name: RetrieverKind
 
-    @property
-    def takes_requests(self) -> bool:
-        return self.name == "served"
-
     @abstractmethod
     def seems_lost(self, observed: Observed, k: int, voting: Voting) -> bool:
         """The samples, with no allowance for error, deny what a certificate would promise."""

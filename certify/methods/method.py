@@ -46,7 +46,7 @@ class Method:
     @property
     def covers_requests(self) -> bool:
         """Whether it certifies the retriever that `serve` runs, rather than an ideal one."""
-        return self.retriever.takes_requests
+        return self.retriever.name == "served"
 
     def __call__(self, observed: Observed, claim: Claim) -> RadiusBound:
         if observed.without_image is not None:

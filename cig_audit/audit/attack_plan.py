@@ -23,8 +23,7 @@ from certify.retrievers import MEAN
 from certify.rivals import Vectors
 from cig_audit.audit.job import Job
 from cig_audit.checks.preflight import CheckedQuery, gradient, is_usable
-from cig_audit.pipeline import Parts
-from cig_audit.pipeline.base import Question, TextReader
+from cig_audit.pipeline.base import Parts, Question, TextReader
 from cig_audit.pipeline.inputs import GallerySource
 from cig_audit.pipeline.models import Models
 from cig_audit.pipeline.plain import PlainSearch, plain_intake

@@ -15,8 +15,8 @@ from cig_audit.audit.query import work_for
 from cig_audit.checks import preflight
 from cig_audit.checks.fingerprint import REFERENCES
 from cig_audit.checks.independence import retried
-from cig_audit.pipeline import Parts, served_pipeline
-from cig_audit.pipeline.base import Pipeline, default_method
+from cig_audit.pipeline import served_pipeline
+from cig_audit.pipeline.base import Parts, Pipeline, default_method
 from cig_audit.pipeline.gallery import Catalogue
 from cig_audit.pipeline.inputs import Inputs
 from cig_audit.pipeline.models import Models

@@ -67,7 +67,7 @@ class QueryAudit:
                 exact = scored.top(g)
                 more["index_agrees"] = {k: set(exact[:k]) == set(top[:k]) for k in self.parts.spec.smoothing.k}
         else:
-            top = search.answer(upload, ranker.depth).rows
+            top = search.rows(upload, ranker.depth)
 
         def rank_of(row: int) -> int:
             """Only exact search knows a place beyond the end of its list."""

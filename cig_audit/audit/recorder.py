@@ -20,7 +20,7 @@ from certify.rankers import ABSENT
 from certify.samples import Samples
 from cig_audit import thumbnails
 from cig_audit.audit.job import Job, RunContext
-from cig_audit.pipeline.base import Search, claims_of, shown_results
+from cig_audit.pipeline.base import DefendedSearch, claims_of, shown_results
 from cig_core.data.preprocessing import to_image
 from cig_core.errors import QueryError
 from reports import records
@@ -88,7 +88,7 @@ class Recorder:
         self.learned["samples"] += samples.count
         self.learned["sampling_seconds"] += time.perf_counter() - start
 
-    def served_answers(self, search: Search, k: int, noise: Stream, requests: int) -> ServedAnswers:
+    def served_answers(self, search: DefendedSearch, k: int, noise: Stream, requests: int) -> ServedAnswers:
         """Real requests for the clean picture. A bound is one-sided, so only they tell the clean recall."""
         answers = [search.answer(self.job.upload, k, noise.child(i)) for i in range(requests)]
         for answer in answers:

@@ -5,8 +5,6 @@ from cig_audit.pipeline.bounded import Bounded
 from cig_audit.pipeline.guarded import Guarded
 from cig_audit.pipeline.voted import Voted
 
-__all__ = ["Parts", "Pipeline", "served_pipeline"]
-
 
 def served_pipeline(parts: Parts) -> Pipeline:
     """The retriever that a run certifies, and that `serve` runs."""

@@ -210,8 +210,8 @@ class Answer:
 
 
 @dataclass(frozen=True, eq=False)
-class Search(ABC):
-    """A retriever with one question filled in."""
+class DefendedSearch(ABC):
+    """A pipeline with one question filled in."""
 
     parts: Parts
     ranker: QueryRanker
@@ -224,9 +224,6 @@ class Search(ABC):
     def victim(self, setup: AttackSetup) -> Victim:
         """Its verdicts come from `answer`."""
 
-
-@dataclass(frozen=True, eq=False)
-class DefendedSearch(Search):
     @abstractmethod
     def observe(self, x: Tensor, rankers: Rankers, shared: SharedStage | None, for_votes: bool) -> Samples:
         """The evidence for an audit's certificates. `shared` is with other queries of the same picture. `for_votes`
@@ -249,18 +246,9 @@ class DefendedSearch(Search):
 class Pipeline(ABC):
     """It never changes, so threads may share it. A gallery that has changed gets a new one."""
 
-    def __init__(self, parts: Parts) -> None:
-        self.parts = parts
-
-    @property
-    @abstractmethod
-    def record(self) -> PipelineRecord:
-        """Its properties, which a run stores for the report and the gate."""
-
-    @property
-    @abstractmethod
-    def methods(self) -> tuple[Method, ...]:
-        """What its evidence serves. The first is a run's default, unless this pipeline is in use."""
+    parts: Parts
+    record: PipelineRecord  # its properties, which a run stores for the report and the gate
+    methods: tuple[Method, ...]  # what its evidence serves. The first is a run's default, unless this one is in use
 
     @property
     def has_smoothed(self) -> bool:

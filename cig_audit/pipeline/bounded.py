@@ -11,7 +11,6 @@ from attacks.victims import AttackSetup, ExactVictim
 from certify.deterministic import Proofs, Prover
 from certify.evidence import Observed, Ranks, TargetProofs
 from certify.methods import METHODS
-from certify.methods.method import Method
 from certify.noise import SharedStage, Stream
 from certify.rankers import QueryRanker, VectorRanker, places
 from certify.samples import CleanRanking, Observe, Samples
@@ -47,9 +46,8 @@ class BoundedSearch(DefendedSearch):
     @property
     def _prover(self) -> Prover:
         """An attacker may have planted items in the ranker's gallery."""
-        student, gallery = self.parts.models.student, self.ranker.gallery
-        assert student is not None
-        return self.prover if gallery is self.prover.vectors else Prover(student, gallery)
+        gallery = self.ranker.gallery
+        return self.prover if gallery is self.prover.vectors else Prover(self.prover.student, gallery)
 
     def observe(self, x: Tensor, rankers: Rankers, shared: SharedStage | None, for_votes: bool) -> Samples:
         return _Evidence({scope: self.searching(ranker) for scope, ranker in rankers.items()}, x)
@@ -102,9 +100,10 @@ class _Evidence(Samples):
 
 class Bounded(Pipeline):
     record = PipelineRecord(name="served", kind="bounded", words="the bounded student", takes_requests=True)
+    methods = (METHODS["deterministic"],)
 
     def __init__(self, parts: Parts) -> None:
-        super().__init__(parts)
+        self.parts = parts
         student, vectors = parts.models.student, parts.defended_vectors
         assert student is not None and vectors is not None
         if not parts.models.adds_text:
@@ -115,10 +114,6 @@ class Bounded(Pipeline):
         if parts.models.copy_pixels != "float":
             raise InputError("the bound of an mlp student does not cover clipping or rounding; leave out --pixels")
         self._prover = Prover(student, vectors)
-
-    @property
-    def methods(self) -> tuple[Method, ...]:
-        return (METHODS["deterministic"],)
 
     def bind(self, question: Question, sigma: float, offset: Tensor | None = None) -> BoundedSearch:
         ranker = self.parts.defended_ranker(question, index=None).surely_scored

@@ -11,14 +11,12 @@ from PIL import Image
 from torch import Tensor
 
 from attacks.victims import AttackSetup, GuardedVictim, Request
-from certify.methods.method import Method
 from certify.noise import SharedStage, Stream
 from certify.rankers import QueryRanker
 from certify.samples import Samples
 from cig_audit.pipeline.base import Answer, DefendedSearch, Parts, Pipeline, Question, Rankers, Result
 from cig_audit.pipeline.plain import PlainSearch
 from cig_core.errors import PictureError
-from reports.records import PipelineRecord
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +25,10 @@ class GuardedSearch(DefendedSearch):
     plain: PlainSearch
 
     def answer(self, upload: Image.Image, k: int, noise: Stream | None = None) -> Answer:
-        plain = self.parts.start_plain(partial(self.plain.answer, upload, k))
+        plain = self.parts.start_plain(partial(self.plain.rows, upload, k))
         guard = self.guard.answer(upload, k, noise)
         try:
-            listed = plain().rows
+            listed = plain()
         except Exception as error:  # an attacker may aim at any failure of the plain side
             return replace(guard, plain_error=error)
         results = joined(guard.results, listed, self.parts.spec.retriever.keep, k)
@@ -51,7 +49,7 @@ class GuardedSearch(DefendedSearch):
     def _request(self, guard: QueryRanker, plain: QueryRanker, upload: Image.Image, k: int) -> Request:
         """The plain side is asked once, however often the request is sent."""
         try:
-            listed = replace(self.plain, ranker=plain).answer(upload, k).rows
+            listed = replace(self.plain, ranker=plain).rows(upload, k)
         except PictureError:  # the attacker has knocked it out
             listed = []
 
@@ -77,19 +75,13 @@ def joined(guards: Sequence[Result], listed: Sequence[int], keep: int, k: int) -
 
 class Guarded(Pipeline):
     def __init__(self, parts: Parts, guard: Pipeline) -> None:
-        super().__init__(parts)
+        self.parts = parts
         self.guard = guard
-
-    @property
-    def record(self) -> PipelineRecord:
-        own = self.guard.record
-        words = f"the plain retriever, guarded by {own.words}"
-        return own.model_copy(update={"kind": "guarded", "words": words, "keeps": self.parts.spec.retriever.keep})
-
-    @property
-    def methods(self) -> tuple[Method, ...]:
-        """The guard's mean and majority answer no request here."""
-        return tuple(method for method in self.guard.methods if method.covers_requests)
+        keep = parts.spec.retriever.keep
+        words = f"the plain retriever, guarded by {guard.record.words}"
+        self.record = guard.record.model_copy(update={"kind": "guarded", "words": words, "keeps": keep})
+        # The guard's mean and majority answer no request here.
+        self.methods = tuple(method for method in guard.methods if method.covers_requests)
 
     def bind(self, question: Question, sigma: float, offset: Tensor | None = None) -> GuardedSearch:
         guard = self.guard.bind(question, sigma, offset)

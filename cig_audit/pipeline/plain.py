@@ -8,8 +8,8 @@ from PIL import Image
 from torch import Tensor
 
 from attacks.victims import AttackSetup, Intake, PlainVictim
-from certify.noise import Stream
-from cig_audit.pipeline.base import Answer, Parts, Question, Result, Search
+from certify.rankers import QueryRanker
+from cig_audit.pipeline.base import Parts, Question
 from cig_audit.pipeline.models import Models
 from cig_core.data.preprocessing import levels_of
 from cig_core.retriever import fixed_generators, unit
@@ -19,22 +19,23 @@ PLAIN = PipelineRecord(name="plain", kind="plain", words="the plain retriever")
 
 
 @dataclass(frozen=True, eq=False)
-class PlainSearch(Search):
+class PlainSearch:
+    parts: Parts
+    ranker: QueryRanker
+
     @classmethod
     def of(cls, parts: Parts, question: Question) -> Self:
         """Through the user's own index if that has a search of its own, however approximate."""
         return cls(parts, parts.plain_ranker(question))
 
     @torch.no_grad()
-    def answer(self, upload: Image.Image, k: int, noise: Stream | None = None) -> Answer:
-        ranker, models = self.ranker, self.parts.models
-        if ranker.scored:
-            rows = self.listed(self.image_part(upload))
-        else:
-            images = self._input(upload)
-            with models.turn_of(models.plain):
-                rows = ranker(images)[0]
-        return Answer(tuple(map(Result, rows[:k])))
+    def rows(self, upload: Image.Image, k: int) -> list[int]:
+        """One real request."""
+        if self.ranker.scored:
+            return self.listed(self.image_part(upload))[:k]
+        images = self._input(upload)
+        with self.parts.models.turn_of(self.parts.models.plain):
+            return self.ranker(images)[0][:k]
 
     def listed(self, g: Tensor, depth: int | None = None) -> list[int]:
         ranker = self.ranker.surely_scored

@@ -14,7 +14,7 @@ from attacks.victims import AttackSetup
 from certify.certificate import Certificate
 from certify.evidence import Ranks
 from certify.methods import METHODS
-from certify.methods.method import Claim, Method
+from certify.methods.method import Claim
 from certify.methods.votes import served_bound
 from certify.noise import NoisyFront, SharedStage, Stream
 from certify.rankers import QueryRanker, places
@@ -85,17 +85,14 @@ class Voted(Pipeline):
     )
 
     def __init__(self, parts: Parts) -> None:
-        super().__init__(parts)
+        self.parts = parts
         self._answered: deque[Tensor] = deque(maxlen=1)  # all its requests share it
         if parts.spec.smoothing.planted and (parts.defended_index is not None or parts.defended_vectors is None):
             raise InputError(
                 "--planted holds only under our own exact search, not for an approximate index or a service"
             )
-
-    @property
-    def methods(self) -> tuple[Method, ...]:
-        usable = ("ranks", "served_ranks", *(() if self.parts.defended_vectors is None else ("embeddings",)))
-        return tuple(method for method in METHODS.values() if method.needs in usable)
+        usable = ("ranks", "served_ranks", *(() if parts.defended_vectors is None else ("embeddings",)))
+        self.methods = tuple(method for method in METHODS.values() if method.needs in usable)
 
     def bind(self, question: Question, sigma: float, offset: Tensor | None = None) -> VotedSearch:
         parts = self.parts

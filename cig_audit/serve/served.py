@@ -15,8 +15,8 @@ from weakref import finalize
 import torch
 
 from cig_audit.audit.prepared import TEXT_IGNORED
-from cig_audit.pipeline import Parts, served_pipeline
-from cig_audit.pipeline.base import DefendedSearch, Pipeline, Question, TextReader
+from cig_audit.pipeline import served_pipeline
+from cig_audit.pipeline.base import DefendedSearch, Parts, Pipeline, Question, TextReader
 from cig_audit.serve import audited
 from cig_audit.serve.examples import Example, examples
 from cig_audit.serve.guarantee import Found, Guarantee, Reply, guarantee_of

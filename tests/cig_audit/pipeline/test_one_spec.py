@@ -29,9 +29,9 @@ class Negative(Voted):
         name="served", kind="negative", words="the vote on negatives", sampled=True, votes=True, takes_requests=True
     )
 
-    @property
-    def methods(self):
-        return (replace(super().methods[-1], name="negated"),)
+    def __init__(self, parts):
+        super().__init__(parts)
+        self.methods = (replace(self.methods[-1], name="negated"),)
 
     def bind(self, question, sigma, offset=None):
         bound = super().bind(question, sigma, offset)
