@@ -95,8 +95,8 @@ LOADERS = [
     Loader("composer", "inversion", ".composers.inversion:Inversion"),
     Loader("composer", "gme", ".composers.gme:Gme"),
     Loader("composer", "cirevl", ".composers.cirevl:Cirevl"),
-    Loader("wrapper", "cig", ".composers.cig:load"),
-    Loader("wrapper", "cig-frozen", ".composers.cig:load"),
+    Loader("wrapper", "cig", ".composers.cig:Cig"),
+    Loader("wrapper", "cig-frozen", ".composers.cig:Cig"),
     Loader("denoiser", "diffusers", ".denoisers:load"),
 ]
 

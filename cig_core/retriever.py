@@ -44,6 +44,15 @@ def fixed_generators(count: int) -> Generators:
     return (np.random.Generator(np.random.Philox(1600)) for _ in range(count))
 
 
+class ImageTower(Protocol):
+    """A network that can stand in for an encoder's image tower, such as a student."""
+
+    size: int
+    teacher: str  # the fingerprint of the tower that it stands in for
+
+    def __call__(self, images: Tensor, /) -> Tensor: ...
+
+
 @dataclass(frozen=True)
 class Request:
     """One query as a model sees it. `reference` and `pseudo_target` are (3, S, S)."""
@@ -51,10 +60,11 @@ class Request:
     texts: tuple[str, ...]
     reference: Tensor
     pseudo_target: Tensor | None = None
+    image_tower: ImageTower | None = None  # reads the picture in the place of the model's teacher
 
     def to(self, device: torch.device) -> "Request":
         supplied = None if self.pseudo_target is None else self.pseudo_target.to(device)
-        return Request(self.texts, self.reference.to(device), supplied)
+        return replace(self, reference=self.reference.to(device), pseudo_target=supplied)
 
 
 def phrasings(texts: tuple[str, ...]) -> list[str]:
@@ -133,15 +143,6 @@ def unit(vectors: Tensor, what: str = "an embedding") -> Tensor:
     return vectors / vectors.norm(dim=-1, keepdim=True)
 
 
-class ImageTower(Protocol):
-    """A network that can stand in for an encoder's image tower, such as a student."""
-
-    size: int
-    teacher: str  # the fingerprint of the tower that it stands in for
-
-    def __call__(self, images: Tensor, /) -> Tensor: ...
-
-
 @dataclass(frozen=True)
 class Teacher:
     """The image tower that a student learns from."""
@@ -196,25 +197,22 @@ class Model:
         raise NotImplementedError
 
     def teacher(self) -> Teacher:
-        """Raises InputError for a retriever that cannot be hardened."""
+        """A model that has one must heed a request's `image_tower`. Any other raises InputError."""
         raise InputError(
             "this retriever has no image embedding for a student to learn. The composers image, sum, inversion and cig "
             "can be hardened, and so can a --retriever with embed_query"
         )
 
     def with_image_tower(self, tower: ImageTower) -> "Model":
-        """Its query side alone, in which `tower` reads the picture. This serves every model that adds."""
+        """Its query side alone, in which `tower` reads the picture."""
         return _WithImageTower(self, tower)
 
 
 class _WithImageTower(Model):
-    thread_safe = True  # h no longer runs the user's code
-
     def __init__(self, model: Model, tower: ImageTower) -> None:
         self.model = model
         self.tower = tower
-        self.image_size = model.image_size
-        self.device = model.device
+        self.thread_safe = model.thread_safe or model.adds  # whose h is then the tower alone
 
     def bind(self, request: Request) -> BoundQuery:
-        return replace(self.model.bind(request), h=Staged(self.tower))
+        return self.model.bind(replace(request, image_tower=self.tower))

@@ -14,7 +14,7 @@ from cig_core.data.preprocessing import Preprocessing
 from cig_core.digests import digest
 from cig_core.errors import InputError, QueryError, reraising
 from cig_core.factories import holdings, holdings_digest, make, require_eval_mode, users_code
-from cig_core.retriever import BoundQuery, Model, Request, Teacher, phrasings, unit
+from cig_core.retriever import BoundQuery, Model, Request, Staged, Teacher, phrasings, unit
 
 _PROBE_TEXTS = ("is red", "has long sleeves and no collar", "a photo of two dogs")
 _LARGEST_ROUNDING = 1e-3
@@ -110,6 +110,8 @@ class EmbeddingPlugin(Plugin):
         text = phrasings(request.texts)[0]
         w, guide = self._vector("text_vector", text), self._vector("guide", text)
         guide = w if guide is None and w is not None and w.any() else guide
+        if request.image_tower is not None:
+            return BoundQuery(Staged(request.image_tower), w, guide)
         return BoundQuery(lambda images, _: self._embeddings("embed_query", images, text), w, guide)
 
     @torch.no_grad()

@@ -6,7 +6,7 @@ The denoising loop is ours because diffusers' pipelines run without gradients. I
 import copy
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -77,14 +77,6 @@ class Pipeline:
                 f"{' + '.join(map(str, widths))}; see --prompt-model"
             )
 
-    def with_image_tower(self, tower: ImageTower) -> "Pipeline":
-        """A generator may read the picture through other models too. Those get the tower's input, enlarged."""
-        inverters = [
-            replace(each, image_tower=tower) if each.encoder.image_fingerprint() == tower.teacher else each
-            for each in self.inverters
-        ]
-        return replace(self, inverters=inverters)
-
     def digest(self) -> str:
         schedule = {key: value for key, value in self.scheduler.config.items() if not key.startswith("_")}
         return digest(module_digest(self.unet, self.vae), schedule, [each.digest() for each in self.inverters])
@@ -93,13 +85,13 @@ class Pipeline:
         settings = f"{self.steps} steps, guidance {self.guidance:g}, {self.size} × {self.size}"
         return {"generator": f"{type(self.scheduler).__name__}, {settings}"}
 
-    def condition(self, images: Tensor, captions: Sequence[str]) -> Condition:
+    def condition(self, images: Tensor, captions: Sequence[str], image_tower: ImageTower | None = None) -> Condition:
         """The prompt "a photo of <image> that <caption>", with one caption for all images or one for each."""
         states = []
         for inverter in self.inverters:
             tower = tower_of(inverter)
             prompts = tower.prompts(captions, pad=self.pad, length=self.prompt_length)
-            states.append(tower.states(prompts, inverter.words(images)))
+            states.append(tower.states(prompts, inverter.words(images, image_tower)))
         return self._joined(states)
 
     def _joined(self, states: Sequence[TextStates]) -> Condition:

@@ -60,7 +60,6 @@ class Inverter:
     encoder: Encoder
     tower: TextTower
     network: InversionNetwork
-    image_tower: ImageTower | None = None  # reads pictures in the encoder's place
 
     @classmethod
     def load(cls, encoder: Encoder, path: Path) -> "Inverter":
@@ -78,10 +77,11 @@ class Inverter:
                 encoder.load_weights(clip)
         return cls(encoder, tower, network.to(encoder.device))
 
-    def words(self, images: Tensor) -> Tensor:
-        if self.image_tower is None:
+    def words(self, images: Tensor, image_tower: ImageTower | None = None) -> Tensor:
+        """An `image_tower` that stands in for another encoder is passed over, and its input is enlarged for ours."""
+        if image_tower is None or image_tower.teacher != self.encoder.image_fingerprint():
             return self.network(self.encoder.encode_image(resized(images, self.encoder.preprocessing.size)))
-        return self.network(self.image_tower(resized(images, self.image_tower.size)))
+        return self.network(image_tower(resized(images, image_tower.size)))
 
     def digest(self) -> str:
         return digest(self.encoder.digest(), module_digest(self.network))

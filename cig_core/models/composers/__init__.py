@@ -7,7 +7,6 @@ from torch import Tensor
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.errors import InputError
 from cig_core.loading import Parts
-from cig_core.models.encoders import Encoder
 from cig_core.retriever import BoundQuery, Model, Request, Staged, Teacher, phrasings, unit
 
 TRUNCATED = "The text is longer than the model reads, and was cut."
@@ -39,10 +38,9 @@ class EncoderModel(Model):
         encoder = self.encoder
         return Teacher(encoder.encode_image, encoder.image_fingerprint(), self.preprocessing, self.uses_text, self.adds)
 
-
-def text_direction(encoder: Encoder, texts: tuple[str, ...]) -> Tensor | None:
-    """The unit text embedding, or None for a model with no text tower."""
-    return unit(unit(encoder.encode_text(phrasings(texts))).mean(0)) if encoder.reads_text else None
+    def guide(self, texts: tuple[str, ...]) -> Tensor | None:
+        """The unit text embedding, or None for a model with no text tower."""
+        return unit(unit(self.encoder.encode_text(phrasings(texts))).mean(0)) if self.encoder.reads_text else None
 
 
 class ImageOnly(EncoderModel):
@@ -54,7 +52,7 @@ class ImageOnly(EncoderModel):
         return self._own_tower()
 
     def bind(self, request: Request) -> BoundQuery:
-        return BoundQuery(Staged(self.encoder.encode_image), guide=text_direction(self.encoder, request.texts))
+        return BoundQuery(Staged(request.image_tower or self.encoder.encode_image), guide=self.guide(request.texts))
 
 
 class Sum(ImageOnly):

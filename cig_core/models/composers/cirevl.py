@@ -16,7 +16,7 @@ from cig_core.data.preprocessing import to_image
 from cig_core.digests import digest, module_digest
 from cig_core.errors import InputError, QueryError, refusing
 from cig_core.loading import Parts
-from cig_core.models.composers import EncoderModel, text_direction
+from cig_core.models.composers import EncoderModel
 from cig_core.models.encoders.transformers_models import load_whole
 from cig_core.retriever import BoundQuery, Generators, Request, phrasings
 
@@ -148,4 +148,4 @@ class Cirevl(EncoderModel):
             (caption,) = self.captioner(image[None])
             return {"Caption": caption, "Rewrite": rewritten(caption)[0]}
 
-        return BoundQuery(h, guide=text_direction(self.encoder, request.texts), explain=explain)
+        return BoundQuery(h, guide=self.guide(request.texts), explain=explain)

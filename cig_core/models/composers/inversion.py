@@ -1,6 +1,5 @@
 """SEARLE, LinCIR and Pic2Word: the query is the text embedding of a prompt that holds the image as a word."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,9 +8,9 @@ import torch
 from torch import Tensor
 
 from cig_core.loading import Parts
-from cig_core.models.composers import TRUNCATED, EncoderModel, text_direction
+from cig_core.models.composers import TRUNCATED, EncoderModel
 from cig_core.models.encoders import Prompts
-from cig_core.retriever import BoundQuery, ImageTower, Request, Staged, Teacher, phrasings, unit
+from cig_core.retriever import BoundQuery, Request, Staged, Teacher, phrasings, unit
 
 
 @dataclass(frozen=True)
@@ -37,11 +36,6 @@ class Inversion(EncoderModel):
     def teacher(self) -> Teacher:
         return self._own_tower()
 
-    def with_image_tower(self, tower: ImageTower) -> "Inversion":
-        twin = copy.copy(self)
-        twin.inverter = replace(self.inverter, image_tower=tower)
-        return twin
-
     def prompts(self, texts: tuple[str, ...]) -> list[Prompts]:
         return [self.inverter.tower.prompts([text], self.style.joint) for text in self.style.phrasings(texts)]
 
@@ -51,8 +45,8 @@ class Inversion(EncoderModel):
     def bind(self, request: Request) -> BoundQuery:
         prompts = self.prompts(request.texts)
         return BoundQuery(
-            Staged(self.inverter.words, partial(self.compose, prompts)),
-            guide=text_direction(self.encoder, request.texts),
+            Staged(partial(self.inverter.words, image_tower=request.image_tower), partial(self.compose, prompts)),
+            guide=self.guide(request.texts),
             notice=TRUNCATED if any(prompt.truncated for prompt in prompts) else "",
         )
 

@@ -93,7 +93,7 @@ def test_conditioning_and_pictures_equal_diffusers_own(tmp_path, name, steps, gu
     ours = Parts(spec(tmp_path, towers, generator=name, generator_steps=steps)).pipeline
     for inverter in ours.inverters:
         dog = inverter.encoder.model.token_embedding(open_clip.tokenize("dog")[:, 1])
-        inverter.words = lambda images, dog=dog: dog.expand(len(images), -1)
+        inverter.words = lambda images, _, dog=dog: dog.expand(len(images), -1)
     prompts, condition = ["a photo of dog that is red"] * 2, ours.condition(IMAGES, ["is red"])
     encoded = theirs.encode_prompt(
         prompt=prompts, device="cpu", num_images_per_prompt=1, do_classifier_free_guidance=False
@@ -153,7 +153,7 @@ def test_generators_that_diffusers_runs_otherwise_are_refused(folder, tmp_path, 
 @pytest.mark.parametrize("fusion", ["text", "token", "image"])
 def test_the_three_fusions(folder, fusion, composer):
     model = load_model(spec(folder, fusion=fusion, fusion_weight=0.3, composer=composer))
-    bound, base, x = model.bind(REQUEST), model.base, IMAGES[:1]
+    bound, base, x = model.bind(REQUEST), model.inner, IMAGES[:1]
     pseudo, composed = bound.pseudo_target[None], base.bind(REQUEST).vectors
     if fusion == "token":
         expected = base.compose(
@@ -189,7 +189,7 @@ def test_gradients_reach_through_the_generator_or_say_that_they_do_not(folder, m
 def test_it_wraps_a_users_retriever_of_another_size(folder):
     model = load_model(spec(folder, retriever=f"{TOYS}:with_text", fusion_weight=0))
     request = Request(("is red",), torch.rand(3, 8, 8))
-    expected = normalize(model.base.bind(request).vectors(request.reference[None]))
+    expected = normalize(model.inner.bind(request).vectors(request.reference[None]))
     torch.testing.assert_close(model.bind(request).vectors(request.reference[None]), expected)
     with pytest.raises(InputError, match="needs the inversion composer"):
         load_model(spec(folder, retriever=f"{TOYS}:with_text", fusion="token"))

@@ -54,7 +54,7 @@ def test_a_real_words_embedding_gives_open_clips_own_encoding(folder, preset, te
     inversion = composer(folder, preset)
     inverter, model = inversion.inverter, inversion.encoder.model
     dog = model.token_embedding(open_clip.tokenize("dog")[:, 1])
-    inverter.words = lambda images: dog.expand(len(images), -1)
+    inverter.words = lambda images, image_tower: dog.expand(len(images), -1)
     assert inverter.tower.has_shortcut
     inverter.tower.has_shortcut = shortcut
     bound = inversion.bind(Request(texts, IMAGES[0]))

@@ -66,6 +66,12 @@ def test_the_student_reads_the_query_and_nothing_else(settings):
     assert torch.equal(model.bind(Request(("is red",), large[0])).vectors(large), expected)  # it is left as it was
 
 
+@pytest.mark.parametrize(("composer", "thread_safe"), [(None, True), ("cig", False)])
+def test_a_plugin_that_still_reads_the_pseudo_target_runs_in_one_thread(composer, thread_safe):
+    model = model_of(retriever=f"{TOYS}:with_text", composer=composer)
+    assert Hardened(model, StandIn(model)).thread_safe == thread_safe
+
+
 def test_one_student_serves_every_composer_and_precision():
     others = [{"composer": "sum", "text_weight": 2}, {"composer": "inversion"}, {"precision": "bf16"}]
     assert {model_of(**each).teacher().fingerprint for each in others} == {StandIn(model_of(composer="image")).teacher}
