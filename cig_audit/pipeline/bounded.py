@@ -100,10 +100,10 @@ class _Evidence(Samples):
 
 class Bounded(Pipeline):
     record = PipelineRecord(name="served", kind="bounded", words="the bounded student", takes_requests=True)
-    methods = (METHODS["deterministic"],)
 
     def __init__(self, parts: Parts) -> None:
         self.parts = parts
+        self.methods = (METHODS["deterministic"],)
         student, vectors = parts.models.student, parts.defended_vectors
         assert student is not None and vectors is not None
         if not parts.models.adds_text:
