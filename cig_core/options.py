@@ -25,29 +25,27 @@ class Role:
     heading: str  # in --help-all, of this setting and of those that follow it with none of their own
     may_change: bool  # a run may be resumed with another value
     is_location: bool  # it may name a file or folder, which a hash of its content stands for
-    needs: Need | None
+    needs: Need
 
-    def applies(self, settings: Mapping[str, Any]) -> bool:
-        return self.needs is None or bool(self.needs.is_met(settings))
+
+_NOTHING = Need("", lambda given: True)
 
 
 def option(
-    default: Any, text: str, *, heading: str = "", may_change: bool = False, needs: Need | None = None, **limits: Any
+    default: Any, text: str, *, heading: str = "", may_change: bool = False, needs: Need = _NOTHING, **limits: Any
 ) -> Any:
     """`may_change` is for what cannot change a result beyond rounding."""
-    return _field(default, text, Role(heading, may_change, is_location=False, needs=needs), limits)
+    field = Field(default=default, description=text, **limits)
+    field.metadata.append(Role(heading, may_change, is_location=False, needs=needs))
+    return field
 
 
-def location(default: Any, text: str, *, heading: str = "", needs: Need | None = None) -> Any:
+def location(default: Any, text: str, *, heading: str = "", needs: Need = _NOTHING) -> Any:
     """An input that may move between a run and its resumption, its check or its serving. Its content must be hashed."""
-    return _field(default, text, Role(heading, may_change=True, is_location=True, needs=needs), {})
+    field = Field(default=default, description=text)
+    field.metadata.append(Role(heading, may_change=True, is_location=True, needs=needs))
+    return field
 
 
 def role(field: FieldInfo) -> Role:
     return next(each for each in field.metadata if isinstance(each, Role))
-
-
-def _field(default: Any, text: str, declared: Role, limits: dict[str, Any]) -> Any:
-    field = Field(default=default, description=text, **limits)
-    field.metadata.append(declared)
-    return field

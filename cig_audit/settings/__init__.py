@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import BaseModel, SerializerFunctionWrapHandler, ValidationError, model_serializer, model_validator
 from pydantic.fields import FieldInfo
 
 from cig_core.errors import InputError
@@ -11,7 +11,7 @@ from cig_core.options import Options
 
 
 class Grouped(Options):
-    """Each field is a group of options. No two groups have an option of the same name."""
+    """Each field is a group of options. No two have an option of the same name, so it is read and dumped flat."""
 
     @classmethod
     def groups(cls) -> dict[str, Any]:
@@ -25,13 +25,13 @@ class Grouped(Options):
             for name, group in cls.groups().items()
         }
 
-    def flat(self, mode: str = "python") -> dict[str, Any]:
-        return {key: value for group in self.model_dump(mode=mode).values() for key, value in group.items()}
+    @model_serializer(mode="wrap")
+    def _to_flat(self, by_group: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for group in by_group(self).values() for key, value in group.items()}
 
     def given(self, mode: str = "python") -> dict[str, Any]:
-        """Flat, and without what was left to its default."""
-        groups = self.model_dump(mode=mode, exclude_unset=True)
-        return {key: value for group in groups.values() for key, value in group.items()}
+        """Without what was left to its default."""
+        return self.model_dump(mode=mode, exclude_unset=True)
 
     def changed(self, **values: Any) -> Self:
         """A copy with other values, by their flat keys. It is checked like any other."""

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,27 +38,32 @@ class Plan:
 
 def run_plan(config: Path | None, flags: Mapping[str, Any], table: Mapping[str, Any] = {}) -> Plan:
     """One run or, for a file with [[runs]], one for each in a folder of its name. `table` stands in for a file."""
-    asked = given(flags)
-    flags = {**table, **asked}
     started = time.time()
+    asked = given(flags)
+    flags = given(table) | asked
     service = flags.get("service")
     service_file = Path(service).expanduser() if isinstance(service, str | Path) else None if service else config
-    plan = _runs_of(config, _with_demo_paths(config, flags))
-    refuse_idle(asked, *map(with_student, plan.runs))
-    return replace(plan, config=config, flags=tuple(given(flags)), service_file=service_file, started=started)
+    chosen = _with_demo_paths(config, flags)
+    variants = read_variants(config) if config else {}
+    runs = [_run_settings(config, chosen, variant) for variant in variants.values() or [{}]]
+    folder = runs[0].machine.out
+    if variants and folder:
+        runs = [run.changed(out=folder / name) for name, run in zip(variants, runs, strict=True)]
+    refuse_idle(asked, *map(with_student, runs))
+    return Plan(runs, folder, config=config, flags=tuple(flags), service_file=service_file, started=started)
 
 
 def search_settings(
     config: Path | None, flags: Mapping[str, Any], only: Collection[str], table: Mapping[str, Any] = {}
 ) -> Settings:
     """For a command that only searches. It passes over what the file, or the `table` in its place, has for `run`."""
-    demo = _demo_data(config, {**table, **given(flags)})
+    demo = _demo_data(config, given(table) | given(flags))
     return of_command(Settings, config, flags, table={**demo, **table}, only=only)
 
 
 def _demo_data(config: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
     """--model demo by itself means the demo's gallery and queries too."""
-    if config is None and flags.get("model") == "demo" and not given(flags).keys() & {"gallery", "index", "dataset"}:
+    if config is None and flags.get("model") == "demo" and not flags.keys() & {"gallery", "index", "dataset"}:
         return {key: _DEMO[key] for key in ("gallery", "queries")}
     return {}
 
@@ -68,19 +73,9 @@ def _with_demo_paths(config: Path | None, flags: Mapping[str, Any]) -> Mapping[s
     demo = _demo_data(config, flags)
     if not demo:
         return flags
-    chosen = demo | given(flags)
+    chosen = {**demo, **flags}
     name = digest(combine(Settings, None, chosen).stored())[:8]
     return {"out": Path("runs", f"demo-{name}")} | chosen
-
-
-def _runs_of(config: Path | None, flags: Mapping[str, Any]) -> Plan:
-    variants = read_variants(config) if config else {}
-    if not variants:
-        settings = _run_settings(config, flags)
-        return Plan([settings], settings.machine.out)
-    runs = {name: _run_settings(config, flags, variant) for name, variant in variants.items()}
-    folder = next(iter(runs.values())).machine.out
-    return Plan([run.changed(out=folder and folder / name) for name, run in runs.items()], folder)
 
 
 def demo_plan(flags: Mapping[str, Any]) -> Plan:

@@ -113,13 +113,12 @@ def refuse_others(flags: Mapping[str, Any], own: Collection[str], known: Collect
 def refuse_idle(asked: Collection[str], *of_runs: BaseModel) -> None:
     """Each flag must have an effect on one of the runs. --attack none and --no-certify turn a stage off with all its
     flags, so that a command line needs no other change."""
-    every = []
-    for settings in of_runs:
-        values = settings.flat() if isinstance(settings, Grouped) else settings.model_dump()
-        every.append(values | {"attack": "pgd", "certify": True, "draws_noise": True})
+    stages_on = {"attack": "pgd", "certify": True, "draws_noise": True}
+    every = [settings.model_dump() | stages_on for settings in of_runs]
     problems = []
     for key, field in options_of(type(of_runs[0])).items():
-        if key in asked and (need := role(field).needs) and not any(map(need.is_met, every)):
+        need = role(field).needs
+        if key in asked and not any(map(need.is_met, every)):
             problems.append(f"--{key.replace('_', '-')} would have no effect without {need.words}; leave it out")
     refuse(problems)
 
@@ -129,9 +128,7 @@ def read_guard(path: Path, deployed: RetrieverSettings) -> RetrieverSettings:
     own = combine(RetrieverSettings, path, {"device": deployed.device}, only=_GUARD_KEYS)
     if own.composer == "cig-frozen":
         raise InputError(f"{path.name}: a frozen pseudo-target gives only conditional proofs, so it makes no guard")
-    if "text_weight" in own.model_fields_set:
-        return own
-    return validated(RetrieverSettings, own.model_dump(exclude_unset=True) | {"text_weight": deployed.text_weight})
+    return validated(RetrieverSettings, {"text_weight": deployed.text_weight} | own.model_dump(exclude_unset=True))
 
 
 def anchored(kind: type[BaseModel], values: Mapping[str, Any], folder: Path) -> dict[str, Any]:

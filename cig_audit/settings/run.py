@@ -342,12 +342,9 @@ class AttackSettings(Options):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.attack == "none":
-            asked = {"--promote": self.promote, "--ranks-only": self.ranks_only, "--transfer-from": self.transfer_from}
-            asked["--attack-with"] = bool(self.attack_with)
-            for flag, value in asked.items():
-                if value:
-                    raise ValueError(f"{flag} is an attack; leave out --attack none")
+        for key in ("promote", "ranks_only", "transfer_from", "attack_with"):
+            if self.attack == "none" and getattr(self, key):
+                raise ValueError(f"--{key.replace('_', '-')} is an attack; leave out --attack none")
         return self
 
     def samples(self, n: int) -> int:
@@ -469,7 +466,7 @@ class Settings(Grouped):
 
     def stored(self) -> dict[str, Any]:
         """As the run store and results.json hold them: flat, and with no absolute path and no credential."""
-        return published_settings(self.flat("json") | {"deployed": self.deployed})
+        return published_settings(self.model_dump(mode="json") | {"deployed": self.deployed})
 
     def differences(self, earlier: "Settings", also: Collection[str] = ()) -> list[str]:
         """What makes these the settings of another run. `also` has keys that count though they may change."""
@@ -489,7 +486,7 @@ def applied(stored: Mapping[str, Any], draws_noise: bool) -> dict[str, dict[str,
 
     def had_a_part(key: str, declared: Role) -> bool:
         decides = declared.is_location or not declared.may_change
-        return decides and declared.applies(facts) and stored[key] not in (None, [], "")
+        return decides and declared.needs.is_met(facts) and stored[key] not in (None, [], "")
 
     return {
         name: {key: stored[key] for key, field in group.model_fields.items() if had_a_part(key, role(field))}
