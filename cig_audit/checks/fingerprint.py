@@ -46,7 +46,8 @@ class Probe:
 
 def take_fingerprint(models: Models, probe: Probe) -> Fingerprint:
     """A picture for which the retriever has no answer is left out: an error is never a fingerprint."""
-    found = {name: points for name, points in _answers(models, probe, None) if points is not None}
+    asked = _answers(models, probe, None)
+    found = {name: points for name, points in asked if points is not None and not name.startswith("stand-in")}
     if models.may_change and not probe.random:  # nor is an answer that hangs on a near tie
         again = dict(_answers(models, probe, None))
         found = {name: points for name, points in found.items() if _agree(points, again.get(name), SAME)}
@@ -75,10 +76,9 @@ def _answers(models: Models, probe: Probe, wanted: set[str] | None) -> Iterator[
     if of_queries is not None:
         references = [image.to(model.device) for image in probe.references]
         pictures = _named("fixed", fixed) | _named("reference", references)
-        counted = set(pictures) if wanted is None else wanted
         # The batch keeps its shape where the references are not at hand.
         pictures |= _named("stand-in", fixed[len(references) : REFERENCES])
-        yield from _ask(of_queries, pictures, probe, counted, may_fail=wanted is None)
+        yield from _ask(of_queries, pictures, probe, wanted)
 
 
 def _named(kind: str, images: Iterable[Tensor]) -> dict[str, Tensor]:
@@ -86,7 +86,7 @@ def _named(kind: str, images: Iterable[Tensor]) -> dict[str, Tensor]:
 
 
 def _ask(
-    answerer: Answerer, pictures: dict[str, Tensor], probe: Probe, wanted: set[str] | None, may_fail: bool = False
+    answerer: Answerer, pictures: dict[str, Tensor], probe: Probe, wanted: set[str] | None
 ) -> Iterator[tuple[str, Floats | None]]:
     """All the pictures are asked whichever are wanted, since half precision rounds by the shape of the batch."""
     names = [name for name in pictures if wanted is None or name in wanted]
@@ -105,8 +105,8 @@ def _ask(
     except QueryError as error:
         if len(pictures) > 1:
             for name in names:
-                yield from _ask(answerer, {name: pictures[name]}, probe, wanted, may_fail)
-        elif wanted is None or may_fail or isinstance(error, NoDirectionError):
+                yield from _ask(answerer, {name: pictures[name]}, probe, wanted)
+        elif wanted is None or isinstance(error, NoDirectionError):
             yield names[0], None
         else:
             raise

@@ -91,10 +91,9 @@ def _check_plain(models: Models, settings: Settings, example: CheckedQuery, gall
     if not model.embeds:
         _require_known_ids(models, settings, request, gallery)
         return False
-    query = retried(model.bind)(request)
-    if query.h is None or settings.attacks.attack == "none":
+    if retried(model.bind)(request).h is None or settings.attacks.attack == "none":
         return True
-    return _plain_gradient(models, query, request) is not None
+    return _gradient_of(model, request, models.as_plain_input) is not None
 
 
 def _check_defended(models: Models, settings: Settings, example: CheckedQuery, gallery: Gallery) -> Findings:
@@ -103,25 +102,10 @@ def _check_defended(models: Models, settings: Settings, example: CheckedQuery, g
         again = (example.request(models).reference for _ in range(4))
         if not all(torch.equal(pixels, request.reference) for pixels in again):
             raise InputError("preprocess is random, as a training transform is; use the one for evaluation")
-    if model.embeds:
-        return _check_embedder(models, settings, example)
-    _require_known_ids(models, settings, request, gallery)
-    behaviour = _independent_queries(models, settings, example)
-    return Findings({"plain": False, "smoothed": False}, None, behaviour, tuple(_notices_of(behaviour)))
-
-
-def _require_known_ids(models: Models, settings: Settings, request: Request, gallery: Gallery) -> None:
-    if settings.certificates.offset != ("none",) or settings.data.dataset or settings.data.index:
-        raise InputError("a service that returns only ranked ids takes no --offset, --dataset or --index")
-    image, depth = models.as_plain_input(request.reference[None]), max(_LEAST_DEPTH, *settings.certificates.k)
-    ids = retried(models.plain.search)(image, request.texts, min(depth, len(gallery)))[0]
-    if all(row is None for row in gallery.rows_of_results(ids)):
-        raise InputError(f"the service returned ids that are not in the gallery: {ids[:3]}; give its spelling as --ids")
-
-
-def _check_embedder(models: Models, settings: Settings, example: CheckedQuery) -> Findings:
-    model = models.plain
-    request = example.request(models)
+    if not model.embeds:
+        _require_known_ids(models, settings, request, gallery)
+        behaviour = _independent_queries(models, settings, example)
+        return Findings({"plain": False, "smoothed": False}, None, behaviour, tuple(_notices_of(behaviour)))
     query, x = retried(model.bind)(request), request.reference
     dimension = gallery_answerer(model)(x[None]).shape[1]
     _require_fixed_text(model, query, request)
@@ -131,11 +115,20 @@ def _check_embedder(models: Models, settings: Settings, example: CheckedQuery) -
     retried(query.embed)(models.as_plain_input(x[None]), [_STREAM.generator()])  # which fails unless it fits
     behaviour = _independent_queries(models, settings, example)
     _require_fixed_gallery(models, x)
-    gradients = _gradients(models, settings, query, example)
+    gradients = _gradients(models, settings, example)
     _require_what_offsets_need(settings, query, gradients["smoothed"])
     differentiable = {name: found is not None for name, found in gradients.items()}
     notices = (*_notices_of(behaviour), *_gradient_notices(settings, gradients))
     return Findings(differentiable, dimension, behaviour, notices)
+
+
+def _require_known_ids(models: Models, settings: Settings, request: Request, gallery: Gallery) -> None:
+    if settings.certificates.offset != ("none",) or settings.data.dataset or settings.data.index:
+        raise InputError("a service that returns only ranked ids takes no --offset, --dataset or --index")
+    image, depth = models.as_plain_input(request.reference[None]), max(_LEAST_DEPTH, *settings.certificates.k)
+    ids = retried(models.plain.search)(image, request.texts, min(depth, len(gallery)))[0]
+    if all(row is None for row in gallery.rows_of_results(ids)):
+        raise InputError(f"the service returned ids that are not in the gallery: {ids[:3]}; give its spelling as --ids")
 
 
 def _require_fixed_gallery(models: Models, x: Tensor) -> None:
@@ -174,28 +167,23 @@ def _notices_of(behaviour: Behaviour) -> Iterator[str]:
         yield _UNCHECKED
 
 
-def _gradients(
-    models: Models, settings: Settings, query: BoundQuery, example: CheckedQuery
-) -> dict[str, Tensor | None]:
+def _gradients(models: Models, settings: Settings, example: CheckedQuery) -> dict[str, Tensor | None]:
     """They are looked for only where something will use them."""
     if settings.attacks.attack == "none" and settings.certificates.offset == ("none",):
         return {"plain": None, "smoothed": None}
-    plain = _plain_gradient(models, query, example.request(models))
-    if plain is None and models.plain.inner and models.student is None:
-        return {"plain": None, "smoothed": None}
-    front, request = models.front(max(settings.certificates.sigma)), example.request(models, smoothed=True)
-    if models.student is not None:
-        query = models.smoothed.bind(request)
-    noisy = partial(front.one_copy_each, stream=Stream.of("preflight"))
-    return {"plain": plain, "smoothed": gradient(query, noisy, request.reference)}
+    noisy = partial(models.front(max(settings.certificates.sigma)).one_copy_each, stream=_STREAM)
+    return {
+        "plain": _gradient_of(models.plain, example.request(models), models.as_plain_input),
+        "smoothed": _gradient_of(models.smoothed, example.request(models, smoothed=True), noisy),
+    }
 
 
-def _plain_gradient(models: Models, query: BoundQuery, request: Request) -> Tensor | None:
+def _gradient_of(model: Model, request: Request, before: Callable[[Tensor], Tensor]) -> Tensor | None:
     """CIG's own part can have a gradient while the composer under it has none, and attacks would then be feeble."""
-    base = models.plain.inner.bind(request) if models.plain.inner else None
-    if base and base.h and gradient(base, models.as_plain_input, request.reference) is None:
+    base = model.inner.bind(request) if model.inner else None
+    if base and base.h and gradient(base, before, request.reference) is None:
         return None
-    return gradient(query, models.as_plain_input, request.reference)
+    return gradient(retried(model.bind)(request), before, request.reference)
 
 
 def _gradient_notices(settings: Settings, gradients: dict[str, Tensor | None]) -> Iterator[str]:
@@ -235,14 +223,14 @@ def _missing_files(settings: RetrieverSettings) -> Iterator[str]:
 
 def _surely_reads_text(settings: RetrieverSettings) -> bool:
     """By its composer, or else by the model's configuration. The loaded model is asked again."""
-    if settings.retriever or settings.service:
+    if settings.is_users_own:
         return False
     if settings.composer is not None:
         return settings.composer != "image"
     loader, files = registry.identify("encoder", settings.model)
     if loader is not None and loader.kind == "open_clip":
         return True
-    return "text_config" in files.config("config.json")
+    return "text_config" in files.config()
 
 
 @torch.enable_grad()

@@ -37,7 +37,7 @@ class Models:
     def load(cls, spec: PipelineSpec, batch_size: int | None = None) -> "Models":
         settings = spec.retriever
         with seeded(Stream.of("load")):  # a factory that makes random weights makes the same ones every time
-            plain = defended = load_model(settings)
+            plain = load_model(settings)
             denoiser = load_denoiser(settings.denoiser, plain.device) if settings.denoiser else None
         with seeded(Stream.of("load")):  # and the same as when `harden` loaded it
             defended = load_model(spec.guard) if spec.guard else plain

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -171,14 +171,14 @@ class AuditedModels:
         turn = GLOBAL_GENERATORS if self.sides_take_turns else self._plain_turn
         if not turn.acquire(timeout=1):
             return True
-        with suppress(QueryError):
-            try:
-                now = unit(model.embed_gallery(probe_images(model)))
-            finally:
-                turn.release()
-            before = self._plain_vectors = now if self._plain_vectors is None else self._plain_vectors
-            return now.shape == before.shape and bool((now - before).abs().max() <= TOLERANCE["bf16"])
-        return True
+        try:
+            now = unit(model.embed_gallery(probe_images(model)))
+        except QueryError:
+            return True
+        finally:
+            turn.release()
+        before = self._plain_vectors = now if self._plain_vectors is None else self._plain_vectors
+        return now.shape == before.shape and bool((now - before).abs().max() <= TOLERANCE["bf16"])
 
     def _turn(self, model: Model) -> AbstractContextManager[object]:
         if self.spec.guard is not None and model is self.models.plain and not self.sides_take_turns:

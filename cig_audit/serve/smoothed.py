@@ -63,9 +63,9 @@ class TextOffsets:
         return None
 
     def _new(self, query: BoundQuery, texts: tuple[str, ...], pool: list[int]) -> Tensor:
-        pictures, seed, device = self.gallery.pictures, self.seed, self.models.smoothed.device
+        pictures, seed = self.gallery.pictures, self.seed
         assert pictures is not None
-        images = [self.models.smoothed_input(pictures[row].load()).to(device) for row in pool]
+        images = [self.models.smoothed_input(pictures[row].load()) for row in pool]
         search, front = offset_search(self.spec), self.models.front(self.sigma, seed)
         with seeded(Stream.of(seed, texts, self.sigma, "text")):
             return search.for_text(query, front, texts, images)
@@ -116,12 +116,7 @@ class SmoothedRetriever:
             raise InputError("samples must be at least 1")
         front, query = self._models.front(self._sigma), self._reader.smoothed(texts)
         x = front.resize(read_picture(image, background=self._background))
-        vector = query.w
-        if query.h is not None:
-            e = self._offsets.get(query, texts, gallery_id) if self._offsets else None
-            front = replace(front, offset=e)
-            with self._models.turn_of(self._models.smoothed):
-                g = front.sample(query, x, Stream.unpredictable(), range(samples)).mean(dim=0)
-            vector = g if query.w is None else g + query.w
-        assert vector is not None
-        return unit(vector).float().cpu().numpy()
+        e = self._offsets.get(query, texts, gallery_id) if self._offsets and query.h else None
+        with self._models.turn_of(self._models.smoothed):
+            g = replace(front, offset=e).sample(query, x, Stream.unpredictable(), range(samples)).mean(dim=0)
+        return unit(g if query.w is None else g + query.w).float().cpu().numpy()
