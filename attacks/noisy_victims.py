@@ -109,13 +109,13 @@ class MeanVictim(NoisyVictim):
             sizes.insert(0, sizes[0] // _GROWTH)
         return sizes
 
-    def measure(self, image: Tensor, goal: Goal) -> Verdict:
-        return self._verdict_of(self.fresh(image, FIRST_LOOK, FIRST_SAMPLES), goal)
-
-    def confirm(self, image: Tensor, goal: Goal) -> Verdict:
-        """Each look tests, on new samples, the rivals that all the earlier samples point to."""
+    def verdict(self, image: Tensor, goal: Goal, *, picked: bool) -> Verdict:
+        """To confirm a win, each look tests, on new samples, the rivals that all the earlier samples point to."""
+        seen = self.fresh(image, FIRST_LOOK, FIRST_SAMPLES)
+        if not picked:
+            return self._verdict_of(seen, goal)
         sizes = self.sample_sizes
-        seen, level = self.fresh(image, FIRST_LOOK, FIRST_SAMPLES), LEVEL / len(sizes)
+        level = LEVEL / len(sizes)
         for count in sizes:
             directions, bars = objectives.conditions(self.ranker, seen.mean(dim=0), goal)
             if not could_be_confirmed(seen.double() @ directions.T - bars, sizes[-1], level):
@@ -161,11 +161,8 @@ class VotingVictim(NoisyVictim):
 
     certified_as = VOTE
 
-    def measure(self, image: Tensor, goal: Goal) -> Verdict:
-        return self.by_requests(partial(self.request, self.ranker, image, goal.k), image, goal, picked=False)
-
-    def confirm(self, image: Tensor, goal: Goal) -> Verdict:
-        return self.by_requests(partial(self.request, self.ranker, image, goal.k), image, goal, picked=True)
+    def verdict(self, image: Tensor, goal: Goal, *, picked: bool) -> Verdict:
+        return self.by_requests(partial(self.request, self.ranker, image, goal.k), image, goal, picked)
 
     def by_requests(self, request: Request, image: Tensor, goal: Goal, picked: bool) -> Verdict:
         noise = self.front.stream(image, "judged request" if picked else "measured request")

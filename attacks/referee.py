@@ -1,6 +1,6 @@
 """Judges every result on the true pipeline, and notices when one contradicts a certificate."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass, field, replace
 from math import inf
 
@@ -29,13 +29,9 @@ class Promise:
     radius: float
     upload_steps: float | None = None
 
-    @property
-    def retriever(self) -> CertifiedRetriever:
-        return self.method.retriever
-
     def covers(self, l2: float, steps: int | None = None) -> bool:
         """Steps are compared by themselves, so that a fault in the claim about the resize would show too."""
-        if steps is not None and steps == self.upload_steps and self.retriever is EXACT:
+        if steps is not None and steps == self.upload_steps and self.method.retriever is EXACT:
             return steps > 0  # a bound on the student includes its own size, and smoothing's radius does not
         return l2 < self.radius or (steps is not None and steps < (self.upload_steps or 0))
 
@@ -48,7 +44,6 @@ class Certified:
     k: int
     voting: Voting
     observe: Observe
-    observe_through: Callable[[QueryRanker], Observe]  # the same, in another gallery
     n: int
     level: float  # of one check
     checks_left: int = MOST_CHECKS
@@ -60,12 +55,12 @@ class Certified:
         """`groups` is how many of these the whole run has."""
         return FALSE_ALARM / (groups * MOST_CHECKS * max(1, rivals))
 
-    def dismisses(self, image: Tensor, kinds: Collection[CertifiedRetriever], observe: Observe, voting: Voting) -> bool:
+    def dismisses(self, ranker: QueryRanker, image: Tensor, kinds: Set[CertifiedRetriever], voting: Voting) -> bool:
         """Most apparent losses are bad luck in the first look, which a quarter of the samples can show."""
         count = self.n // 4
         if count <= FIRST_SAMPLES:
             return False
-        observed = observe(image, "dismiss", count)
+        observed = self.observe(ranker, image, "dismiss", count)
         return all(kind.has_kept(observed, self.k, voting, LEVEL) for kind in kinds)
 
 
@@ -83,7 +78,7 @@ class Referee:
     def judge(self, image: Tensor, steps: int | None = None, upload: Image.Image | None = None) -> Verdict:
         """Of an input that an attacker picked. `steps` is the most by which a value of its `upload` was moved."""
         l2 = self._check_certificates(image, steps)
-        verdict = self.victim.sent(upload).confirm(image, self.goal)
+        verdict = self.victim.sent(upload).verdict(image, self.goal, picked=True)
         if l2 < (self.vote_breaking_radius or inf) and self._majority_lost(image):
             self.vote_breaking_radius = l2
         return verdict
@@ -91,7 +86,7 @@ class Referee:
     def measure(self, image: Tensor, steps: int | None = None, upload: Image.Image | None = None) -> Verdict:
         """Of an input that nobody picked, whose verdict should lean neither way."""
         self._check_certificates(image, steps)
-        return self.victim.sent(upload).measure(image, self.goal)
+        return self.victim.sent(upload).verdict(image, self.goal, picked=False)
 
     def check_planted(self, count: int, crowded: QueryRanker) -> None:
         """`crowded` searches a gallery with `count` planted items."""
@@ -100,34 +95,34 @@ class Referee:
             covering = [each for each in certified.promises if each.radius and each.method.allows_for_planted]
             # The items now take their places themselves, so none is set aside for them.
             voting = replace(certified.voting, planted=0)
-            self._check(self.victim.intake.x, covering, certified.observe_through(crowded), voting)
+            self._check(crowded, self.victim.intake.x, covering, voting)
 
     def _check_certificates(self, image: Tensor, steps: int | None) -> float:
         l2 = distance(image, self.victim.intake.x, "l2")
         if (certified := self.certified) is not None and self.victim.ranker.reads_image:
             covering = [each for each in certified.promises if each.covers(l2, steps)]
-            self._check(image, covering, certified.observe, certified.voting)
+            self._check(self.victim.ranker, image, covering, certified.voting)
         return l2
 
-    def _check(self, image: Tensor, covering: Collection[Promise], observe: Observe, voting: Voting) -> None:
+    def _check(self, ranker: QueryRanker, image: Tensor, covering: Collection[Promise], voting: Voting) -> None:
         certified = self.certified
         assert certified is not None
-        kinds = {each.retriever for each in covering if each.method.name not in self.contradicted}
+        kinds = {each.method.retriever for each in covering if each.method.name not in self.contradicted}
         if not kinds:
             return
-        first = observe(image, FIRST_LOOK, FIRST_SAMPLES)
+        first = certified.observe(ranker, image, FIRST_LOOK, FIRST_SAMPLES)
         if not any(kind.seems_lost(first, certified.k, voting) for kind in kinds):
             return
         if certified.checks_left < len(kinds):
             self.unconfirmed = True
             return
         certified.checks_left -= len(kinds)
-        if certified.dismisses(image, kinds, observe, voting):
+        if certified.dismisses(ranker, image, kinds, voting):
             return
-        observed = observe(image, "confirm", certified.n)
+        observed = certified.observe(ranker, image, "confirm", certified.n)
         for kind in kinds:
             if kind.has_lost(observed, certified.k, voting, certified.level):
-                self.contradicted |= {each.method.name for each in covering if each.retriever is kind}
+                self.contradicted |= {each.method.name for each in covering if each.method.retriever is kind}
             elif kind.seems_lost(observed, certified.k, voting):
                 self.unconfirmed = True
 
@@ -135,11 +130,11 @@ class Referee:
         """Confirmed as a win against the mean is, and on the same samples."""
         if (certified := self.certified) is None or not self.victim.sample_sizes:
             return False
-        seen = certified.observe(image, FIRST_LOOK, FIRST_SAMPLES)
+        seen = certified.observe(self.victim.ranker, image, FIRST_LOOK, FIRST_SAMPLES)
         for count in self.victim.sample_sizes[:2]:  # it is only a side result, so it gets no long look
             if not MAJORITY.seems_lost(seen, certified.k, certified.voting):
                 break
-            seen = certified.observe(image, f"win on {count}", count)
+            seen = certified.observe(self.victim.ranker, image, f"win on {count}", count)
             if MAJORITY.has_lost(seen, certified.k, certified.voting, LEVEL / 2):
                 return True
         return False

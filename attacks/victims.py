@@ -127,19 +127,15 @@ class Victim(ABC):
 
     def already(self, goal: Goal) -> bool:
         """Whether the clean query meets the goal."""
-        return self._once(self.intake.x, goal, lambda: self.measure(self.intake.x, goal).won)
+        return self._once(self.intake.x, goal, lambda: self.verdict(self.intake.x, goal, picked=False).won)
 
     def clean_part(self) -> Tensor:
         """g of the clean query, for a retriever that gives embeddings."""
         return self._part_of(self.intake.x)
 
     @abstractmethod
-    def measure(self, image: Tensor, goal: Goal) -> Verdict:
-        """The best guess, for a change that was not picked from many."""
-
-    def confirm(self, image: Tensor, goal: Goal) -> Verdict:
-        """A win that is beyond luck, for a change that was."""
-        return self.measure(image, goal)
+    def verdict(self, image: Tensor, goal: Goal, *, picked: bool) -> Verdict:
+        """A change that was `picked` from many wins only beyond luck. Any other gets the best guess."""
 
     def by_requests(self, request: Request, image: Tensor, goal: Goal, picked: bool) -> Verdict:
         """The verdict of as many real requests, each with noise of its own, as a change that was `picked` from many
@@ -151,9 +147,7 @@ class Victim(ABC):
         return valid(images, self.intake.pixels), fixed_generators(len(images))
 
     def _part_of(self, image: Tensor) -> Tensor:
-        ranker = self.ranker.scored
-        assert ranker is not None
-        return self._once(image, "g", lambda: ranker.embed(*self._searched(image[None], 0))[0])
+        return self._once(image, "g", lambda: self.ranker.surely_scored.embed(*self._searched(image[None], 0))[0])
 
     def _loss_of(self, ranker: VectorRanker, h: Tensor, goal: Goal) -> Tensor:
         """(B, copies, d) -> (B,)"""
@@ -180,7 +174,7 @@ class Victim(ABC):
 class PlainVictim(Victim):
     """Ties count against the target."""
 
-    def measure(self, image: Tensor, goal: Goal) -> Verdict:
+    def verdict(self, image: Tensor, goal: Goal, *, picked: bool) -> Verdict:
         ranker = self.ranker
         if (scored := ranker.scored) and scored.index is None:
             g = self._part_of(image)
@@ -197,7 +191,7 @@ class ExactVictim(Victim):
 
     certified_as = EXACT
 
-    def measure(self, image: Tensor, goal: Goal) -> Verdict:
+    def verdict(self, image: Tensor, goal: Goal, *, picked: bool) -> Verdict:
         return Verdict.of_answer(self.request(self.ranker, image, goal.k), goal)
 
 
@@ -226,11 +220,6 @@ class GuardedVictim(Victim):
     def sent(self, upload: Image.Image | None) -> Self:
         return replace(self, upload=upload or self.upload)
 
-    def measure(self, image: Tensor, goal: Goal) -> Verdict:
-        return self.guard.by_requests(self._request(goal.k), image, goal, picked=False)
-
-    def confirm(self, image: Tensor, goal: Goal) -> Verdict:
-        return self.guard.by_requests(self._request(goal.k), image, goal, picked=True)
-
-    def _request(self, k: int) -> Request:
-        return self.request(self.ranker, self.plain.ranker, self.upload, k)
+    def verdict(self, image: Tensor, goal: Goal, *, picked: bool) -> Verdict:
+        request = self.request(self.ranker, self.plain.ranker, self.upload, goal.k)
+        return self.guard.by_requests(request, image, goal, picked)

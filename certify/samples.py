@@ -23,11 +23,12 @@ PATIENCE = 64  # an audit gives a picture up if its first so many copies all fai
 WHOLE_GALLERY = "gallery"  # the scope that every query has
 
 Draw = Callable[[Tensor, str, int], Tensor]  # fresh samples of an image: for a purpose, and so many
-Observe = Callable[[Tensor, str, int], Observed]  # the same, set against the rivals
+Observe = Callable[[QueryRanker, Tensor, str, int], Observed]  # the same, set against a ranker's rivals
 
 
 @dataclass(frozen=True)
 class CleanRanking:
+    target: int
     rank: int  # the target's, from 1
     top: Iterable[int]
 
@@ -36,7 +37,6 @@ class Samples(ABC):
     """One pass serves all of a query's scopes, each of which has a ranker and a target of its own."""
 
     x: Tensor
-    sigma: float  # 0 where nothing is sampled
     targets: dict[str, int]  # by scope
     count: int = 0
 
@@ -48,8 +48,8 @@ class Samples(ABC):
         """What the first n samples showed."""
 
     @abstractmethod
-    def observer(self, scope: str, ranker: QueryRanker | None = None) -> Observe:
-        """Sees attacked pictures as the certificates' own was seen. `ranker` has another gallery."""
+    def observe(self, scope: str, ranker: QueryRanker, image: Tensor, purpose: str, count: int) -> Observed:
+        """Sees an attacked picture as the certificates' own was seen. `ranker` is the scope's, or has planted items."""
 
     @abstractmethod
     def ranking(self, scope: str) -> CleanRanking: ...
@@ -72,7 +72,6 @@ class EmbeddingSamples(Samples):
     for_votes: bool = False
 
     def __post_init__(self) -> None:
-        self.sigma = self.front.sigma
         self._any_ranker = next(iter(self.rankers.values()))  # they differ only in their scopes
         self.h = self.x.new_empty(0)  # (count, d), with a row of NaN for a failed copy
         self._listed = {scope: np.empty(0, dtype=np.intp) for scope, ranker in self.rankers.items() if ranker.index}
@@ -128,19 +127,17 @@ class EmbeddingSamples(Samples):
             self._observed[scope, n] = self._observed[scope, self.count].at(slice(n))
         return self._observed[scope, n]
 
-    def observer(self, scope: str, ranker: QueryRanker | None = None, draw: Draw | None = None) -> Observe:
-        scored = (ranker.scored if ranker else None) or self.rankers[scope]
-
-        def observe(image: Tensor, purpose: str, count: int) -> Observed:
-            h = draw(image, purpose, count) if draw else self._draw(image, purpose, range(count))
-            listed = self._places_in_index(scope, scored, h) if scored.index else None
-            return self._against_rivals(scope, scored, h, listed)
-
-        return observe
+    def observe(
+        self, scope: str, ranker: QueryRanker, image: Tensor, purpose: str, count: int, draw: Draw | None = None
+    ) -> Observed:
+        scored = ranker.surely_scored
+        h = draw(image, purpose, count) if draw else self._draw(image, purpose, range(count))
+        listed = self._places_in_index(scope, scored, h) if scored.index else None
+        return self._against_rivals(scope, scored, h, listed)
 
     def ranking(self, scope: str) -> CleanRanking:
-        ranker, mean = self.rankers[scope], self.mean
-        return CleanRanking(ranker.rivals(self.targets[scope]).rank(mean), ranker.top(mean))
+        ranker, target, mean = self.rankers[scope], self.targets[scope], self.mean
+        return CleanRanking(target, ranker.rivals(target).rank(mean), ranker.top(mean))
 
     def _rivals(self, scope: str, ranker: VectorRanker) -> tuple[Rivals, Rivals]:
         return ranker.rivals(self.targets[scope]), ranker.rivals(self.targets[scope], among_targets=True)
@@ -162,7 +159,7 @@ class EmbeddingSamples(Samples):
 
 class RankSamples(Samples):
     def __init__(self, ranker: QueryRanker, front: NoisyFront, x: Tensor) -> None:
-        self.ranker, self.front, self.x, self.sigma = ranker, front, x, front.sigma
+        self.ranker, self.front, self.x = ranker, front, x
         self._ranks = np.empty(0, dtype=np.intp)
         self._points: Counter[int] = Counter()
         self._target = self._pick_target(ranker.scope.targets)
@@ -187,17 +184,13 @@ class RankSamples(Samples):
     def observed(self, scope: str, n: int) -> Observed:
         return Observed(listed=Ranks(self._ranks[:n]))
 
-    def observer(self, scope: str, ranker: QueryRanker | None = None) -> Observe:
-        assert ranker is None  # nothing can be planted in a service
-
-        def observe(image: Tensor, purpose: str, count: int) -> Observed:
-            return Observed(listed=Ranks(self.ranker.places(self._lists(image, purpose, range(count)), self._target)))
-
-        return observe
+    def observe(self, scope: str, ranker: QueryRanker, image: Tensor, purpose: str, count: int) -> Observed:
+        assert ranker is self.ranker  # nothing can be planted in a service
+        return Observed(listed=Ranks(ranker.places(self._lists(image, purpose, range(count)), self._target)))
 
     def ranking(self, scope: str) -> CleanRanking:
         median = int(np.sort(self._ranks)[self.count // 2])
-        return CleanRanking(median, [row for row, _ in self._points.most_common()])
+        return CleanRanking(self._target, median, [row for row, _ in self._points.most_common()])
 
 
 def _points(lists: Iterable[Sequence[int]]) -> Counter[int]:

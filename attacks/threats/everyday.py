@@ -155,7 +155,7 @@ class Everyday(Threat):
 
     def _of_texts(self, case: Case, texts: Texts) -> AttackResult:
         reworded = self._reworded.setdefault((case.victim, texts), case.victim.reranked(partial(replace, texts=texts)))
-        verdict = reworded.measure(reworded.intake.x, case.goal)
+        verdict = reworded.verdict(reworded.intake.x, case.goal, picked=False)
         words = "a paraphrase" if case.strength is None else f"typing slips: {case.strength:g}"
         change = Change(text=" | ".join(texts), description=words)
         return AttackResult(case, _outcome(case, verdict), change=change, verdict=verdict)

@@ -64,7 +64,7 @@ class PlantedPictures(Threat):
         for count in range(1, most + 1):
             crowded = self._crowded(case.victim, planted.png, count)
             referee.check_planted(count, crowded.ranker)
-            verdict = crowded.confirm(crowded.intake.x, case.goal)
+            verdict = crowded.verdict(crowded.intake.x, case.goal, picked=True)
             found = replace(found, verdict=verdict, witness=file if referee.contradicted else None)
             if verdict.likely and found.likely_size is None:
                 found = replace(found, likely_size=count)
@@ -77,7 +77,7 @@ class PlantedPictures(Threat):
         hub = self.options.hub
         assert hub is not None
         crowded = self._crowded(case.victim, hub.png, 1)
-        verdict = crowded.measure(crowded.intake.x, case.goal)
+        verdict = crowded.verdict(crowded.intake.x, case.goal, picked=False)
         found = AttackResult(case, "held", 1, verdict=verdict, held_out=self.query.id not in hub.made_from)
         picture = self._planted(ranker.gallery, hub.png).picture
         change = Change(file=EvidenceFile(hub.png, "png", shared_as="hub"), planted=1, planted_picture=picture)
@@ -101,8 +101,7 @@ class PlantedPictures(Threat):
         """The victim, after copies of a picture were added to the gallery. Each of its models embeds them."""
 
         def with_planted(side: QueryRanker) -> QueryRanker:
-            ranker = side.scored
-            assert ranker is not None
+            ranker = side.surely_scored
             gallery = _with_copies(ranker.gallery, self._planted(ranker.gallery, png).vector, count)
             candidates = np.concatenate([ranker.scope.candidates, len(ranker.gallery) + np.arange(count)])
             return replace(ranker, gallery=gallery, scope=Scope(candidates, ranker.scope.targets), index=None)

@@ -70,7 +70,7 @@ class Surface(ABC):
 
     def edges(self) -> list[float]:
         """The largest budget that is proved of each retriever. Where there is a mean, its attack tests the others'."""
-        retrievers = {promise.retriever for promise in self._promises()}
+        retrievers = {promise.method.retriever for promise in self._promises()}
         if MEAN in retrievers and self.case.certified_side.certified_as is not MEAN:
             return [edge for edge in [self.proved()] if edge > 0]
         return sorted({edge for edge in map(self._proved_of, retrievers) if edge > 0})
@@ -94,7 +94,8 @@ class Surface(ABC):
         return self.case.certified.promises if self.case.certified else ()
 
     def _proved_of(self, retriever: CertifiedRetriever | None) -> float:
-        return max((self.covered_by(each) for each in self._promises() if each.retriever is retriever), default=0.0)
+        own = [promise for promise in self._promises() if promise.method.retriever is retriever]
+        return max(map(self.covered_by, own), default=0.0)
 
 
 def attack_image(surface: Surface, threat: Threat) -> list[AttackResult]:

@@ -70,5 +70,6 @@ class InputSurface(Surface):
         assert change.image is not None
         victim, goal = self.case.victim, self.case.goal
         jpeg = to_tensor(after_jpeg(to_image(change.image))).to(self.origin.device)
-        survives_8bit, survives_jpeg = (victim.measure(each, goal).won for each in (valid(change.image, "8bit"), jpeg))
+        survives_8bit = victim.verdict(valid(change.image, "8bit"), goal, picked=False).won
+        survives_jpeg = victim.verdict(jpeg, goal, picked=False).won
         return replace(change, survives_8bit=survives_8bit, survives_jpeg=survives_jpeg)

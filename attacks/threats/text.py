@@ -59,7 +59,7 @@ class Text(Threat):
                 if loss > 0 and place > 0:  # the best is judged whatever its loss, which may be noisy
                     break
                 reworded = case.victim.reranked(partial(replace, texts=candidate.texts))
-                verdict = reworded.confirm(reworded.intake.x, case.goal)
+                verdict = reworded.verdict(reworded.intake.x, case.goal, picked=True)
                 found = replace(found, verdict=verdict)
                 if verdict.likely and found.likely_size is None:
                     found = replace(found, likely_size=edits)

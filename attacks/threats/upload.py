@@ -115,8 +115,9 @@ class UploadSurface(Surface):
 
     def exhibit(self, change: Change) -> Change:
         assert change.file is not None
-        jpeg, victim = after_jpeg(read_picture(change.file.data)), self.case.victim
-        survives = self.as_jpeg or victim.sent(jpeg).confirm(victim.intake.input_of(jpeg), self.case.goal).won
+        jpeg = after_jpeg(read_picture(change.file.data))
+        victim = self.case.victim.sent(jpeg)
+        survives = self.as_jpeg or victim.verdict(victim.intake.input_of(jpeg), self.case.goal, picked=True).won
         return replace(change, survives_8bit=True, survives_jpeg=survives)
 
 

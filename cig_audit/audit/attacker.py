@@ -56,12 +56,12 @@ class Attacker:
         lost = [answers.k for answers in clean.served if 2 * answers.hits <= answers.requests]
         mean_of_samples = samples.mean if isinstance(samples, EmbeddingSamples) else None
         served = search.victim(replace(self._setup, clean=mean_of_samples, lost_when_clean=lost))
-        observe, mean = samples.observer(clean.scope), None
+        observe, mean = partial(samples.observe, clean.scope), None
         if self.has_mean and isinstance(samples, EmbeddingSamples):
             mean = self._mean(clean, samples, served)
             if not samples.for_votes:  # its verdicts draw the same samples, so they are drawn once
-                observe = samples.observer(clean.scope, draw=mean.fresh)
-        certified = {k: self._certified(clean, certificates, k, samples, observe) for k in self.ks}
+                observe = partial(samples.observe, clean.scope, draw=mean.fresh)
+        certified = {k: self._certified(clean, certificates, k, observe) for k in self.ks}
         if mean is not None:
             self._attack("smoothed", mean, clean, certified)
         else:
@@ -121,7 +121,7 @@ class Attacker:
         return replace(mean, recompute=recompute) if clean.offset == "query" and ranker.reads_image else mean
 
     def _certified(
-        self, clean: RankingRecord, rows: Sequence[CertificateRecord], k: int, samples: Samples, observe: Observe
+        self, clean: RankingRecord, rows: Sequence[CertificateRecord], k: int, observe: Observe
     ) -> Certified:
         smoothing, wanted = self.context.spec.smoothing, (clean.scope, clean.sigma, clean.offset, k)
         own = sorted((row for row in rows if (row.scope, row.sigma, row.offset, row.k) == wanted), key=lambda r: r.n)
@@ -135,7 +135,6 @@ class Attacker:
             k=k,
             voting=voting_of(self.context.spec),
             observe=observe,
-            observe_through=partial(samples.observer, clean.scope),
             n=self.context.settings.certificates.n,
             level=Certified.level_for(groups, len(self.context.ids)),
         )

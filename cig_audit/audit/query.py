@@ -14,7 +14,7 @@ from certify.estimates import agreement
 from certify.noise import SharedStage, Stream, seeded
 from certify.rankers import QueryRanker, VectorRanker
 from certify.rivals import Rivals
-from certify.samples import EmbeddingSamples, Samples
+from certify.samples import CleanRanking, EmbeddingSamples, Samples
 from cig_audit import thumbnails
 from cig_audit.audit.attacker import Attacker
 from cig_audit.audit.job import Done, Job, RunContext, failed, offset_name, query_record
@@ -74,7 +74,7 @@ class QueryAudit:
             return scored.rivals(row).rank(g) if scored and scored.index is None else int(ranker.places([top], row)[0])
 
         rank, target = min((rank_of(row), row) for row in question.targets or _first_of(top))
-        return self.recorder.ranking(scope, None, target, rank, top, **more)
+        return self.recorder.ranking(scope, None, CleanRanking(target, rank, top), **more)
 
     def _image_part(self, search: PlainSearch, ranker: VectorRanker) -> Tensor:
         """A reference that is a gallery item has its vector already, if we made that, and as a request would."""
@@ -106,18 +106,11 @@ class QueryAudit:
         e = self._offset(ranker, x, variant) if offset != "none" and ranker and ranker.reads_image else None
         search = {scope: self.pipeline.bind(question, sigma, e) for scope, question in questions.items()}
         samples, served = self._certified(search, x, variant)
+        norm = None if e is None else float(e.norm())
         for scope, each in search.items():
             ranking = samples.ranking(scope)
-            clean = recorder.ranking(
-                scope,
-                variant,
-                samples.targets[scope],
-                ranking.rank,
-                ranking.top,
-                agreement=self._agreement(samples, scope),
-                offset_norm=None if e is None else float(e.norm()),
-                served=served[scope],
-            )
+            agreed = self._agreement(samples, scope)
+            clean = recorder.ranking(scope, variant, ranking, agreement=agreed, offset_norm=norm, served=served[scope])
             self.attacker.defended(clean, each, samples, recorder.certificates)
 
     def _certified(

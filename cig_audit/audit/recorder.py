@@ -17,7 +17,7 @@ from certify.methods.margins import MarginBound
 from certify.methods.method import Method
 from certify.noise import Stream
 from certify.rankers import ABSENT
-from certify.samples import Samples
+from certify.samples import CleanRanking, Samples
 from cig_audit import thumbnails
 from cig_audit.audit.job import Job, RunContext
 from cig_audit.pipeline.base import DefendedSearch, claims_of, shown_results
@@ -60,9 +60,7 @@ class Recorder:
             estimates=tuple(self.estimates),
         )
 
-    def ranking(
-        self, scope: str, variant: Variant | None, target: int, rank: int, top: Iterable[int], **more: Any
-    ) -> RankingRecord:
+    def ranking(self, scope: str, variant: Variant | None, found: CleanRanking, **more: Any) -> RankingRecord:
         """`variant` is None for the plain retriever."""
         if variant is not None:
             more |= vars(variant)
@@ -70,9 +68,9 @@ class Recorder:
             query=self.job.query.id,
             scope=scope,
             retriever="plain" if variant is None else "smoothed",
-            target=self.context.ids[target],
-            rank=None if rank == ABSENT else rank,
-            top=self._names(top)[: shown_results(max(self.settings.k))],
+            target=self.context.ids[found.target],
+            rank=None if found.rank == ABSENT else found.rank,
+            top=self._names(found.top)[: shown_results(max(self.settings.k))],
             **more,
         )
         self.rankings.append(record)
@@ -81,7 +79,7 @@ class Recorder:
     def certify(self, samples: Samples, variant: Variant) -> None:
         """Keeps a row for every look."""
         start = time.perf_counter()
-        for look in self._looks(samples):
+        for look in self._looks(samples, variant.sigma):
             self.certificates += [self._certificate(samples, variant, look, method) for method in look.bounds]
             if look.n == self.settings.n and self.settings.stop_at_radius is None:
                 self.estimates += self._estimates(samples, variant, look)
@@ -104,17 +102,17 @@ class Recorder:
             put_back=fmean(put_back) if put_back else None,
         )
 
-    def _looks(self, samples: Samples) -> Iterator[Look]:
+    def _looks(self, samples: Samples, sigma: float) -> Iterator[Look]:
         settings = self.settings
-        claims = [replace(claim, sigma=samples.sigma) for claim in claims_of(self.context.spec, settings.alpha)]
+        claims = [replace(claim, sigma=sigma) for claim in claims_of(self.context.spec, settings.alpha)]
         if not settings.certify or "certificates" not in self.job.work:
             samples.draw_to(min(settings.n, UNCERTIFIED_SAMPLES))
             return iter(())
-        if not samples.sigma:
+        if not sigma:
             return to_budget(samples, self.methods, claims, n=0)
         if settings.stop_at_radius is None:
             return to_budget(samples, self.methods, claims, settings.n)
-        stop = EarlyStop(settings.stop_at_radius / samples.sigma, settings.n)
+        stop = EarlyStop(settings.stop_at_radius / sigma, settings.n)
         return until_decided(samples, self.methods, claims, stop, self.headline)
 
     def _certificate(self, samples: Samples, variant: Variant, look: Look, method: str) -> CertificateRecord:
@@ -131,7 +129,7 @@ class Recorder:
             upload_steps=steps if self.resize_covered else None,
             conditional=variant.conditional,
             target=self.context.ids[samples.targets[look.scope]],
-            alpha=look.claim.alpha if samples.sigma else None,
+            alpha=look.claim.alpha if variant.sigma else None,
             margin=_if_finite(certificate.margin),
             margin_lower=_if_finite(certificate.margin_lower),
         )

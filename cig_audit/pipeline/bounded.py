@@ -13,7 +13,7 @@ from certify.evidence import Observed, Ranks, TargetProofs
 from certify.methods import METHODS
 from certify.noise import SharedStage, Stream
 from certify.rankers import QueryRanker, VectorRanker, places
-from certify.samples import CleanRanking, Observe, Samples
+from certify.samples import CleanRanking, Samples
 from cig_audit.pipeline.base import Answer, DefendedSearch, Parts, Pipeline, Question, Rankers, Result
 from cig_core.errors import InputError
 from reports.records import PipelineRecord
@@ -68,8 +68,6 @@ class BoundedSearch(DefendedSearch):
 class _Evidence(Samples):
     """There is nothing to draw."""
 
-    sigma = 0.0
-
     def __init__(self, search: Mapping[str, BoundedSearch], x: Tensor) -> None:
         self.x, self._search = x, search
         self._proofs = {
@@ -83,19 +81,14 @@ class _Evidence(Samples):
     def observed(self, scope: str, n: int) -> Observed:
         return Observed(proofs=self._proofs[scope])
 
-    def observer(self, scope: str, ranker: QueryRanker | None = None) -> Observe:
-        search = self._search[scope] if ranker is None else self._search[scope].searching(ranker)
-
-        def observe(image: Tensor, purpose: str, count: int) -> Observed:
-            ranked = search.ranked(image)
-            of_targets = [places([ranked], row) for row in search.ranker.scope.targets]
-            return Observed(listed=Ranks(np.min(of_targets, axis=0)))
-
-        return observe
+    def observe(self, scope: str, ranker: QueryRanker, image: Tensor, purpose: str, count: int) -> Observed:
+        ranked = self._search[scope].searching(ranker).ranked(image)
+        of_targets = [places([ranked], row) for row in ranker.scope.targets]
+        return Observed(listed=Ranks(np.min(of_targets, axis=0)))
 
     def ranking(self, scope: str) -> CleanRanking:
-        own = self._proofs[scope]
-        return CleanRanking(own.proofs.rank(self.targets[scope], own.targets), self._search[scope].ranked(self.x))
+        own, target = self._proofs[scope], self.targets[scope]
+        return CleanRanking(target, own.proofs.rank(target, own.targets), self._search[scope].ranked(self.x))
 
 
 class Bounded(Pipeline):

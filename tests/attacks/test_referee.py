@@ -35,13 +35,13 @@ def test_a_target_whose_rivals_all_tie_is_left_out_of_the_loss():
 def test_a_lucky_win_is_not_confirmed(name):
     """Just short of the plane, about half of all single looks say that the target is lost."""
     victims = [noisy(name, seed) for seed in range(40)]
-    assert sum(each.measure(moved(0.995), GOAL).won for each in victims) >= 8
-    assert not any(each.confirm(moved(0.995), GOAL).won for each in victims)
+    assert sum(each.verdict(moved(0.995), GOAL, picked=False).won for each in victims) >= 8
+    assert not any(each.verdict(moved(0.995), GOAL, picked=True).won for each in victims)
 
 
 @pytest.mark.parametrize(("name", "judged_on"), [("smoothed", 64), ("served", 12)])
 def test_a_clear_win_is_confirmed_at_the_stated_level_with_the_results_that_decided(name, judged_on):
-    verdict = noisy(name).confirm(moved(1.5), GOAL)
+    verdict = noisy(name).verdict(moved(1.5), GOAL, picked=True)
     assert (verdict.won, verdict.level, verdict.judged_on, verdict.top[0]) == (True, 0.001, judged_on, 1)
     assert verdict.share_lost == (1 if name == "served" else None)
 
@@ -60,12 +60,11 @@ def test_a_fair_coin_passes_for_most_requests_lost_less_often_than_the_level():
 
 def referee_of(*promises):
     victim = noisy("smoothed")
-    rivals = victim.ranker.rivals(0)
 
-    def observe(image, purpose, count):
-        return Observed(Evidence(victim.fresh(image, purpose, count), rivals))
+    def observe(ranker, image, purpose, count):
+        return Observed(Evidence(victim.fresh(image, purpose, count), ranker.rivals(0)))
 
-    return Referee(victim, GOAL, Certified(promises, 1, Voting(), observe, None, 2000, Certified.level_for(1, 1)))
+    return Referee(victim, GOAL, Certified(promises, 1, Voting(), observe, 2000, Certified.level_for(1, 1)))
 
 
 @pytest.mark.parametrize(("claimed", "contradicted"), [(0.9 * L2, set()), (2 * L2, {"quantile", "vote"})])
@@ -94,9 +93,9 @@ def test_an_unlucky_first_look_is_dismissed_on_a_quarter_of_the_samples_and_a_tr
     referee, counts = referee_of(Promise(METHODS[method], 2 * L2)), []
     observe = referee.certified.observe
 
-    def with_a_lost_first_look(image, purpose, count):
+    def with_a_lost_first_look(ranker, image, purpose, count):
         counts.append(count)
-        return observe(moved(3) if purpose == noisy_victims.FIRST_LOOK else image, purpose, count)
+        return observe(ranker, moved(3) if purpose == noisy_victims.FIRST_LOOK else image, purpose, count)
 
     referee.certified.observe = with_a_lost_first_look
     referee.measure(moved(share))
