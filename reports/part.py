@@ -7,7 +7,6 @@ from rich import box, console, table, text
 
 from reports.details import tables, threats
 from reports.figures import of_run
-from reports.measures.attacks import Trials
 from reports.measures.views import View, views
 from reports.records import Run
 from reports.summary.advice import advise
@@ -20,14 +19,13 @@ _WIDEST = 100  # characters
 
 class Part:
     def __init__(self, view: View) -> None:
-        trials = Trials(view)
         self.view = view
-        self.card = Scorecard(trials)
+        self.card = Scorecard(view)
         self.verdict = verdict(self.card)
         self.advice = advise(self.card)
-        self.threats = threats.tables(trials)
-        self.tables = {"scorecard": tables.scorecard(self.card)} | tables.tables(trials)
-        self.charts = of_run.charts(trials)
+        self.threats = threats.tables(view)
+        self.tables = {"scorecard": tables.scorecard(self.card)} | tables.tables(view)
+        self.charts = of_run.charts(view)
 
 
 def parts(run: Run) -> list[Part]:
@@ -40,7 +38,7 @@ def lines(run: Run) -> Iterator[str]:
     yield from alarms(run)
     own = list(views(run))
     for view in own:
-        card = Scorecard(Trials(view))  # and no Part, whose charts a terminal does not show
+        card = Scorecard(view)  # and no Part, whose charts a terminal does not show
         said, advice = verdict(card), advise(card)
         yield said.question if len(own) == 1 else f"{view.measured}: {said.question}"
         yield f"  {said.headline}"

@@ -226,11 +226,6 @@ class MethodRecord(Record):
     certifies: Literal["mean", "majority", "served"]  # which smoothed retriever
     summary: str  # one sentence for a reader
 
-    @property
-    def retriever(self) -> RetrieverName:
-        """Under which name attacks on what it certifies are recorded."""
-        return "served" if self.certifies == "served" else "smoothed"
-
 
 class PipelineRecord(Record):
     """One of a run's retrievers. Readers ask these properties, so a new kind needs no change in them."""
@@ -368,6 +363,10 @@ class Run:
 
     def pipeline(self, name: RetrieverName) -> PipelineRecord:
         return next(each for each in self.provenance.pipelines if each.name == name)
+
+    def pipeline_of(self, method: str) -> PipelineRecord:
+        """The retriever that it certifies. Attacks on the mean and on the majority are recorded under one name."""
+        return self.pipeline("served" if self.provenance.method(method).certifies == "served" else "smoothed")
 
     @property
     def deployed(self) -> PipelineRecord:

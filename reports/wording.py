@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Win
+from reports.measures.attacks import Trial, Win
 from reports.measures.corruptions import Corruptions
 from reports.measures.numbers import ceiling, counted, in_steps
-from reports.measures.views import View
+from reports.measures.views import PLAIN, RetrieverKey, View
 from reports.records import Run
 
 
@@ -66,7 +66,7 @@ def retriever_name(view: View, retriever: RetrieverKey) -> str:
     """Without its article. Brackets tell it from the run's other defended retrievers."""
     run, smoothing = view.run, retriever.smoothing
     details = []
-    if smoothing and retriever.kind != view.pipeline_of(view.method).name:
+    if smoothing and retriever.kind != view.run.pipeline_of(view.method).name:
         details.append(run.pipeline(retriever.kind).kind)
     if smoothing and len(run.options.sigma) > 1:
         details.append(f"noise {smoothing.sigma:g}")

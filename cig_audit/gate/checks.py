@@ -11,7 +11,6 @@ from cig_audit.gate.rules import Rule
 from cig_core.errors import InputError
 from reports.details import tables
 from reports.export.gate import UNATTACKABLE, Check, GateVerdict, Note
-from reports.measures.attacks import Trials
 from reports.measures.frequent_winners import frequent_winners
 from reports.measures.numbers import Share, listed
 from reports.measures.views import View, guard_keeps, views
@@ -31,7 +30,7 @@ def judge(run: Run, rules: Sequence[Rule], config: Path | None = None) -> GateVe
     if not run.options.certify:
         notes.append("Nothing is certified: the run was made with --no-certify, and a stronger attack could do more.")
     made = [each for each in found if isinstance(each, Check)]
-    scorecards = [tables.scorecard(Scorecard(Trials(view))) for view in views(run)]
+    scorecards = [tables.scorecard(Scorecard(view)) for view in views(run)]
     return GateVerdict(run.name, sorted(made, key=lambda check: check.name != UNATTACKABLE), notes, scorecards)
 
 
@@ -191,7 +190,7 @@ def _attacked(chosen: Selection, view: View, least: float) -> list[Check]:
 
 
 def _at_least(found: Outcomes, least: float, rule: Rule) -> Check:
-    return _within(found.name, found.share, rule, least, remark=found.remark)
+    return _within(found.name, Share.of(found.kept.values(), found.untried), rule, least, remark=found.remark)
 
 
 def _within(name: str, tried: Share, rule: Rule, limit: float, at_most: bool = False, remark: str = "") -> Check:

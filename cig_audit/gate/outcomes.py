@@ -11,9 +11,9 @@ from cig_audit.gate.rules import Rule
 from cig_audit.settings.spec import choose
 from cig_core.errors import InputError
 from reports.export.gate import UNATTACKABLE, Check
-from reports.measures.attacks import RetrieverKey, Trial, Trials, clean_recall
-from reports.measures.numbers import Share, counted, floor, in_steps, listed, reaching
-from reports.measures.views import SmoothingKey, View, covered_steps, step_size, views
+from reports.measures.attacks import Trial, all_trials, in_whole_steps, select_trials
+from reports.measures.numbers import counted, floor, in_steps, listed, reaching
+from reports.measures.views import Hits, RetrieverKey, SmoothingKey, View, covered_steps, step_size, views
 from reports.records import AttackRecord, PipelineRecord, Run
 from reports.wording import change_size
 
@@ -92,7 +92,7 @@ class Selection:
 
     def certified_by(self, method: str) -> PipelineRecord:
         choose(self.run, "method", method, self.run.provenance.methods_and_bounds)
-        return self.run.pipeline(self.run.provenance.method(method).retriever)
+        return self.run.pipeline_of(method)
 
     def key(self, retriever: PipelineRecord) -> RetrieverKey:
         return RetrieverKey(retriever.name, self.smoothing if retriever.defended else None)
@@ -117,14 +117,10 @@ class Selection:
 class Outcomes:
     measure: str  # such as "certified recall@5 at 1 step"
     name: str  # the measure, and whose it is
-    kept: dict[str, float]  # by query: 1 if it kept its target and 0 if not, or the share of its requests that did
+    kept: Hits
     untried: int  # further queries, which a time limit left out
     remark: str = ""
     blind: tuple[str, ...] = ()  # the queries that count as lost only because no attack on them could work
-
-    @property
-    def share(self) -> Share:
-        return Share(sum(self.kept.values()), len(self.kept), self.untried)
 
 
 class NoAttackOfThatSize(InputError):
@@ -138,7 +134,7 @@ def untried_remark(count: int) -> str:
 def blind_attacks(chosen: Selection, view: View) -> list[AttackRecord]:
     """Those of the rule's attacks that could not work, as for want of a gradient. They show no robustness."""
     wanted = (chosen.key(chosen.judged), chosen.k, "evict")
-    trials = (each for each in Trials(view).all if (each.retriever, each.k, each.goal) == wanted)
+    trials = (each for each in all_trials(view) if (each.retriever, each.k, each.goal) == wanted)
     records = (row for each in trials if chosen.rule.threat in (None, each.threat) for row in each.records())
     return [row for row in records if row.outcome in ("no-gradient", "not-run") and not row.weakest]
 
@@ -164,7 +160,7 @@ def certified(chosen: Selection, view: View) -> Outcomes:
         flags = reaching(map(covered_steps, rows), rule.steps)
         if names := [row.query for row in rows if row and row.upload_steps is None]:
             remark = f" These count as not certified, since their resize is not covered: {listed(names)}."
-    kept: dict[str, float] = {result.query.id: flag for result, flag in zip(view.results, flags, strict=True)}
+    kept: Hits = {result.query.id: flag for result, flag in zip(view.results, flags, strict=True)}
     measure = f"certified {view.word}@{chosen.k} at {chosen.size}"
     found = Outcomes(measure, f"{measure} ({chosen.certificate_label})", kept, view.untried, remark)
     return _of_the_plain_first_result(found, view, chosen.smoothing)
@@ -173,21 +169,16 @@ def certified(chosen: Selection, view: View) -> Outcomes:
 def clean(chosen: Selection, view: View, retriever: PipelineRecord) -> Outcomes:
     key, k, rule = chosen.key(retriever), chosen.k, chosen.rule
     view = view.defended if retriever.defended else view
-    each_alone = [replace(view, results=[result]) for result in view.results]
-    if rule.method and chosen.certified_by(rule.method) == retriever:
-        shares = [one.smoothed_recall(chosen.smoothing, k, rule.method) for one in each_alone]
-    else:
-        shares = [clean_recall(one, key, k) for one in each_alone]
-    kept = {result.query.id: share.count for result, share in zip(view.results, shares, strict=True)}
+    method = rule.method if rule.method and chosen.certified_by(rule.method) == retriever else None
     measure = f"clean {view.word}@{k}"
-    found = Outcomes(measure, f"{measure}, {chosen.label(retriever)}", kept, view.untried)
+    found = Outcomes(measure, f"{measure}, {chosen.label(retriever)}", view.clean_hits(key, k, method), view.untried)
     return _of_the_plain_first_result(found, view, key.smoothing)
 
 
 def attacked(chosen: Selection, view: View, trial: Trial) -> Outcomes:
     budget, size = budget_of(chosen, trial)
     standings = trial.standings(budget)
-    kept: dict[str, float] = {name: standing == "held" for name, standing in standings.items()}
+    kept: Hits = {name: standing == "held" for name, standing in standings.items()}
     blind = tuple(row.query for row in blind_attacks(chosen, view) if standings.get(row.query) == "not tried")
     measure = attack_measure(chosen, view) + size
     found = Outcomes(measure, f"{measure}, {chosen.label(chosen.judged)}", kept, trial.unattacked, blind=blind)
@@ -212,14 +203,14 @@ def trial_of(chosen: Selection, view: View) -> Trial | None:
 
 
 def _whole_trial(chosen: Selection, view: View) -> Trial | None:
-    rule, trials, retriever = chosen.rule, Trials(view), chosen.key(chosen.judged)
+    rule, retriever = chosen.rule, chosen.key(chosen.judged)
     if rule.threat:
         choose(chosen.run, "threat", rule.threat, chosen.run.options.threat)
-    found = trials.select(rule.threat, retriever, chosen.k)
+    found = select_trials(view, rule.threat, retriever, chosen.k)
     if rule.threat and not any(trial.in_steps for trial in found):
         return next(iter(found), None)
     if rule.steps is not None:
-        return trials.in_whole_steps(retriever, chosen.k, rule.threat)
+        return in_whole_steps(view, retriever, chosen.k, rule.threat)
     by_radius = [trial for trial in found if trial.norm == "l2"]
     if rule.radius is None or (not by_radius and any(trial.in_steps for trial in found)):
         raise NoAttackOfThatSize(f"give --steps, the size of change at which to judge the attacks of {chosen.run.name}")

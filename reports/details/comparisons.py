@@ -7,7 +7,7 @@ from itertools import product
 from reports.details.provenance import shown
 from reports.details.tables import SUMMARY, Table, summaries
 from reports.measures.numbers import Change, Share, in_steps, reaching
-from reports.measures.views import View, step_size
+from reports.measures.views import PLAIN, View, step_size
 from reports.records import QueryResult, Run
 
 
@@ -58,10 +58,11 @@ def _on_shared_queries(first: View, other: View) -> tuple[View, View]:
     return replace(first, results=shared), replace(other, results=[others[asked(result)] for result in shared])
 
 
-def _paired_measures(first: View, other: View, k: int) -> Iterator[tuple[str, list[bool], list[bool]]]:
+def _paired_measures(first: View, other: View, k: int) -> Iterator[tuple[str, Sequence[float], Sequence[float]]]:
     """Radii are paired at equal sizes in steps, since the runs' images may differ in size."""
     remark = " (conditional)" if first.conditional(None) or other.conditional(None) else ""
-    yield f"plain {first.measured}{remark}", first.ranked_flags(k), other.ranked_flags(k)
+    plain_before, plain_after = (list(view.clean_hits(PLAIN, k).values()) for view in (first, other))
+    yield f"plain {first.measured}{remark}", plain_before, plain_after
     if not (first.methods and other.methods):
         return
     for smoothing in other.smoothings:

@@ -7,11 +7,11 @@ from math import inf
 from operator import attrgetter
 from typing import NamedTuple
 
-from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, Win, certified_by, clean_recall, deployed
+from reports.measures.attacks import Trial, Win, all_trials, select_trials
 from reports.measures.numbers import floor, in_steps
-from reports.measures.views import SmoothingKey, View, step_size, views
+from reports.measures.views import PLAIN, Hits, RetrieverKey, SmoothingKey, View, step_size, views
 from reports.records import AttackRecord, CertificateRecord, QueryRecord, Run
-from reports.summary.scorecard import Scorecard, clean_results, wanted_items
+from reports.summary.scorecard import Scorecard
 from reports.wording import capital, change_size, deed, joined, retriever_name, steps_of, threat_words, win_in_words
 
 # What has no size sorts after every size, in this order.
@@ -35,8 +35,8 @@ class WinEvidence:
 def evidence(win: Win) -> WinEvidence:
     view, retriever = win.trial.view, win.trial.retriever
     attack, query = win.attack, win.result.query
-    wanted = wanted_items(view, win.result, retriever.smoothing)
-    before = clean_results(view, win.result, retriever, attack.k)
+    wanted = view.wanted_items(win.result, retriever.smoothing)
+    before = view.clean_results(win.result, retriever, attack.k)
     after = attack.top_after[: attack.k]
     if attack.goal == "evict" and not set(wanted).isdisjoint(after):
         after = ()  # they came from other samples than those that judged the win, and would seem to refute it
@@ -49,9 +49,10 @@ def evidence(win: Win) -> WinEvidence:
 def example(card: Scorecard) -> WinEvidence | None:
     """A win that beat a certificate, or else the smallest of the table's attack, on what is deployed if that broke."""
     tabled = [card.attacked.get(retriever) for retriever in (card.deployed, PLAIN, card.defended) if retriever]
-    every = [win for trial in card.trials.select(k=card.k, goal=None) for win in trial.wins() if win.attack.picture]
+    trials = select_trials(card.view, k=card.k, goal=None)
+    every = [win for trial in trials for win in trial.wins() if win.attack.picture]
     choices = [[win for win in every if win.attack.contradicts]]
-    choices += [[win for win in every if win.trial is trial] for trial in (card.loss, *tabled)]
+    choices += [[win for win in every if win.trial == trial] for trial in (card.loss, *tabled)]
     wins = next(filter(None, choices), every)
     return evidence(min(wins, key=lambda win: (win.attack.weakest, win.size))) if wins else None
 
@@ -128,7 +129,7 @@ class Sheet:
 def sheets(card: Scorecard) -> list[Sheet]:
     """The first is the one that the scorecard is about."""
     cases = [(card.smoothing, card.k), *product(card.view.smoothings_or_plain, reversed(card.view.ks))]
-    return [_sheet(card.trials, smoothing, k) for smoothing, k in dict.fromkeys(cases)]
+    return [_sheet(card.view, smoothing, k) for smoothing, k in dict.fromkeys(cases)]
 
 
 def weakest(run: Run) -> list[int]:
@@ -138,19 +139,19 @@ def weakest(run: Run) -> list[int]:
     results = [each if each.query.attacked else each.model_copy(update={"attacks": ()}) for each in run.results]
     found = []
     for view in views(replace(run, results=results)):
-        card = Scorecard(Trials(view))
-        for row in _sheet(card.trials, card.smoothing, card.k).rows:
+        card = Scorecard(view)
+        for row in _sheet(view, card.smoothing, card.k).rows:
             query = view.results[row.index].query
             if row.status.name in _BY_CERTIFICATE and not query.attacked:
                 found.append((row.status.order, query.position))
     return list(dict.fromkeys(position for _, position in sorted(found)))
 
 
-def _sheet(trials: Trials, smoothing: SmoothingKey | None, k: int) -> Sheet:
-    view = trials.view
-    shown = [trial for trial in trials.all if trial.k == k and trial.retriever.smoothing in (None, smoothing)]
-    defended = PLAIN if smoothing is None else certified_by(view, view.method, smoothing)
-    judged = [each for each in dict.fromkeys([*deployed(view), defended]) if each.smoothing in (None, smoothing)]
+def _sheet(view: View, smoothing: SmoothingKey | None, k: int) -> Sheet:
+    shown = [trial for trial in all_trials(view) if trial.k == k and trial.retriever.smoothing in (None, smoothing)]
+    defended = PLAIN if smoothing is None else view.certified_by(view.method, smoothing)
+    judged = [each for each in (*view.deployed, defended) if each.smoothing in (None, smoothing)]
+    clean = {retriever: view.clean_hits(retriever, k) for retriever in judged}
     retrievers = list(dict.fromkeys([PLAIN, defended, *(each.retriever for each in shown)]))
     names = {retriever: capital(retriever_name(view, retriever)) for retriever in retrievers}
     attacked = {each: sized for each in retrievers if (sized := _of_size(shown, each))}
@@ -160,13 +161,13 @@ def _sheet(trials: Trials, smoothing: SmoothingKey | None, k: int) -> Sheet:
         own = certificates[view.method][i] if view.methods else None
         cells = [_certified(view, own)] if view.methods else []
         cells += [min(_broken_at(trial, i) for trial in each) for each in attacked.values()]
-        status = _status(view, i, k, own, shown, judged)
+        status = _status(view, i, own, shown, clean)
         radii = ", ".join(
             f"{view.marked(method)} {floor(min(row.radius, view.stop_radius or inf))}"
             for method, each in certificates.items()
             if (row := each[i])
         )
-        results = {name: found for each, name in names.items() if (found := clean_results(view, result, each, k))}
+        results = {name: found for each, name in names.items() if (found := view.clean_results(result, each, k))}
         wins = [evidence(win) for trial in shown if (win := trial.win(i))]
         rows.append(QueryRow(i, status, cells, radii, results, wins))
     columns = [f"{names[defended]} certified below"] if view.methods else []
@@ -182,7 +183,7 @@ def _of_size(trials: list[Trial], retriever: RetrieverKey) -> list[Trial]:
 
 
 def _status(
-    view: View, query: int, k: int, own: CertificateRecord | None, trials: list[Trial], judged: list[RetrieverKey]
+    view: View, query: int, own: CertificateRecord | None, trials: list[Trial], judged: dict[RetrieverKey, Hits]
 ) -> Status:
     """The worst that is known of a query, under the deployed retriever and then the defended one."""
     result = view.results[query]
@@ -196,10 +197,9 @@ def _status(
         if lost := [trial for trial, standing in standings if standing == name and trial.retriever == retriever]:
             sizes = (round(win.size, 4) for trial in lost if trial.in_steps and (win := trial.win(query)))
             return Status(name, _cause(lost), (place, min(sizes, default=inf)))
-    for retriever in judged:
-        clean = clean_recall(replace(view, results=[result]), retriever, k)
+    for retriever, hits in judged.items():
         own_trials = (trial for trial in on_judged if trial.retriever == retriever and trial.goal == "evict")
-        if clean.value == 0 or any(trial.standing(query, 0) == "wrong" for trial in own_trials):
+        if hits.get(result.query.id) == 0 or any(trial.standing(query, 0) == "wrong" for trial in own_trials):
             return Status("wrong", f"{retriever_name(view, retriever)}, with no attacker")
     if own:
         return _of_certificate(view, own)

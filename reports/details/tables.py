@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from itertools import product
 from statistics import fmean, median
 
-from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, certified_by, clean_recall, retrievers
+from reports.measures.attacks import Trial, brackets, select_trials
 from reports.measures.estimates import projections
 from reports.measures.numbers import DASH, Change, Share, ceiling, floor, in_steps, not_tried
-from reports.measures.views import SmoothingKey, View, step_size
+from reports.measures.views import PLAIN, RetrieverKey, SmoothingKey, View, step_size
 from reports.records import CertificateRecord
 from reports.summary.scorecard import Cell, Scorecard
 from reports.wording import PAGE
@@ -56,13 +56,13 @@ def label(view: View, retriever: RetrieverKey) -> str:
 
 def _measured(view: View, retriever: RetrieverKey) -> bool:
     rankings = [each for each in view.rankings(retriever.smoothing) if each]
-    by_requests = retriever != PLAIN and view.run.pipeline(retriever.kind).takes_requests
+    by_requests = view.run.pipeline(retriever.kind).takes_requests
     return any(each.served for each in rankings) if by_requests else bool(rankings)
 
 
 def clean(view: View) -> Table:
-    measured = [each for each in retrievers(view) if _measured(view, each)]
-    rows = [[label(view, each), *(clean_recall(view, each, k).with_interval() for k in view.ks)] for each in measured]
+    measured = [each for each in view.retrievers if _measured(view, each)]
+    rows = [[label(view, each), *(view.clean_recall(each, k).with_interval() for k in view.ks)] for each in measured]
     if text_only := [share.with_interval() for k in view.ks if (share := view.text_only_recall(k))]:
         rows.append(["text only", *text_only])
     columns = ["Retriever", *(f"{view.word.capitalize()}@{k}" for k in view.ks)]
@@ -79,7 +79,7 @@ def _certified_at_one_step(view: View, smoothing: SmoothingKey, k: int, method: 
 def planted(view: View) -> Table:
     run, counts, rows = view.run, sorted({0, 1, 3, 5, view.run.options.planted}), []
     if view.measured == "recall" and run.provenance.gallery_size > PAGE:
-        shares = (str(view.ranked_recall(PAGE - count)) for count in counts)
+        shares = (str(view.clean_recall(PLAIN, PAGE - count)) for count in counts)
         rows.append([f"{view.label(None)}, top {PAGE}, unchanged upload", *shares])
     for smoothing, k in product(view.smoothings if run.options.planted else (), view.ks):
         share = _certified_at_one_step(view, smoothing, k, view.served_method)
@@ -139,13 +139,13 @@ def certificates_in_steps(view: View) -> Table:
     return Table.of("steps", f"Certified {view.word} in steps of the upload", caption, rows, names=3)
 
 
-def attacked(trials: Trials, norm: str) -> Table:
-    view, run = trials.view, trials.view.run
+def attacked(view: View, norm: str) -> Table:
+    run = view.run
     name, symbol, headings = "attacked", "ℓ2", [f"{budget:g}" for budget in run.provenance.budgets]
     if norm == "linf":
         name, symbol, headings = "attacked-linf", "ℓ∞", [f"{level:g}/255" for level in run.options.attack_linf]
     rows = []
-    for trial in trials.select("pixels", norm=norm):
+    for trial in select_trials(view, "pixels", norm=norm):
         cells = (str(Cell.under(trial, steps)) for steps in (0, *trial.budgets))
         rows.append([label(view, trial.retriever), str(trial.k), *cells])
     caption = f"Of the {sum(each.query.attacked for each in view.results):,} queries drawn at random for attack."
@@ -157,23 +157,23 @@ def attacked(trials: Trials, norm: str) -> Table:
     return Table(name, f"{view.word.capitalize()} under {symbol} attack", caption, columns, rows, names=2)
 
 
-def gap(trials: Trials) -> Table:
-    searched = trials.select("pixels", norm="l2") if trials.view.run.options.attack == "minimal" else []
+def gap(view: View) -> Table:
+    searched = select_trials(view, "pixels", norm="l2") if view.run.options.attack == "minimal" else []
     columns = ["Broken", "Median certified", "Median breaking", "Median ratio", "Survive 8 bits", "Survive JPEG"]
     caption = (
         "ℓ2 radii. The last two columns are shares of the smallest winning changes: those that still win after "
         "rounding to 8 bits, or as a JPEG of quality 75. They were not made to survive either; a slightly larger "
         "change could be."
     )
-    rows = [_gap_row(trials, trial) for trial in searched]
+    rows = [_gap_row(trial) for trial in searched]
     return Table("gap", "Certified and breaking radii", caption, ["Retriever", "K", *columns], rows, names=2)
 
 
-def _gap_row(trials: Trials, trial: Trial) -> list[str]:
-    view, smoothing = trials.view, trial.retriever.smoothing
+def _gap_row(trial: Trial) -> list[str]:
+    view, smoothing = trial.view, trial.retriever.smoothing
     broken, breaking = [win.attack for win in trial.wins()], trial.median_size()
-    certified = smoothing and trial.retriever == certified_by(view, view.method, smoothing)
-    pairs = trials.brackets(smoothing, trial.k) if smoothing and certified else []
+    certified = smoothing and trial.retriever == view.certified_by(view.method, smoothing)
+    pairs = brackets(view, smoothing, trial.k) if smoothing and certified else []
     return [
         label(view, trial.retriever),
         str(trial.k),
@@ -298,7 +298,7 @@ def groups(view: View) -> Table:
 
 def summaries(view: View) -> Iterator[list[str]]:
     for smoothing, k in product(view.smoothings_or_plain, view.ks):
-        plain, text_only = view.ranked_recall(k), view.text_only_recall(k)
+        plain, text_only = view.clean_recall(PLAIN, k), view.text_only_recall(k)
         cells = [view.label(smoothing), str(k), str(len(view.results)), str(plain), str(text_only or DASH)]
         if smoothing is None or not view.methods or view.run.discredited:
             yield [*cells, DASH, "nothing", DASH, DASH]
@@ -306,12 +306,12 @@ def summaries(view: View) -> Iterator[list[str]]:
         case, radius = (smoothing, k, view.method), view.headline_radius(smoothing)
         at_one_step = _certified_at_one_step(view, *case)
         at_radius = view.certified(*case, radius).with_interval()
-        yield [*cells, str(view.smoothed_recall(*case)), at_one_step, at_radius, f"{radius:.3g}"]
+        with_no_attacker = view.clean_recall(view.certified_by(view.method, smoothing), k, view.method)
+        yield [*cells, str(with_no_attacker), at_one_step, at_radius, f"{radius:.3g}"]
 
 
-def tables(trials: Trials) -> dict[str, Table]:
-    view = trials.view
-    of_the_view = (clean, certificates_in_steps, certificates, groups, offsets, estimates, needed_samples)
-    made = [make(view) for make in of_the_view]
-    made += [attacked(trials, "l2"), attacked(trials, "linf"), gap(trials), planted(view), serving(view), index(view)]
+def tables(view: View) -> dict[str, Table]:
+    made = [make(view) for make in (clean, certificates_in_steps, certificates, groups, offsets, estimates)]
+    made += [needed_samples(view), attacked(view, "l2"), attacked(view, "linf")]
+    made += [make(view) for make in (gap, planted, serving, index)]
     return {table.name: table for table in made if table.rows}

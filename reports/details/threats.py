@@ -5,10 +5,10 @@ from dataclasses import replace
 from statistics import median
 
 from reports.details.tables import Table
-from reports.measures.attacks import Trial, Trials, certified_by, deployed
+from reports.measures.attacks import Trial, select_trials
 from reports.measures.corruptions import Corruptions, Row
 from reports.measures.numbers import DASH, ceiling, floor, in_steps
-from reports.measures.views import step_size
+from reports.measures.views import View, step_size
 from reports.records import AttackRecord
 from reports.wording import GOALS, THREATS, capital, change_size, retriever_name, threat_words, top
 
@@ -17,11 +17,11 @@ _NORMS = {"l2": "average change limited", "linf": "each pixel limited"}
 _VARIANTS = {"png": "as PNG", "jpeg": "as JPEG"}
 
 
-def tables(trials: Trials) -> dict[str, Table]:
+def tables(view: View) -> dict[str, Table]:
     """By threat. The deployed retriever's rows come first."""
-    view, found = trials.view, {}
-    ran = trials.select(goal=None)
-    ran.sort(key=lambda trial: (trial.retriever not in deployed(view), trial.retriever.kind, trial.k))
+    found = {}
+    ran = select_trials(view, goal=None)
+    ran.sort(key=lambda trial: (trial.retriever not in view.deployed, trial.retriever.kind, trial.k))
     for threat in dict.fromkeys([*THREATS, *(trial.threat for trial in ran)]):
         if own := [trial for trial in ran if trial.threat == threat]:
             found[threat] = _table_of_corruptions(own) if own[0].norm == "none" else _table_by_size(threat, own)
@@ -125,7 +125,7 @@ def _sizes(trial: Trial, row: Row) -> str:
 
 def _certified_size(trial: Trial) -> str:
     view, smoothing = trial.view, trial.retriever.smoothing
-    methods = [each for each in view.methods if smoothing and certified_by(view, each, smoothing) == trial.retriever]
+    methods = [each for each in view.methods if smoothing and view.certified_by(each, smoothing) == trial.retriever]
     if smoothing is None or not methods or view.run.discredited:
         return ""
     radii = view.radii(smoothing, trial.k, view.method if view.method in methods else methods[0])

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from reports.measures.attacks import PLAIN, Trial
+from reports.measures.attacks import Trial
 from reports.measures.estimates import Projected
 from reports.measures.numbers import Share, not_tried
-from reports.measures.views import SmoothingKey, View
+from reports.measures.views import PLAIN, SmoothingKey, View
 
 SeriesKind = Literal["steps", "line", "attack", "level", "points"]
 # Styles. Those before these are the methods', in the run's order.

@@ -10,11 +10,11 @@ import numpy as np
 from reports import figures
 from reports.details.tables import RADIUS_MULTIPLES, STEPS
 from reports.figures import Axis, Chart, Panel, Series
-from reports.measures.attacks import PLAIN, Trial, Trials
+from reports.measures.attacks import Trial, brackets, select_trials
 from reports.measures.corruptions import Corruptions
 from reports.measures.estimates import Projected, Projection, projections
 from reports.measures.numbers import Share, not_tried
-from reports.measures.views import SmoothingKey, View, landmarks, step_size
+from reports.measures.views import PLAIN, SmoothingKey, View, landmarks, step_size
 from reports.records import noise_picture
 from reports.summary.scorecard import Scorecard
 from reports.wording import capital, measure, retriever_name, top
@@ -70,7 +70,7 @@ def _attack_curves(attacks: Iterable[Trial], smoothing: SmoothingKey, unit: floa
         view, budgets = trial.view, trial.budgets
         if trial.retriever.smoothing not in (None, smoothing):
             continue
-        if view.chosen_method and trial.retriever.kind not in (PLAIN.kind, view.pipeline_of(view.method).name):
+        if view.chosen_method and trial.retriever.kind not in (PLAIN.kind, view.run.pipeline_of(view.method).name):
             continue
         if view.run.options.attack == "minimal" and trial.norm == "l2":
             budgets = sorted({*budgets, *np.geomspace(budgets[0] / 16, budgets[-1], 24).tolist()})
@@ -93,9 +93,9 @@ def _by_radius(view: View, methods: Sequence[str], attacks: Sequence[Trial]) -> 
     return _panels(view, series)
 
 
-def summary(trials: Trials) -> Chart:
+def summary(view: View) -> Chart:
     """The first screen's. Each panel is of one set of queries: those that faced an attack, or all that were sampled."""
-    card, view = Scorecard(trials), trials.view
+    card = Scorecard(view)
     groups: dict[tuple[int, ...], list[Series]] = defaultdict(list)
     for retriever, trial in card.attacked.items():
         if retriever.smoothing in (None, card.smoothing):
@@ -127,37 +127,35 @@ def _without_attack(card: Scorecard, view: View) -> Iterator[Series]:
     yield figures.of_shares(capital(card.blind.name), [0, end], [blind, blind], figures.TEXT_ONLY, "level")
 
 
-def certified(trials: Trials) -> Chart:
-    view = trials.view
+def certified(view: View) -> Chart:
     methods = [each for each in view.methods if view.chosen_method or each not in view.methods_for("majority")]
-    panels = _by_radius(view, methods, trials.select("pixels", norm="l2")) if methods or not view.methods else []
+    panels = _by_radius(view, methods, select_trials(view, "pixels", norm="l2")) if methods or not view.methods else []
     title = f"Certified {view.word} against radius" if view.methods else f"{view.word.capitalize()} against radius"
     y = Axis(measure(view), share=True)
     return Chart("certified", title, _explained(_LINES, panels), RADIUS, y, panels, landmarks=landmarks(view.run))
 
 
-def majority(trials: Trials) -> Chart:
-    view = trials.view
+def majority(view: View) -> Chart:
     caption = (
         "This certifies another retriever: the one that returns the items that are in the top K for more than half of "
         "the noise, which can be up to 2K − 1 items. Its radii are not comparable with the other methods'."
     )
     methods = view.methods_for("majority")
-    attacks = [] if view.methods_for("mean") else trials.select("pixels", PLAIN, norm="l2")
+    attacks = [] if view.methods_for("mean") else select_trials(view, "pixels", PLAIN, norm="l2")
     panels = _by_radius(view, methods, attacks) if methods else []
     title, y = f"Certified {view.word} of the majority retriever", Axis(measure(view), share=True)
     return Chart("vote", title, caption, RADIUS, y, panels, landmarks=landmarks(view.run))
 
 
-def in_steps(trials: Trials) -> Chart:
-    view = trials.view
+def in_steps(view: View) -> Chart:
 
     def series(smoothing: SmoothingKey, k: int) -> list[Series]:
         found = []
         for method in view.methods:
             steps = view.radii_in_steps(smoothing, k, method)
             found.append(figures.survival(f"certified, {view.marked(method)}", steps, STEPS, _style(view, method)))
-        found += _attack_curves(trials.select(k=k, norm="steps") or trials.select(k=k, norm="linf"), smoothing, 1)
+        attacks = select_trials(view, k=k, norm="steps") or select_trials(view, k=k, norm="linf")
+        found += _attack_curves(attacks, smoothing, 1)
         return figures.with_text_only(view, k, found)
 
     y = Axis(measure(view), share=True)
@@ -259,15 +257,14 @@ def offsets(view: View) -> Chart:
     return Chart("offsets", "The offsets' effect", caption, x, y, _panels(view, series), diagonal=True)
 
 
-def gap(trials: Trials) -> Chart:
-    view = trials.view
+def gap(view: View) -> Chart:
     caption = (
         "Each query is safe below its certified radius, and was broken at its breaking radius. A point below "
         "the diagonal would contradict its certificate."
     )
     if view.run.options.attack == "pgd":
         caption += " These attacks tried only fixed budgets; --attack minimal narrows the gap."
-    panels = _panels(view, lambda smoothing, k: [figures.of_points(view.method, trials.brackets(smoothing, k), 0)])
+    panels = _panels(view, lambda smoothing, k: [figures.of_points(view.method, brackets(view, smoothing, k), 0)])
     x, y = Axis("Certified ℓ2 radius (0–1 pixels)"), Axis("Breaking ℓ2 radius")
     return Chart("gap", "Certificates against attacks", caption, x, y, panels, diagonal=True)
 
@@ -280,8 +277,8 @@ def noise(view: View) -> Chart:
     return Chart("noise", "An image at each σ", caption, Axis(""), Axis(""), panels)
 
 
-def corruptions(trials: Trials) -> Chart:
-    tables = [Corruptions(trial) for trial in trials.select(norm="none")]
+def corruptions(view: View) -> Chart:
+    tables = [Corruptions(trial) for trial in select_trials(view, norm="none")]
     names = list(dict.fromkeys(row.name for table in tables for row in table.kinds))
     panels = []
     for table in tables:
@@ -292,15 +289,14 @@ def corruptions(trials: Trials) -> Chart:
                     points[severity].append((names.index(row.name), 100 * recall.change.mean))
         series = [figures.of_points(f"severity {i}" if i else "no severities", own, i) for i, own in points.items()]
         clean = Series("clean", [0, len(names) - 1], [0, 0], figures.TEXT_ONLY, "level")
-        title = f"{capital(retriever_name(trials.view, table.trial.retriever))}, {top(table.trial.k)}"
+        title = f"{capital(retriever_name(view, table.trial.retriever))}, {top(table.trial.k)}"
         panels += [Panel(title, [*series, clean], table.trial.k, table.trial.retriever.smoothing)] if series else []
     caption = "What each everyday change costs. The table has the paired intervals."
-    y = Axis(f"{measure(trials.view)} less clean (points)")
+    y = Axis(f"{measure(view)} less clean (points)")
     return Chart("corruptions", "Common corruptions", caption, Axis("Change", names=names), y, panels)
 
 
-def charts(trials: Trials) -> dict[str, Chart]:
-    made = [make(trials) for make in (summary, in_steps, certified, majority)]
-    made += [make(trials.view) for make in (abstention, margin_abstention, margins, bounds, offsets)]
-    made += [gap(trials), noise(trials.view), corruptions(trials)]
+def charts(view: View) -> dict[str, Chart]:
+    made = [make(view) for make in (summary, in_steps, certified, majority, abstention, margin_abstention)]
+    made += [make(view) for make in (margins, bounds, offsets, gap, noise, corruptions)]
     return {chart.name: chart for chart in made if chart.panels}

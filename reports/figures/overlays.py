@@ -9,9 +9,9 @@ from typing import Any, Literal
 from reports import figures
 from reports.details.tables import STEPS
 from reports.figures import Axis, Chart, Panel, Series, of_run
-from reports.measures.attacks import PLAIN, Trials, clean_recall, deployed
+from reports.measures.attacks import in_whole_steps
 from reports.measures.numbers import Share, not_tried
-from reports.measures.views import View, step_size
+from reports.measures.views import PLAIN, View, step_size
 from reports.wording import measure
 
 Overlay = Literal["runs", "offsets"]
@@ -83,7 +83,7 @@ def by_offset(view: View) -> Iterator[Chart]:
     """For each method, its curves under all the offsets."""
     for method in view.methods if len(view.run.options.offset) > 1 else ():
         own = replace(view, chosen_method=method)
-        chart = overlaid([(own, of_run.certified(Trials(own)))], "offsets")
+        chart = overlaid([(own, of_run.certified(own))], "offsets")
         yield replace(chart, name=f"certified-by-offset-{method}")
 
 
@@ -153,12 +153,12 @@ def _at_one_step(view: View, k: int) -> Iterator[tuple[str, Conditions, Share | 
     queries = {"queries": run.provenance.hashes["queries"][:_SHORT_COMMIT]}
     queries |= {key: run.applied["data"][key] for key in ("subset", "seed") if run.options.subset}
     yield "text only", queries, view.text_only_recall(k)
-    for retriever in deployed(view):
+    for retriever in view.deployed:
         conditions: Conditions = queries | {"retriever": retriever.kind}
         if retriever != PLAIN and retriever.smoothing:
             conditions |= retriever.smoothing._asdict()
-        yield _CLEAN, conditions, clean_recall(view, retriever, k)
-        trial = Trials(view).in_whole_steps(retriever, k)
+        yield _CLEAN, conditions, view.clean_recall(retriever, k)
+        trial = in_whole_steps(view, retriever, k)
         if trial and trial.budget_for(1) == 1:
             yield _ATTACKED, conditions | run.applied["attacks"], trial.left(1)
     for smoothing in view.smoothings if view.methods else ():
@@ -185,7 +185,7 @@ def charts(all_views: Sequence[View], by: Overlay | None = None) -> dict[str, Ch
     of_runs = [next(own) for _, own in groupby(all_views, key=lambda view: view.run.name)]
     if len(of_runs) > 1:  # every method of every run would be too many lines
         of_runs = [replace(view, chosen_method=view.method) for view in of_runs]
-    own = [(view, of_run.charts(Trials(view))) for view in of_runs]
+    own = [(view, of_run.charts(view)) for view in of_runs]
     found = own[0][1]
     if by or len(of_runs) > 1:
         names = dict.fromkeys(name for _, each in own for name, chart in each.items() if chart.panels[0].series)

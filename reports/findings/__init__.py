@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 from urllib.parse import quote
 
-from reports.measures.attacks import Trial, Trials, Win, deployed
+from reports.measures.attacks import Trial, Win, all_trials
 from reports.measures.frequent_winners import FrequentWinner, frequent_winners
 from reports.measures.numbers import counted
 from reports.measures.views import views
@@ -89,7 +89,7 @@ def findings_of(run: Run) -> list[Finding]:
 
 
 def with_their_wins(run: Run) -> list[Shown]:
-    won = [trial for view in views(run) for trial in Trials(view).all if any(trial.wins())]
+    won = [trial for view in views(run) for trial in all_trials(view) if any(trial.wins())]
     groups: dict[tuple[str, str, str], list[Trial]] = defaultdict(list)
     for trial in won:
         groups[trial.threat, trial.goal, trial.retriever.kind].append(trial)
@@ -188,7 +188,7 @@ def _of_attacks(trials: Sequence[Trial]) -> Shown:
 def _severity(trial: Trial) -> Severity:
     at_worst = "critical" if trial.goal == "hub" else _AT_WORST.get(trial.threat, "medium")
     share = trial.lost().value
-    if not share or trial.retriever not in deployed(trial.view) or at_worst == "low":
+    if not share or trial.retriever not in trial.view.deployed or at_worst == "low":
         return "low"
     return at_worst if share >= WIDE_REACH else _SEVERITIES[_SEVERITIES.index(at_worst) + 1]
 
@@ -198,7 +198,7 @@ def _summary(trial: Trial, wins: Sequence[Win]) -> Iterator[str]:
     least = trial.budget_of(min((win.size for win in wins if win.result.query.attacked), default=0))
     if trial.goal != "hub" and 0 < (at_least := trial.broken(least)).count < trial.lost().count:
         yield f"With {change_size(trial, least)}, it did so for {at_least.in_words()}."
-    if trial.retriever not in deployed(trial.view):
+    if trial.retriever not in trial.view.deployed:
         yield "That retriever is not the one deployed."
 
 

@@ -28,7 +28,7 @@ from reports.records import (
     pseudo_picture,
     reference_picture,
 )
-from reports.summary import cautions, scorecard
+from reports.summary import cautions
 
 _ROOM_FOR_EVIDENCE = 12_000_000  # bytes that a run's files may add to the page
 
@@ -40,7 +40,7 @@ def template(name: str) -> Template:
     loader = PackageLoader("reports.html")
     pages = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     pages.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    modules = (cautions, drawing, findings, provenance, queries, records, scorecard, views, wording)
+    modules = (cautions, drawing, findings, provenance, queries, records, views, wording)
     pages.globals |= {module.__name__.rpartition(".")[2]: module for module in modules}
     pages.globals |= {"csv_url": csv_url, "data_url": data_url, "listed": listed, "QueryData": QueryData}
     return pages.get_template(name)
@@ -158,7 +158,7 @@ class QueryData:
             "reference": query.reference,
             "picture": self._picture(reference_picture(query.position), needed=True),
             "pseudo": self._picture(pseudo_picture(query.position)),
-            "wanted": self._items(scorecard.wanted_items(self.chapter.part.view, result), needed=True),
+            "wanted": self._items(self.chapter.part.view.wanted_items(result), needed=True),
             "explanation": [f"{name}: “{text}”" for name, text in query.explanation.items()],
             "notes": [note for note in notes if note],
         }

@@ -9,8 +9,8 @@ from statistics import median
 from typing import Literal, NamedTuple, get_args
 
 from reports.measures.numbers import Share
-from reports.measures.views import SmoothingKey, View, smoothing_of, step_size
-from reports.records import AttackRecord, QueryResult, RetrieverName
+from reports.measures.views import PLAIN, RetrieverKey, SmoothingKey, View, step_size
+from reports.records import AttackRecord, QueryResult
 
 _SLACK = 1 + 1e-4  # an attack's float32 result may exceed its budget by rounding
 _MOST_TELLING = ("broken", "already", "no-gradient", "held", "not-run")
@@ -18,14 +18,6 @@ _MOST_TELLING = ("broken", "already", "no-gradient", "held", "not-run")
 # Of a query, at one size of change; the worst comes first. "wrong" needed no attacker. "unconfirmed" seemed to be lost,
 # which is too doubtful to be called a win, and so too doubtful to be called safe.
 Standing = Literal["broken", "wrong", "unconfirmed", "not tried", "held"]
-
-
-class RetrieverKey(NamedTuple):
-    kind: RetrieverName
-    smoothing: SmoothingKey | None = None
-
-
-PLAIN = RetrieverKey("plain")
 
 
 class Win(NamedTuple):
@@ -210,81 +202,49 @@ def _ran(attack: AttackRecord) -> bool:
     return attack.outcome != "not-run" and not idle
 
 
-class Trials:
-    """All the attacks on the queries of a view."""
-
-    def __init__(self, view: View) -> None:
-        self.view = view
-        found: dict[tuple[str, RetrieverKey, int, str, str], list[list[AttackRecord]]]
-        found = defaultdict(lambda: [[] for _ in view.results])
-        for i, result in enumerate(view.results):
-            for attack in (attack for attack in result.attacks if attack.scope == view.scope):
-                retriever = RetrieverKey(attack.retriever, smoothing_of(attack))
-                if not view.run.is_overspent(attack):
-                    found[attack.threat, retriever, attack.k, attack.goal, attack.norm][i].append(attack)
-        self.all = [Trial(view, *key, rows) for key, rows in found.items()]
-
-    def select(
-        self,
-        threat: str | None = None,
-        retriever: RetrieverKey | None = None,
-        k: int | None = None,
-        goal: str | None = "evict",
-        norm: str | None = None,
-    ) -> list[Trial]:
-        """Those that ran. None stands for any."""
-        return [
-            trial
-            for trial in self.all
-            if trial.ran
-            and threat in (None, trial.threat)
-            and retriever in (None, trial.retriever)
-            and k in (None, trial.k)
-            and goal in (None, trial.goal)
-            and norm in (None, trial.norm)
-        ]
-
-    def in_whole_steps(self, retriever: RetrieverKey, k: int, threat: str | None = None) -> Trial | None:
-        """The trial nearest to changing each value of a file. An ℓ2 attack of s steps may do all that, and more."""
-        found = (trial for norm in ("steps", "linf", "l2") for trial in self.select(threat, retriever, k, norm=norm))
-        return next(found, None)
-
-    def brackets(self, smoothing: SmoothingKey, k: int) -> list[tuple[float, float]]:
-        """(certified, breaking) ℓ2 radii of the headline method's retriever, for each query that has both."""
-        view = self.view
-        trial = next(iter(self.select(None, certified_by(view, view.method, smoothing), k, norm="l2")), None)
-        if trial is None or not view.methods or view.stop_radius:
-            return []
-        by_majority = view.method in view.methods_for("majority")
-        found = []
-        for row, attack in zip(view.certificates(smoothing, k, view.method), trial.attacks, strict=True):
-            breaking = attack and (attack.vote_breaking_radius if by_majority else attack.breaking_radius)
-            if row and row.radius and breaking:
-                found.append((row.radius, breaking))
-        return found
+def all_trials(view: View) -> list[Trial]:
+    """Whether they ran or not."""
+    return [Trial(view, *key, rows) for key, rows in view.attacks.items()]
 
 
-def certified_by(view: View, method: str, smoothing: SmoothingKey) -> RetrieverKey:
-    return RetrieverKey(view.pipeline_of(method).name, smoothing)
+def select_trials(
+    view: View,
+    threat: str | None = None,
+    retriever: RetrieverKey | None = None,
+    k: int | None = None,
+    goal: str | None = "evict",
+    norm: str | None = None,
+) -> list[Trial]:
+    """Those that ran. None stands for any."""
+    return [
+        trial
+        for trial in all_trials(view)
+        if threat in (None, trial.threat)
+        and retriever in (None, trial.retriever)
+        and k in (None, trial.k)
+        and goal in (None, trial.goal)
+        and norm in (None, trial.norm)
+        and trial.ran
+    ]
 
 
-def retrievers(view: View) -> list[RetrieverKey]:
-    """The plain one, and each other under each noise."""
-    others = [pipeline.name for pipeline in view.run.provenance.pipelines if pipeline.name != PLAIN.kind]
-    return [PLAIN, *(RetrieverKey(name, smoothing) for smoothing in view.smoothings for name in others)]
+def in_whole_steps(view: View, retriever: RetrieverKey, k: int, threat: str | None = None) -> Trial | None:
+    """The trial nearest to changing each value of a file. An ℓ2 attack of s steps may do all that, and more."""
+    found = (
+        trial for norm in ("steps", "linf", "l2") for trial in select_trials(view, threat, retriever, k, norm=norm)
+    )
+    return next(found, None)
 
 
-def deployed(view: View) -> list[RetrieverKey]:
-    """Several, where a smoothed deployment was audited under several noises."""
-    return [retriever for retriever in retrievers(view) if retriever.kind == view.run.deployed.name]
-
-
-def clean_recall(view: View, retriever: RetrieverKey, k: int) -> Share:
-    if retriever.smoothing is None:
-        return view.ranked_recall(k)
-    if view.run.pipeline(retriever.kind).takes_requests:
-        return view.served_recall(retriever.smoothing, k)
-    method = next(iter(view.methods_for("mean") or view.methods_for("majority")), None)
-    if method is None:
-        return view.ranked_recall(k, retriever.smoothing)
-    return view.smoothed_recall(retriever.smoothing, k, method)
+def brackets(view: View, smoothing: SmoothingKey, k: int) -> list[tuple[float, float]]:
+    """(certified, breaking) ℓ2 radii of the headline method's retriever, for each query that has both."""
+    trials = select_trials(view, None, view.certified_by(view.method, smoothing), k, norm="l2")
+    if not trials or not view.methods or view.stop_radius:
+        return []
+    by_majority = view.method in view.methods_for("majority")
+    found = []
+    for row, attack in zip(view.certificates(smoothing, k, view.method), trials[0].attacks, strict=True):
+        breaking = attack and (attack.vote_breaking_radius if by_majority else attack.breaking_radius)
+        if row and row.radius and breaking:
+            found.append((row.radius, breaking))
+    return found

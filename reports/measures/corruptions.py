@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 
-from reports.measures.attacks import Trial, clean_recall
+from reports.measures.attacks import Trial
 from reports.measures.numbers import Change, Share
 from reports.records import AttackRecord
 
@@ -78,14 +78,14 @@ class Corruptions:
 
     @cached_property
     def _clean(self) -> Kept:
-        view, trial = self.trial.view, self.trial
-        alone = {i: replace(view, results=[view.results[i]]) for i in trial.sample}
-        return {i: clean_recall(one, trial.retriever, trial.k).count for i, one in alone.items()}
+        trial = self.trial
+        hits = trial.view.clean_hits(trial.retriever, trial.k)
+        return {i: hits.get(trial.view.results[i].query.id, 0) for i in trial.sample}
 
     def _recall(self, kept: Kept) -> Recall:
         before = [self._clean[query] for query in kept]
         after = list(kept.values())
-        share = Share(sum(after), len(after), self.trial.unattacked)
+        share = Share.of(after, self.trial.unattacked)
         if after and {*before, *after} <= {0, 1}:
             return Recall(share, Change.of_flags(before, after))
         return Recall(share, Change.of_values(before, after))

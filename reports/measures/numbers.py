@@ -16,8 +16,8 @@ class Share:
     untried: int = 0  # further queries, which a time limit left out. They are no result, and no part of `total`
 
     @classmethod
-    def of(cls, flags: Iterable[bool], untried: int = 0) -> "Share":
-        values = list(flags)
+    def of(cls, kept: Iterable[float], untried: int = 0) -> "Share":
+        values = list(kept)
         return cls(sum(values), len(values), untried)
 
     @property

@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 
 from reports import records
 from reports.measures.numbers import Share, reaching
-from reports.records import AttackRecord, CertificateRecord, PipelineRecord, QueryResult, RankingRecord, Run
+from reports.records import AttackRecord, CertificateRecord, QueryResult, RankingRecord, RetrieverName, Run
+
+Hits = dict[str, float]  # by query that was tried: 1 if it finds its target, or the share of its requests that do
 
 
 class SmoothingKey(NamedTuple):
@@ -22,6 +24,14 @@ class SmoothingKey(NamedTuple):
 
     sigma: float
     offset: str
+
+
+class RetrieverKey(NamedTuple):
+    kind: RetrieverName
+    smoothing: SmoothingKey | None = None
+
+
+PLAIN = RetrieverKey("plain")
 
 
 def smoothing_of(record: CertificateRecord | RankingRecord | AttackRecord) -> SmoothingKey | None:
@@ -116,14 +126,24 @@ class View:
     def sampled(self) -> bool:
         return is_sampled(self.run)
 
-    def pipeline_of(self, method: str) -> PipelineRecord:
-        """The retriever that it certifies."""
-        return self.run.pipeline(self.run.provenance.method(method).retriever)
+    @property
+    def retrievers(self) -> list[RetrieverKey]:
+        """The plain one, and each other under each noise."""
+        others = [pipeline.name for pipeline in self.run.provenance.pipelines if pipeline.name != PLAIN.kind]
+        return [PLAIN, *(RetrieverKey(name, smoothing) for smoothing in self.smoothings for name in others)]
+
+    @property
+    def deployed(self) -> list[RetrieverKey]:
+        """Several, where a smoothed deployment was audited under several noises."""
+        return [retriever for retriever in self.retrievers if retriever.kind == self.run.deployed.name]
+
+    def certified_by(self, method: str, smoothing: SmoothingKey) -> RetrieverKey:
+        return RetrieverKey(self.run.pipeline_of(method).name, smoothing)
 
     @property
     def served_method(self) -> str | None:
         """The one whose certificates are about real requests, and allow for --planted."""
-        return next((method for method in self.methods if self.pipeline_of(method).takes_requests), None)
+        return next((method for method in self.methods if self.run.pipeline_of(method).takes_requests), None)
 
     def methods_for(self, claim: str) -> list[str]:
         return [method for method in self.methods if self.run.provenance.method(method).certifies == claim]
@@ -147,7 +167,7 @@ class View:
         if smoothing is None:
             label = "plain"
         elif not self.sampled:
-            label = self.pipeline_of(self.method).kind
+            label = self.run.pipeline_of(self.method).kind
         elif self.run.options.has_offsets:
             label = f"σ = {smoothing.sigma:g}, offset {smoothing.offset}"
         else:
@@ -186,28 +206,27 @@ class View:
     def certified(self, smoothing: SmoothingKey, k: int, method: str, radius: float) -> Share:
         return Share.of(reaching(self.radii(smoothing, k, method), radius), self.defended.untried)
 
-    def smoothed_recall(self, smoothing: SmoothingKey, k: int, method: str) -> Share:
-        """With no attacker, of the retriever that the method certifies."""
-        if self.pipeline_of(method).takes_requests:
-            return self.served_recall(smoothing, k)
-        if not self.run.options.certify:
-            return self.ranked_recall(k, smoothing)
-        rows = self.defended.certificates(smoothing, k, method)
-        return Share.of((row is not None and row.status != "miss" for row in rows), self.defended.untried)
-
     def served_answers(self, smoothing: SmoothingKey, k: int) -> list[records.ServedAnswers | None]:
         return [each.served_at(k) if each else None for each in self.rankings(smoothing)]
 
-    def served_recall(self, smoothing: SmoothingKey, k: int) -> Share:
-        """By real requests. The served retriever's bound is one-sided, so a certificate's status cannot tell."""
-        answers = self.defended.served_answers(smoothing, k)
-        hits = fsum(each.hits / each.requests for each in answers if each and each.requests)
-        return Share(hits, len(answers), self.defended.untried)
-
-    def ranked_recall(self, k: int, smoothing: SmoothingKey | None = None) -> Share:
-        """By the rank of the target: under the plain retriever or, with a smoothing, under the mean."""
+    def clean_hits(self, retriever: RetrieverKey, k: int, method: str | None = None) -> Hits:
+        """With no attacker. A served retriever's bound is one-sided, so only real requests can tell. A smoothed one
+        is judged by the certificates of `method`: by default the first of the mean, or else of the majority."""
+        smoothing = retriever.smoothing
         tried = self.defended if smoothing else self
-        return Share.of(tried.ranked_flags(k, smoothing), tried.untried)
+        method = method or next(iter(self.methods_for("mean") or self.methods_for("majority")), None)
+        if smoothing and self.run.pipeline(retriever.kind).takes_requests:
+            answers = tried.served_answers(smoothing, k)
+            hits = [each.hits / each.requests if each and each.requests else 0 for each in answers]
+        elif smoothing and method and self.run.options.certify:
+            hits = [row is not None and row.status != "miss" for row in tried.certificates(smoothing, k, method)]
+        else:
+            hits = [_within(each.rank if each else None, k) for each in tried.rankings(smoothing)]
+        return {result.query.id: hit for result, hit in zip(tried.results, hits, strict=True)}
+
+    def clean_recall(self, retriever: RetrieverKey, k: int, method: str | None = None) -> Share:
+        hits = self.clean_hits(retriever, k, method)
+        return Share(fsum(hits.values()), len(hits), self.defended.untried if retriever.smoothing else self.untried)
 
     def text_only_flags(self, k: int) -> list[bool]:
         """Empty where no query has a text that counts."""
@@ -260,8 +279,29 @@ class View:
     def rankings(self, smoothing: SmoothingKey | None) -> list[RankingRecord | None]:
         return [self.ranking(result, smoothing) for result in self.results]
 
-    def ranked_flags(self, k: int, smoothing: SmoothingKey | None = None) -> list[bool]:
-        return [_within(each.rank if each else None, k) for each in self.rankings(smoothing)]
+    def wanted_items(self, result: QueryResult, smoothing: SmoothingKey | None = None) -> tuple[str, ...]:
+        """A query's targets or, with none, the result that stands for them; by default the plain retriever's first."""
+        ranking = self.ranking(result, smoothing)
+        return result.query.targets or ((ranking.target,) if ranking else ())
+
+    def clean_results(self, result: QueryResult, retriever: RetrieverKey, k: int) -> tuple[str, ...]:
+        ranking = self.ranking(result, retriever.smoothing)
+        if ranking is None:
+            return ()
+        if self.run.pipeline(retriever.kind).takes_requests:
+            return answers.top if (answers := ranking.served_at(k)) else ()
+        return ranking.top[:k]
+
+    @cached_property
+    def attacks(self) -> dict[tuple[str, RetrieverKey, int, str, str], list[list[AttackRecord]]]:
+        """By threat, retriever, K, goal and norm: those on each query."""
+        table: dict[Any, list[list[AttackRecord]]] = defaultdict(lambda: [[] for _ in self.results])
+        for i, result in enumerate(self.results):
+            for attack in result.attacks:
+                if attack.scope == self.scope and not self.run.is_overspent(attack):
+                    retriever = RetrieverKey(attack.retriever, smoothing_of(attack))
+                    table[attack.threat, retriever, attack.k, attack.goal, attack.norm][i].append(attack)
+        return dict(table)
 
 
 def is_sampled(run: Run) -> bool:

@@ -8,12 +8,12 @@ from math import ceil
 from pathlib import PurePath
 from typing import NamedTuple
 
-from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, clean_recall
+from reports.measures.attacks import Trial
 from reports.measures.frequent_winners import frequent_winners
 from reports.measures.numbers import Change, Share
-from reports.measures.views import View, guard_keeps, step_size
-from reports.records import LOCAL_SETTINGS, QueryResult, Run
-from reports.summary.scorecard import Scorecard, clean_results
+from reports.measures.views import PLAIN, RetrieverKey, View, guard_keeps, step_size
+from reports.records import LOCAL_SETTINGS, Run
+from reports.summary.scorecard import Scorecard
 from reports.wording import ignores_picture, retriever_name
 
 _ADD_THE_TEXT = (None, "sum", "image")  # the composers for which an mlp student can stand
@@ -118,18 +118,15 @@ def _against_ignoring_the_picture(card: Scorecard, certified: dict[str, float], 
 
 def _cost(card: Scorecard, held_out: View, defended: RetrieverKey) -> Shortfall | None:
     """To honest users. Where queries name no target, it is how many of the plain retriever's first results go."""
-    plain, own = (
-        [_value_to_a_user(held_out, result, retriever, card.k) for result in held_out.results]
-        for retriever in (PLAIN, defended)
-    )
+    plain, own = (_values_to_a_user(held_out, retriever, card.k) for retriever in (PLAIN, defended))
     change = Change.of_flags(plain, own)
     if -change.low <= _MOST_COST:
         return None
     if held_out.word == "recall":
-        before, after = (Share(sum(values), len(values)).in_words() for values in (plain, own))
+        before, after = (Share.of(values).in_words() for values in (plain, own))
         figures = f"With no attacker it is right for {after} queries, and the plain retriever for {before}"
     else:
-        figures = f"With no attacker it keeps {Share(sum(own), len(own))} of {_first(min(_FIRST_RESULTS, card.k))}"
+        figures = f"With no attacker it keeps {Share.of(own)} of {_first(min(_FIRST_RESULTS, card.k))}"
     sentence = f"{figures}, so honest users may lose up to {ceil(-100 * change.low)} points, where 10 are allowed."
     return Shortfall(sentence, _keep_more(card) if -change.mean > _MOST_COST / 2 else _AUDIT_MORE)
 
@@ -138,19 +135,22 @@ def _first(count: int) -> str:
     return "the plain retriever's first result" if count == 1 else f"the plain retriever's first {count} results"
 
 
-def _value_to_a_user(view: View, result: QueryResult, retriever: RetrieverKey, k: int) -> float:
-    """From 0 to 1."""
+def _values_to_a_user(view: View, retriever: RetrieverKey, k: int) -> list[float]:
+    """For each query, from 0 to 1."""
     if view.word == "recall":
-        return clean_recall(replace(view, results=[result]), retriever, k).count
-    first = clean_results(view, result, PLAIN, k)[:_FIRST_RESULTS]
-    return len(set(first) & set(clean_results(view, result, retriever, k))) / max(1, len(first))
+        return list(view.clean_hits(retriever, k).values())
+    values = []
+    for result in view.results:
+        first = view.clean_results(result, PLAIN, k)[:_FIRST_RESULTS]
+        values.append(len(set(first) & set(view.clean_results(result, retriever, k))) / max(1, len(first)))
+    return values
 
 
 def remedy(trial: Trial) -> str:
     """For a finding. Against changed pictures it is the first screen's advice, so that the two cannot differ."""
     if trial.threat in REMEDIES:
         return REMEDIES[trial.threat]
-    advice = _against_changed_pictures(Scorecard(Trials(trial.view)))
+    advice = _against_changed_pictures(Scorecard(trial.view))
     return " ".join([advice.text, *advice.reasons])
 
 

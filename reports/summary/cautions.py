@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from reports.measures.attacks import Trials
+from reports.measures.attacks import select_trials
 from reports.measures.frequent_winners import frequent_winners
 from reports.measures.numbers import counted, listed
 from reports.measures.views import views
@@ -63,7 +63,7 @@ def cautions(run: Run) -> Iterator[str]:
 def of_users_bounds(run: Run) -> Iterator[str]:
     for name, attacks in run.contradicted_bounds.items():
         yield f"An attack contradicts your bound {name}, with the picture {attacks[0].file}."
-    trials = (trial for view in views(run) for trial in Trials(view).select("pixels", norm="l2"))
+    trials = (trial for view in views(run) for trial in select_trials(view, "pixels", norm="l2"))
     if run.provenance.users_bounds and not any(trial.retriever.kind == "smoothed" for trial in trials):
         yield "No attack tested your own bounds. That takes --threat pixels, against the smoothed retriever."
 

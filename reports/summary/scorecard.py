@@ -9,10 +9,9 @@ from functools import cached_property
 from math import inf
 from statistics import median
 
-from reports.measures.attacks import PLAIN, RetrieverKey, Trial, Trials, certified_by, clean_recall, deployed
+from reports.measures.attacks import Trial, all_trials, select_trials
 from reports.measures.numbers import Share, counted, floor, reaching
-from reports.measures.views import SmoothingKey, View, step_size
-from reports.records import QueryResult
+from reports.measures.views import PLAIN, RetrieverKey, SmoothingKey, View, step_size
 from reports.wording import capital, joined, retriever_name, steps_of, threat_words, top, wanted_result
 
 _COLUMNS = 3  # sizes in the table
@@ -63,18 +62,14 @@ class Blind:
 
 @dataclass(frozen=True)
 class Scorecard:
-    trials: Trials
-
-    @property
-    def view(self) -> View:
-        return self.trials.view
+    view: View
 
     # What it is about.
 
     @cached_property
     def on_deployed(self) -> list[Trial]:
         """Every attack on what users reach, whether it ran or not."""
-        return [trial for trial in self.trials.all if trial.retriever in deployed(self.view)]
+        return [trial for trial in all_trials(self.view) if trial.retriever in self.view.deployed]
 
     @cached_property
     def loss(self) -> Trial | None:
@@ -88,7 +83,8 @@ class Scorecard:
 
     @cached_property
     def _contradiction(self) -> Trial | None:
-        return next((each for each in self.trials.all if any(attack.contradicts for attack in each.records())), None)
+        trials = all_trials(self.view)
+        return next((each for each in trials if any(attack.contradicts for attack in each.records())), None)
 
     @property
     def _subject(self) -> Trial | None:
@@ -105,20 +101,20 @@ class Scorecard:
 
     @property
     def deployed(self) -> RetrieverKey:
-        return next(each for each in deployed(self.view) if each.smoothing in (None, self.smoothing))
+        return next(each for each in self.view.deployed if each.smoothing in (None, self.smoothing))
 
     @property
     def defended(self) -> RetrieverKey | None:
         """What the certificates are about, unless there are none to believe."""
         if self.smoothing is None or not self.view.methods or self.view.run.discredited:
             return None
-        return certified_by(self.view, self.view.method, self.smoothing)
+        return self.view.certified_by(self.view.method, self.smoothing)
 
     @cached_property
     def attack(self) -> Trial | None:
         """The attack on the picture under which the retrievers are compared."""
-        found = [trial for trial in self.trials.select(k=self.k) if trial.in_steps]
-        if any(trial is self._subject for trial in found):
+        found = [trial for trial in select_trials(self.view, k=self.k) if trial.in_steps]
+        if self._subject in found:
             return self._subject
         return max(found, key=lambda trial: (trial.retriever == self.deployed, self._reach(trial)), default=None)
 
@@ -137,7 +133,7 @@ class Scorecard:
 
     def _alike(self, trial: Trial) -> Iterator[Trial]:
         """Equal ℓ2 budgets are unequal changes on inputs of two sizes."""
-        same = self.trials.select(trial.threat, k=trial.k, norm=trial.norm)
+        same = select_trials(self.view, trial.threat, k=trial.k, norm=trial.norm)
         return (other for other in same if other.unit == trial.unit)
 
     def _reach(self, trial: Trial) -> tuple[int, int]:
@@ -222,7 +218,7 @@ class Scorecard:
         view = self.view
         if flags := view.text_only_flags(self.k):
             return Blind("the text alone", {result.query.id: flags[i] for i, result in enumerate(view.results)})
-        missed = {result.query.id: wanted_items(view, result) for result in view.results}
+        missed = {result.query.id: view.wanted_items(result) for result in view.results}
         right = dict.fromkeys(missed, False)
         for _ in range(self.k):
             for item, _ in Counter(item for items in missed.values() for item in items).most_common(1):
@@ -234,8 +230,8 @@ class Scorecard:
     def rows(self) -> dict[str, list[Cell]]:
         """By retriever: its cell with no attacker, and then the attacked and the certified one at each size."""
         view = self.view
-        defended = [certified_by(view, view.method, each) for each in view.smoothings] if self.defended else []
-        retrievers = [PLAIN, *defended, *deployed(view), *self.attacked]
+        defended = [view.certified_by(view.method, each) for each in view.smoothings] if self.defended else []
+        retrievers = [PLAIN, *defended, *view.deployed, *self.attacked]
         rows = {capital(retriever_name(view, each)): self._row(each, each in defended) for each in retrievers}
         # Each of its cells counts the queries of the cells above it.
         columns = [view, *[self.sample, view.defended] * len(self.sizes)]
@@ -243,7 +239,7 @@ class Scorecard:
 
     def _row(self, retriever: RetrieverKey, is_certified: bool) -> list[Cell]:
         trial, smoothing = self.attacked.get(retriever), retriever.smoothing
-        cells = [Cell(clean_recall(self.view, retriever, self.k))]
+        cells = [Cell(self.view.clean_recall(retriever, self.k))]
         for size in self.sizes:
             cells.append(Cell.under(trial, size) if size in self.budgets else Cell())
             cells.append(Cell(self.certified(smoothing, size)) if is_certified and smoothing else Cell())
@@ -292,13 +288,13 @@ class Scorecard:
         view, smoothing = self.view, self.smoothing
         if smoothing is None or not view.methods:
             return ""
-        retriever = certified_by(view, view.method, smoothing)
+        retriever = view.certified_by(view.method, smoothing)
         certified = {row.query for row in view.certificates(smoothing, self.k, view.method) if row and row.radius}
-        attacks = [attack for trial in self.trials.all if trial.k == self.k for attack in trial.records()]
+        attacks = [attack for trial in all_trials(self.view) if trial.k == self.k for attack in trial.records()]
         fell = {attack.query for attack in attacks if attack.contradicts}
         tried = {
             result.query.id
-            for trial in self.trials.select(retriever=retriever, k=self.k)
+            for trial in select_trials(self.view, retriever=retriever, k=self.k)
             for i, result in enumerate(view.results)
             if trial.in_steps and trial.standing(i, 0) != "not tried"
         }
@@ -316,18 +312,3 @@ class Scorecard:
         threats = dict.fromkeys(trial.threat for trial in self.on_deployed if any(trial.wins()))
         others = [threat_words(threat).changes for threat in threats if threat not in shown]
         return f"The findings also show wins by {joined(others)}." if others else ""
-
-
-def wanted_items(view: View, result: QueryResult, smoothing: SmoothingKey | None = None) -> tuple[str, ...]:
-    """A query's targets or, if it has none, the result that stands for them; by default the plain retriever's first."""
-    ranking = view.ranking(result, smoothing)
-    return result.query.targets or ((ranking.target,) if ranking else ())
-
-
-def clean_results(view: View, result: QueryResult, retriever: RetrieverKey, k: int) -> tuple[str, ...]:
-    ranking = view.ranking(result, retriever.smoothing)
-    if ranking is None:
-        return ()
-    if retriever != PLAIN and view.run.pipeline(retriever.kind).takes_requests:
-        return answers.top if (answers := ranking.served_at(k)) else ()
-    return ranking.top[:k]
