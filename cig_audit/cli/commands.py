@@ -193,8 +193,7 @@ def gate(
         files.write(GateVerdict.unjudged(folder.name, redact(str(error))))
         raise
     files.write(verdict)
-    for line in verdict.lines():
-        typer.echo(line)
+    typer.echo("\n".join(verdict.lines()))
     raise typer.Exit(BROKEN if verdict.void else 0 if verdict.passed else FAILED)
 
 
@@ -229,9 +228,8 @@ def verify(
 
         verdict = recompute(folder, query or [], count or 3, flags)
         conclusion = "The certificates are confirmed." if verdict.passed else "The certificates are NOT confirmed."
-    for line in [*verdict.lines()][:-1]:
-        typer.echo(line)
-    typer.echo(conclusion)
+    *checks, _ = verdict.lines()
+    typer.echo("\n".join([*checks, conclusion]))
     raise typer.Exit(0 if verdict.passed else BROKEN)
 
 

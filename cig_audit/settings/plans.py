@@ -73,9 +73,8 @@ def _with_demo_paths(config: Path | None, flags: Mapping[str, Any]) -> Mapping[s
     demo = _demo_data(config, flags)
     if not demo:
         return flags
-    chosen = {**demo, **flags}
-    name = digest(combine(Settings, None, chosen).stored())[:8]
-    return {"out": Path("runs", f"demo-{name}")} | chosen
+    name = digest(combine(Settings, None, flags, table=demo).stored())[:8]
+    return {"out": Path("runs", f"demo-{name}"), **demo, **flags}
 
 
 def demo_plan(flags: Mapping[str, Any]) -> Plan:

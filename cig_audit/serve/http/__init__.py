@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
 from fastapi.responses import FileResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
-from prometheus_client import CONTENT_TYPE_LATEST
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from cig_audit.serve.guarantee import Guarantee
 from cig_audit.serve.http.form import REQUEST_BODY
@@ -59,7 +59,7 @@ def create_app(
 
     async def metrics() -> Response:
         """For Prometheus."""
-        return Response(searches.metrics.as_text(), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(searches.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def not_stored(response: Response) -> None:
         response.headers.update(NOT_STORED)

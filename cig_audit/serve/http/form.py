@@ -1,6 +1,7 @@
 """Receives a search request's body and reads its form, in memory only. Whatever it would pass over, it refuses."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -145,10 +146,8 @@ def _name(part: Field | File) -> str:
 
 
 def _values(fields: list[Field], name: str) -> list[str]:
-    try:
+    with suppress(UnicodeDecodeError):
         values = [(field.value or b"").decode() for field in fields if _name(field) == name]
         if not any("\0" in value for value in values):  # as UTF-16 has
             return values
-    except UnicodeDecodeError:
-        pass
     raise HTTPException(422, f"the field {name} is not text in UTF-8")

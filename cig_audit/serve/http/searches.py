@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from fastapi import HTTPException, Request, Response
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -66,15 +66,15 @@ class Metrics(Collector):
     """Each server has a registry of its own."""
 
     def __init__(self, guarantee: Callable[[], Guarantee]) -> None:
-        self._guarantee, self._registry = guarantee, CollectorRegistry()
-        own: dict[str, Any] = {"namespace": "cig_audit", "registry": self._registry}
+        self._guarantee, self.registry = guarantee, CollectorRegistry()
+        own: dict[str, Any] = {"namespace": "cig_audit", "registry": self.registry}
         self._requests = Counter("requests", "Searches, by HTTP status", ["status"], **own)
         self._seconds = Histogram("request_seconds", "From upload to answer", ["certify"], buckets=_SECONDS, **own)
         self._copies = Histogram("copies", "Noisy copies that a request's vote drew", buckets=_COPIES, **own)
         places = range(guarantee().k + 1)
         self._put_back = Histogram("put_back", "Results that the plain retriever's own K lacked", buckets=places, **own)
         self._failures = Counter("deployed_failures", "Searches that the guard answered alone", **own)
-        self._registry.register(self)
+        self.registry.register(self)
 
     def refused(self, status: int) -> None:
         self._requests.labels(status).inc()
@@ -101,9 +101,6 @@ class Metrics(Collector):
         ):
             if value is not None:
                 yield GaugeMetricFamily(f"cig_audit_{name}", meaning, value)
-
-    def as_text(self) -> bytes:
-        return generate_latest(self._registry)
 
 
 class SearchRoutes:
