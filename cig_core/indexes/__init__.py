@@ -46,6 +46,14 @@ class SearchIndex(Protocol):
         empty list. An id that the gallery does not know is a rival all the same: it is an UnknownRow.
         An index that cannot be reached raises RunError.
         """
+        positions, unit_queries = directions(queries)
+        if not positions or depth < 1:
+            return [[] for _ in queries]
+        lists = dict(zip(positions, self.nearest(unit_queries, depth), strict=True))
+        return [lists.get(position, []) for position in range(len(queries))]
+
+    def nearest(self, queries: NDArray[np.float32], depth: int) -> list[list[int]]:
+        """As `search`, for one or more queries of unit length, and a depth above 0."""
 
     def digest(self) -> str:
         """Of its content and its search settings as they are now. A table is read again only if it has changed."""
@@ -94,7 +102,7 @@ class Index:
     searcher: SearchIndex | None = None  # None where exact search over `vectors` is what serves
     lossy: bool = False  # it keeps only compressed vectors, and `vectors` are what they decode to
     notices: tuple[str, ...] = ()
-    shards: tuple[range, ...] = ()  # the rows that came from each file, where there are several
+    shards: tuple[range, ...] = ()  # the rows that came from each file
     unconfirmed: tuple[int, ...] = ()  # rows whose id rests on a guess at the order of --ids, until their images agree
     read_if_changed: Callable[[], "Index | None"] | None = None
 

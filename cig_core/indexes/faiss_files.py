@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from cig_core.digests import digest
 from cig_core.errors import InputError
-from cig_core.indexes import VectorFile, all_unit, directions, lengths
+from cig_core.indexes import SearchIndex, VectorFile, all_unit, lengths
 
 
 def read_faiss(path: Path) -> VectorFile:
@@ -143,9 +143,9 @@ def _from_inverted_lists(index: Any) -> VectorFile:
 class Shard:
     """One FAISS index, with the label of each of its gallery rows."""
 
-    def __init__(self, file: VectorFile) -> None:
-        self._rows = np.argsort(file.labels)
-        self._sorted_labels = file.labels[self._rows]
+    def __init__(self, file: VectorFile, first_row: int) -> None:
+        self._rows = first_row + np.argsort(file.labels)
+        self._sorted_labels = np.sort(file.labels)
         if file.faiss_index is None:  # an array that is searched beside approximate shards, by exact cosine
             self.index = faiss.IndexFlatIP(file.vectors.shape[1])
             unit_vectors = file.vectors.copy()
@@ -166,8 +166,8 @@ class Shard:
         return np.where(labels < 0, -np.inf, cosines), self._rows[np.searchsorted(self._sorted_labels, labels)]
 
 
-class FaissSearch:
-    """Shards are searched one by one, and their results merged by score. Gallery rows run through them in order."""
+class FaissSearch(SearchIndex):
+    """Shards are searched one by one, and their results merged by score."""
 
     def __init__(self, shards: Sequence[Shard], parameters: Mapping[str, str]) -> None:
         self._shards, self._parameters = shards, dict(parameters)
@@ -192,20 +192,12 @@ class FaissSearch:
         shards = f" in {len(self._shards)} shards" if len(self._shards) > 1 else ""
         return f"FAISS {self._kinds()}{shards}" + (f", with {', '.join(settings)}" if settings else "")
 
-    def search(self, queries: NDArray[np.float32], depth: int) -> list[list[int]]:
-        results: list[list[int]] = [[] for _ in queries]
-        positions, unit_queries = directions(queries)
-        if not positions or depth < 1:
-            return results
-        all_cosines, all_rows, first_row = [], [], 0
-        for shard in self._shards:
-            cosines, rows = shard.search(unit_queries, depth)
-            all_cosines.append(cosines)
-            all_rows.append(first_row + rows)
-            first_row += shard.index.ntotal
-        for position, cosines, rows in zip(positions, np.hstack(all_cosines), np.hstack(all_rows), strict=True):
+    def nearest(self, queries: NDArray[np.float32], depth: int) -> list[list[int]]:
+        all_cosines, all_rows = zip(*(shard.search(queries, depth) for shard in self._shards), strict=True)
+        results = []
+        for cosines, rows in zip(np.hstack(all_cosines), np.hstack(all_rows), strict=True):
             best = np.argsort(-cosines, kind="stable")[:depth]
-            results[position] = rows[best[cosines[best] > -np.inf]].tolist()
+            results.append(rows[best[cosines[best] > -np.inf]].tolist())
         return results
 
     def digest(self) -> str:

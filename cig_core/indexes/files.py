@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -17,12 +16,6 @@ from cig_core.indexes import Index, SearchIndex, TableChoice, VectorFile, all_un
 from cig_core.indexes.ids import IdList, check_distinct, is_parquet, opened_parquet, read_ids
 
 _NOT_UNIT = "The vectors in {} are not of unit length. The audit is of a search that ranks them by cosine."
-
-
-@dataclass(frozen=True)
-class Naming:
-    ids: list[str]
-    unconfirmed: Sequence[int] = ()
 
 
 def read_index(
@@ -45,8 +38,8 @@ def read_index(
         if (width := file.vectors.shape[1]) != (first := files[0].vectors.shape[1]):
             raise InputError(f"{file.path} has dimension {width}, but {files[0].path} has {first}")
     lists = [read_ids(path, choice.id_column) for path in id_paths or beside]
-    namings = [_naming(file, ids) for file, ids in zip(files, _one_for_each(files, lists), strict=True)]
-    ids = [name for naming in namings for name in naming.ids]
+    parts = [_named(file, ids) for file, ids in zip(files, _one_for_each(files, lists), strict=True)]
+    ids = [name for part in parts for name in part.ids]
     check_distinct(ids, some_of([each.source for each in lists] or [str(path) for path in vector_paths]))
     shards = [range(*ends) for ends in pairwise(accumulate((len(file.vectors) for file in files), initial=0))]
 
@@ -61,11 +54,11 @@ def read_index(
     return Index(
         ids,
         files[0].vectors if len(files) == 1 else np.concatenate([file.vectors for file in files]),
-        _searcher(files, parameters or {}),
+        _searcher(files, shards, parameters or {}),
         lossy=any(file.lossy for file in files),
         notices=tuple(_NOT_UNIT.format(file.path.name) for file in files if not (file.lossy or all_unit(file.vectors))),
-        shards=tuple(shards) if len(shards) > 1 else (),
-        unconfirmed=tuple(rows[i] for rows, naming in zip(shards, namings, strict=True) for i in naming.unconfirmed),
+        shards=tuple(shards),
+        unconfirmed=tuple(rows[i] for rows, part in zip(shards, parts, strict=True) for i in part.unconfirmed),
         read_if_changed=read_if_changed,
     )
 
@@ -194,38 +187,39 @@ def _one_for_each(files: Sequence[VectorFile], lists: Sequence[IdList]) -> Seque
     return [IdList(source, names[start:end]) for start, end in pairwise(accumulate(sizes, initial=0))]
 
 
-def _naming(file: VectorFile, ids: IdList | None) -> Naming:
+def _named(file: VectorFile, ids: IdList | None) -> Index:
     """A list of ids is in the order of the vectors, or is looked up by label. Where that is open, images must tell."""
     labels = file.labels.tolist()
     if ids is None:
         if not file.has_own_labels:
             raise InputError("--index needs --ids, the id of each row")
-        return Naming([str(label) for label in labels])
+        return Index([str(label) for label in labels], file.vectors)
     if ids.labels is not None:
         by_label = dict(zip(ids.labels, ids.names, strict=True))
         if unnamed := [label for label in labels if label not in by_label]:
             raise InputError(f"{ids.source} has no id for the label {unnamed[0]} of {file.path}")
-        return Naming([by_label[label] for label in labels])
+        return Index([by_label[label] for label in labels], file.vectors)
     names = ids.without_heading(len(labels))
     if not file.has_own_labels and len(names) == len(labels):
-        return Naming(names)
+        return Index(names, file.vectors)
     if file.has_own_labels:
         own = [str(label) for label in labels]
         if names == own or (set(names) >= set(own) and max(labels) >= len(names)):
-            return Naming(own)
+            return Index(own, file.vectors)
         if len(labels) <= max(labels) < len(names):  # the gaps in its labels show that some were removed
-            return Naming([names[label] for label in labels])
+            return Index([names[label] for label in labels], file.vectors)
         if len(names) == len(labels):
             order_is_known = file.in_order_added and max(labels) >= len(names)
-            return Naming(names, () if order_is_known else [row for row, label in enumerate(labels) if row != label])
+            out_of_place = tuple(row for row, label in enumerate(labels) if row != label)
+            return Index(names, file.vectors, unconfirmed=() if order_is_known else out_of_place)
     raise InputError(f"{ids.source} has {len(names)} ids, but the index has {len(labels)} vectors ({file.path.name})")
 
 
-def _searcher(files: Sequence[VectorFile], parameters: Mapping[str, str]) -> SearchIndex | None:
+def _searcher(files: list[VectorFile], shards: list[range], parameters: Mapping[str, str]) -> SearchIndex | None:
     if all(file.exact for file in files):
         if parameters:
             raise InputError(f'this index is searched exactly, and has no search parameter "{next(iter(parameters))}"')
         return None
     from cig_core.indexes.faiss_files import FaissSearch, Shard
 
-    return FaissSearch([Shard(file) for file in files], parameters)
+    return FaissSearch([Shard(file, rows.start) for file, rows in zip(files, shards, strict=True)], parameters)

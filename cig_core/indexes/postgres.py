@@ -14,7 +14,7 @@ from psycopg import sql
 
 from cig_core.digests import digest
 from cig_core.errors import InputError, RunError, reraising
-from cig_core.indexes import Index, TableChoice, UnknownRow, all_unit, directions
+from cig_core.indexes import Index, SearchIndex, TableChoice, UnknownRow, all_unit, directions
 from cig_core.indexes.ids import check_distinct
 from cig_core.indexes.postgres_catalog import DISTANCES, VectorTable, describe_table, search_settings
 from cig_core.indexes.postgres_connection import Connection, Database, cause_of
@@ -86,7 +86,7 @@ def _filled(statement: str, table: VectorTable) -> sql.Composed:
 
 
 @dataclass(frozen=True)
-class PostgresSearch:
+class PostgresSearch(SearchIndex):
     database: Database
     table: VectorTable
     settings: Mapping[str, str]
@@ -128,22 +128,16 @@ class PostgresSearch:
             + (f", with {settings}" if settings else "")
         )
 
-    def search(self, queries: NDArray[np.float32], depth: int) -> list[list[int]]:
-        results: list[list[int]] = [[] for _ in queries]
-        positions, unit_queries = directions(queries)
-        if not positions or depth < 1:
-            return results
+    def nearest(self, queries: NDArray[np.float32], depth: int) -> list[list[int]]:
         least = min(depth, self.usual_length)
         with self.database.transaction() as connection:
             connection.set_for_transaction(self.settings)
-            found = _found(connection, self.table, unit_queries, depth)
+            found = _found(connection, self.table, queries, depth)
             if short := [place for place, names in enumerate(found) if len(names) < least]:
-                exact = _found(connection, self.table, unit_queries[short], least, exact=True)
+                exact = _found(connection, self.table, queries[short], least, exact=True)
                 for place, names in zip(short, exact, strict=True):
                     found[place] = list(dict.fromkeys([*found[place], *names]))[:least]
-        for position, names in zip(positions, found, strict=True):
-            results[position] = [self._rows[name] if name in self._rows else UnknownRow(name) for name in names]
-        return results
+        return [[self._rows[name] if name in self._rows else UnknownRow(name) for name in names] for names in found]
 
     def digest(self) -> str:
         with reraising(InputError, RunError, "the index has changed"), self.database.transaction() as connection:
