@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import NO_BACKGROUND, WHITE, Picture, checked_background
 from cig_core.errors import InputError
 from cig_core.indexes import Index, lengths
@@ -26,32 +25,29 @@ _MOST_NEARER = 0.1  # the share of compressed vectors that usually fit a picture
 _LENGTH_ROUNDING = 0.005
 
 
-def spot_check(index: Index, gallery: Gallery, embed: Embed) -> None:
+def spot_check(index: Index, pictures: Sequence[Picture], embed: Embed) -> None:
     """Embeds a few pictures of each shard again, a few transparent ones, and all whose id is unconfirmed."""
-    pictures = gallery.pictures
-    assert pictures is not None
-    rows = [row for shard in index.shards or [range(len(gallery))] for row in _drawn(shard, _SPOT_CHECKS)]
-    transparent = (
-        row for row in _drawn(range(len(gallery)), _SOUGHT_FOR_TRANSPARENCY) if pictures[row].is_transparent()
-    )
+    all_rows = range(len(pictures))
+    rows = [row for shard in index.shards or [all_rows] for row in _drawn(shard, _SPOT_CHECKS)]
+    transparent = (row for row in _drawn(all_rows, _SOUGHT_FOR_TRANSPARENCY) if pictures[row].is_transparent())
     rows = list(dict.fromkeys([*rows, *islice(transparent, _SPOT_CHECKS), *index.unconfirmed]))
     fresh = embed([pictures[row] for row in rows])
     if fresh.shape[1] != index.vectors.shape[1]:
         raise InputError(f"the index has dimension {index.vectors.shape[1]}, but the model gives {fresh.shape[1]}")
     cosines = (fresh * _stored(index, rows)).sum(dim=1)
     if not index.lossy and cosines.min() < _LEAST_COSINE:
-        raise _disagreement(index, gallery, rows[int(cosines.argmin())], float(cosines.min()), embed)
+        raise _disagreement(index, pictures, rows[int(cosines.argmin())], float(cosines.min()), embed)
 
 
-def check_compressed(index: Index, gallery: Gallery, fresh: Tensor, embed: Embed) -> None:
+def check_compressed(index: Index, pictures: Sequence[Picture], fresh: Tensor, embed: Embed) -> None:
     """`fresh` is the whole gallery's. Compression may be coarse, so each vector is judged by how coarse it is."""
-    stored = _stored(index, range(len(gallery)))
+    stored = _stored(index, range(len(pictures)))
     cosines = (fresh * stored).sum(dim=1)
     if cosines.median() < _LEAST_USUAL_COSINE:
-        raise _disagreement(index, gallery, int(cosines.argmin()), float(cosines.min()), embed)
-    for shard in index.shards or [range(len(gallery))]:
+        raise _disagreement(index, pictures, int(cosines.argmin()), float(cosines.min()), embed)
+    for shard in index.shards or [range(len(pictures))]:
         if (row := _misplaced(shard, stored, fresh, cosines)) is not None:
-            raise _disagreement(index, gallery, row, float(cosines[row]), embed)
+            raise _disagreement(index, pictures, row, float(cosines[row]), embed)
     # Compression cannot stretch a unit vector by more than it turns it.
     turns = cosines.clamp(1e-3, 1).double().arccos().tan()
     found = torch.from_numpy(lengths(index.vectors))
@@ -85,9 +81,8 @@ def _stored(index: Index, rows: Sequence[int]) -> Tensor:
     return unit(torch.from_numpy(index.vectors[list(rows)]), "a vector of the index")
 
 
-def _disagreement(index: Index, gallery: Gallery, row: int, cosine: float, embed: Embed) -> InputError:
-    assert gallery.pictures is not None
-    picture, remedy = gallery.pictures[row], "Check the model, its preprocessing and the order of --ids"
+def _disagreement(index: Index, pictures: Sequence[Picture], row: int, cosine: float, embed: Embed) -> InputError:
+    picture, remedy = pictures[row], "Check the model, its preprocessing and the order of --ids"
     if index.unconfirmed:
         remedy += '. The index has labels of its own: give --ids as JSON from label to id, such as {"7": "a.jpg"}'
     if picture.is_transparent():
@@ -99,4 +94,4 @@ def _disagreement(index: Index, gallery: Gallery, row: int, cosine: float, embed
             remedy = f"It is transparent, and the index was made with another background: give --background {best}"
         else:
             remedy += ". The picture is transparent, so check --background too"
-    return InputError(f'the index disagrees with the model on "{gallery.ids[row]}" (cosine {cosine:.4f}). {remedy}')
+    return InputError(f'the index disagrees with the model on "{index.ids[row]}" (cosine {cosine:.4f}). {remedy}')

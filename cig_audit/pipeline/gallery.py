@@ -75,13 +75,13 @@ class Catalogue:
     @classmethod
     def of(cls, spec: PipelineSpec, models: Models, source: GallerySource, cache: bool) -> "Catalogue":
         """The whole gallery, with the user's index checked against the model."""
-        index, embed_some = source.index, partial(plain_vectors, models)
+        index, pictures = source.index, source.gallery.pictures
         with reraising(QueryError, InputError, "the gallery could not be embedded"):
-            if index and source.gallery.pictures and models.plain.embeds:
-                spot_check(index, source.gallery, embed_some)
+            if index and pictures and models.plain.embeds:
+                spot_check(index, pictures, partial(plain_vectors, models))
             catalogue = GalleryBuilder(spec, models, cache).build(source)
-            if index and index.lossy and catalogue.vectors is not None:
-                check_compressed(index, source.gallery, torch.from_numpy(catalogue.vectors), embed_some)
+            if index and pictures and index.lossy and catalogue.vectors is not None:
+                check_compressed(index, pictures, torch.from_numpy(catalogue.vectors), partial(plain_vectors, models))
         return catalogue
 
 
@@ -144,42 +144,38 @@ class GalleryBuilder:
     def __init__(self, spec: PipelineSpec, models: Models, cache: bool, strict: bool = True) -> None:
         self._models = models
         self._strict = strict
-        self._plain = _PictureVectors(models, spec.retriever.precision, cache, strict)
-        self._guard = None
-        if spec.guard:
-            self._guard = _PictureVectors(models.defended_side(), spec.guard.precision, cache, strict)
-        self._looks = None
-        if models.looks:
-            self._looks = _PictureVectors(replace(models, plain=models.looks), "float32", cache, strict)
+        vectors_by = partial(_PictureVectors, uses_cache=cache, strict=strict)
+        self._plain = vectors_by(models, spec.retriever.precision)
+        self._guard = vectors_by(models.defended_side(), spec.guard.precision) if spec.guard else None
+        self._looks = vectors_by(replace(models, plain=models.looks), "float32") if models.looks else None
 
     def build(self, source: GallerySource) -> Catalogue:
-        if self._looks is None:
-            return self._with_vectors(source)
-        if source.gallery.pictures is None:
+        if source.gallery.pictures is None and self._looks:
             raise InputError("this student compares how pictures look, so it needs the gallery's; give --gallery")
-        catalogue = self._with_vectors(source)
-        looks, _, lacking = self._looks.of(source)
-        return replace(catalogue, looks=looks, defended_lacking={**lacking, **catalogue.defended_lacking})
+        if source.gallery.pictures is None and self._guard:
+            raise InputError("a guard embeds the gallery's pictures with its own model; give --gallery")
+        catalogue = self._of_plain_model(source)
+        if self._guard and self._models.defended.embeds:
+            vectors, images, lacking = self._guard.of(source)
+            catalogue = replace(catalogue, defended_vectors=vectors, images=images, defended_lacking=lacking)
+        elif self._guard:
+            catalogue = replace(catalogue, defended_vectors=None, images=source.files, defended_lacking={})
+        if self._looks:
+            looks, _, lacking = self._looks.of(source)
+            catalogue = replace(catalogue, looks=looks, defended_lacking={**lacking, **catalogue.defended_lacking})
+        return catalogue
 
-    def _with_vectors(self, source: GallerySource) -> Catalogue:
+    def _of_plain_model(self, source: GallerySource) -> Catalogue:
         index, images = source.index, source.files or None
         vectors = None
         lacking: Problems = {}
-        if source.gallery.pictures is None and self._guard:
-            raise InputError("a guard embeds the gallery's pictures with its own model; give --gallery")
         if self._models.plain.embeds:
             if index and not index.lossy:
                 vectors, lacking = self._of_index(index)
             else:
                 vectors, images, lacking = self._plain.of(source)
         searcher = index.searcher if index else None
-        catalogue = Catalogue(source.gallery, vectors, vectors, images, searcher, source.in_database, lacking, lacking)
-        if self._guard is None:
-            return catalogue
-        if not self._models.defended.embeds:
-            return replace(catalogue, defended_vectors=None, images=source.files, defended_lacking={})
-        vectors, images, lacking = self._guard.of(source)
-        return replace(catalogue, defended_vectors=vectors, images=images, defended_lacking=lacking)
+        return Catalogue(source.gallery, vectors, vectors, images, searcher, source.in_database, lacking, lacking)
 
     def _of_index(self, index: Index) -> tuple[NDArray[np.float32], Problems]:
         if not (lacking := without_direction(index)):
@@ -194,20 +190,17 @@ class GalleryBuilder:
 class _PictureVectors:
     """What `models.plain` makes of the gallery's pictures."""
 
-    def __init__(self, models: Models, precision: str, cache: bool, strict: bool) -> None:
+    def __init__(self, models: Models, precision: str, uses_cache: bool, strict: bool) -> None:
         self._models = models
         self._precision = precision
-        self._uses_cache = cache
+        self._uses_cache = uses_cache
         self._strict = strict
         self._known: dict[str, tuple[str, NDArray[np.float32]]] = {}  # the pixels' digest and the vector, by file
 
     def of(self, source: GallerySource) -> tuple[NDArray[np.float32], list[str], Problems]:
         """The vectors, and digests of the pixels. A row with a problem gets another's vector, to hold its place."""
-        if source.gallery.pictures is None:
-            cause = "this index keeps only compressed vectors" if source.index else "--ids alone has no vectors"
-            raise InputError(f"{cause}; give --gallery too, or the original vectors as --index")
         files = source.files
-        problems = self._learn(source.gallery.pictures, files)
+        problems = self._learn(source.pictures_to_embed(), files)
         if len(problems) == len(files):
             raise InputError(f"no picture of the gallery can be embedded: {problems[0]}")
         stand_in = next(self._known[file][1] for file in files if file in self._known)

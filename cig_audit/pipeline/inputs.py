@@ -1,7 +1,7 @@
 """Reads the user's files and finds what is wrong with them, before any model loads."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +13,7 @@ import torch
 from cig_audit.settings.run import DataSettings, GallerySettings
 from cig_core.data.benchmarks import BENCHMARKS, read_split
 from cig_core.data.benchmarks.base import Entry, to_task
-from cig_core.data.gallery import Gallery, scan, scan_for
+from cig_core.data.gallery import Gallery, rows_by, scan, scan_for
 from cig_core.data.pictures import Picture
 from cig_core.data.queries import Query, Task, read_queries
 from cig_core.digests import digest, tensor_digest
@@ -35,6 +35,13 @@ class GallerySource:
     def files(self) -> list[str]:
         """A digest of each picture; none without pictures."""
         return list(map(self.digest_of, self.gallery.pictures or ()))
+
+    def pictures_to_embed(self) -> Sequence[Picture]:
+        """Where no index gives the vectors."""
+        if self.gallery.pictures is None:
+            cause = "this index keeps only compressed vectors" if self.index else "--ids alone has no vectors"
+            raise InputError(f"{cause}; give --gallery too, or the original vectors as --index")
+        return self.gallery.pictures
 
     def digest(self) -> str:
         return digest(self.gallery.ids, self.files)
@@ -148,11 +155,8 @@ def unreadable(pictures: Iterable[Picture]) -> list[str]:
 
 
 def _duplicates(source: GallerySource, queries: list[Query]) -> list[str]:
-    rows = defaultdict(list)
-    for row, file in enumerate(source.files):
-        rows[file].append(row)
     targets = {row for query in queries for row in query.targets}
-    groups = sorted((group for group in rows.values() if len(group) > 1), key=targets.isdisjoint)
+    groups = sorted((group for group in rows_by(source.files).values() if len(group) > 1), key=targets.isdisjoint)
     if not groups:
         return []
     named = "; ".join(" = ".join(source.gallery.ids[row] for row in group[:4]) for group in groups[:5])

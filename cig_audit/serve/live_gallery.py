@@ -12,7 +12,6 @@ from cig_audit.pipeline.gallery import Catalogue, GalleryBuilder, plain_vectors,
 from cig_audit.pipeline.inputs import GallerySource, read_gallery, read_inputs
 from cig_audit.serve.audited import AuditedModels, NotAsAudited
 from cig_audit.settings.run import DataSettings
-from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import Picture
 from cig_core.digests import digest
 from cig_core.errors import InputError, reraising
@@ -101,9 +100,8 @@ class LiveGallery:
         ids = [index.ids[row] for row in rows]
         unconfirmed = tuple(np.flatnonzero(np.isin(rows, index.unconfirmed)).tolist())
         with_pictures = replace(index, ids=ids, vectors=index.vectors[rows], shards=(), unconfirmed=unconfirmed)
-        gallery = Gallery(ids, [pictures[row] for row in rows], source.gallery.background)
         with reraising(InputError, NotAsAudited, "the index has changed since the audit"):
-            spot_check(with_pictures, gallery, partial(plain_vectors, self._models))
+            spot_check(with_pictures, [pictures[row] for row in rows], partial(plain_vectors, self._models))
 
 
 def _mostly_new(index: Index, before: Index | None) -> bool:

@@ -6,7 +6,7 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.util import find_spec
@@ -78,11 +78,8 @@ class Gallery:
 
     def copies(self) -> list[list[int]]:
         """The rows, in groups whose pixels are equal, whatever their files' formats. It decodes every picture."""
-        groups = defaultdict(list)
-        for row, picture in enumerate(self.pictures or ()):
-            image = picture.load()
-            groups[image.size, hashlib.sha256(image.tobytes()).digest()].append(row)
-        return list(groups.values())
+        images = (picture.load() for picture in self.pictures or ())
+        return list(rows_by((image.size, hashlib.sha256(image.tobytes()).digest()) for image in images).values())
 
     def row_of_file(self, file: Path) -> int | None:
         return self._by_real_path.get(os.path.realpath(file))
@@ -92,11 +89,16 @@ class Gallery:
         return {os.path.realpath(picture.path): row for row, picture in enumerate(self.pictures or ())}
 
     @cached_property
-    def _by_loose_stem(self) -> dict[str, list[int]]:
-        table = defaultdict(list)
-        for row, name in enumerate(self.ids):
-            table[_loose(_stem(_portable(name)))].append(row)
-        return table
+    def _by_loose_stem(self) -> dict[Hashable, list[int]]:
+        return rows_by(_loose(_stem(_portable(name))) for name in self.ids)
+
+
+def rows_by(keys: Iterable[Hashable]) -> dict[Hashable, list[int]]:
+    """Where each key occurs, in order."""
+    rows = defaultdict(list)
+    for row, key in enumerate(keys):
+        rows[key].append(row)
+    return rows
 
 
 def _portable(name: str) -> str:
@@ -126,6 +128,8 @@ class Tree:
     """The folders that belong to a gallery, each once. Links are followed last, so that a folder keeps its own name."""
 
     def __init__(self, top: Path, is_listed: Callable[[str], bool] = _is_listed) -> None:
+        if not top.is_dir():
+            raise InputError(f"{top}: no such folder")
         self.files: dict[Path, list[str]] = {}  # the names in each folder
         self.links: dict[str, str] = {}  # as a Gallery has them
         self.prefixes: dict[str, str] = {}  # of the ids in each folder, by its real path
@@ -165,8 +169,6 @@ def scan(folder: Path, background: str = WHITE, strict: bool = True) -> Gallery:
     """
     if is_object(folder):
         return _of_pictures(object_at(folder), background)
-    if not folder.is_dir():
-        raise InputError(f"{folder}: no such folder")
     tree = Tree(folder)
     problems = tree.problems
     ids, passed_over = [], []
@@ -227,15 +229,13 @@ def scan_for(ids: Sequence[str], folder: Path, background: str = WHITE, strict: 
         rows = min(readings, key=lambda reading: reading.count(None))
     if strict:
         refuse([f'"{name}" has no image in {folder}' for name, row in zip(ids, rows, strict=True) if row is None])
-    kept = [row for row in rows if row is not None]
     names = [name if row is None else found.ids[row] for name, row in zip(ids, rows, strict=True)]
     # An id from a database must not name a file outside the folder.
     absent = Picture(folder / ".absent", background=background)
     pictures = [absent if row is None else found.pictures[row] for row in rows]
-    if len(set(kept)) < len(kept):
-        twice = Counter(kept).most_common(1)[0][0]
-        both = '" and "'.join([name for name, row in zip(ids, rows, strict=True) if row == twice][:2])
-        raise InputError(f'the ids "{both}" both name {folder / found.ids[twice]}')
+    for row, (first, *others) in rows_by(rows).items():
+        if row is not None and others:
+            raise InputError(f'the ids "{ids[first]}" and "{ids[others[0]]}" both name {folder / names[first]}')
     notices = list(found.notices)
     if unlisted := sorted(set(found.ids) - set(names)):
         notices.append(
