@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from cig_audit import Scanner
-from cig_audit.scan.calibration import Calibration, joined, on_scales
+from cig_audit.scan.calibration import Calibration, joint_scores, on_scales
 from cig_audit.scan.probes import Probes
 from cig_audit.scan.signals import SIGNALS, Copies, VectorSignals
 from cig_core.data.queries import Query
@@ -35,8 +35,8 @@ def measure(vectors, resaving, probe_vectors, probe_texts, towards_texts):
             of_uploads = {**signals.measure(vectors[new], np.full(len(new), -1)), "resaving": resaving[new]}
             distinct = {name: values[copies.distinct] for name, values in of_gallery.items()}
             found = Calibration.of(distinct, least_units, RATE, copies.most_distinct)
-            flagged.append(int((joined(on_scales(of_uploads, found.scales)) > found.threshold).sum()))
-            failed += bool((joined(on_scales(of_gallery, found.scales)) > found.strict_threshold).any())
+            flagged.append(int((joint_scores(on_scales(of_uploads, found.scales)) > found.threshold).sum()))
+            failed += bool((joint_scores(on_scales(of_gallery, found.scales)) > found.strict_threshold).any())
         print(
             f"{size} pictures: {failed} of {draws} galleries fail. Of {len(new)} uploads, {np.mean(flagged):.1f} are "
             f"flagged on average, {np.median(flagged):g} in the median, and {min(flagged)} to {max(flagged)}.",

@@ -134,8 +134,9 @@ class Cache:
 def embed(
     model: Model, pictures: Sequence[Picture], files: Sequence[str], batches: Batches, cache: Cache | None = None
 ) -> Embedded:
-    """`files` are the pictures' digests, if they were taken. Every picture that cannot be embedded, or that no longer
-    has its digest, is named in one error."""
+    """`files` are the pictures' digests, or empty to have them taken now. Every picture that cannot be embedded, or
+    that no longer has its digest, is named in one error."""
+    files = files or [picture.digest() for picture in pictures]
     vectors: NDArray[np.float32] | None = None
     images = [""] * len(pictures)
     problems: list[str] = []
@@ -150,7 +151,7 @@ def embed(
         for row in (missing[i] for i in part):
             try:
                 picture = pictures[row].in_memory()  # so that what is decoded is what is hashed
-                if files and picture.digest() != files[row]:
+                if picture.digest() != files[row]:
                     raise InputError(f"{picture.path}: changed while it was being read; try again once it is at rest")
                 loaded[row] = model.preprocess(picture.load())
             except InputError as error:

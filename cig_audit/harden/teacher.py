@@ -23,7 +23,7 @@ from cig_audit.progress import Progress, say
 from cig_audit.settings.commands import HardenSettings
 from cig_audit.settings.run import RetrieverSettings, SmoothingSettings
 from cig_audit.settings.spec import PipelineSpec
-from cig_core.data.gallery import scan
+from cig_core.data.gallery import rows_by, scan
 from cig_core.data.pictures import Picture
 from cig_core.data.preprocessing import LinearResize
 from cig_core.digests import digest, tensor_digest
@@ -121,10 +121,7 @@ def _content(picture: Picture) -> str | None:
 
 
 def _distinct(examples: Sequence[Example]) -> list[Example]:
-    first: dict[str, Example] = {}
-    for example in examples:
-        first.setdefault(example.hash, example)
-    return list(first.values())
+    return [examples[first] for first, *_ in rows_by(example.hash for example in examples).values()]
 
 
 @dataclass(frozen=True)
@@ -177,18 +174,17 @@ class Teaching:
 
     def examples(self, pictures: Sequence[Picture], size: int, deadline: float = inf) -> tuple[int, list[Example]]:
         """How many of `pictures` were read before the deadline, and their examples for a student of this size."""
-        read, examples = 0, []
+        examples = []
         with Progress("Teacher", len(pictures), "pictures") as progress:
             parts = self.models.batches.map(
                 lambda part: (part, self._examples([pictures[i] for i in part], size)), range(len(pictures))
             )
             for part, batch in parts:
-                read += len(part)
                 examples += batch
                 progress.advance(len(part))
-                if time.monotonic() > deadline and read >= _FEWEST_IN_A_HURRY:
+                if time.monotonic() > deadline and progress.done >= _FEWEST_IN_A_HURRY:
                     break
-        return read, examples
+        return progress.done, examples
 
     @torch.no_grad()
     def _examples(self, pictures: list[Picture], size: int) -> list[Example]:
@@ -236,16 +232,14 @@ class Teaching:
             rows = _with(needed, [row_of[each.picture] for each in items])
             known = {row_of[each.picture]: each.feature for each in items if self.has_one_tower}
             if others := [row for row in rows if row not in known]:
-                known |= zip(others, self._as_gallery_items([pictures[row] for row in others]), strict=True)
+                unknown = [pictures[row] for row in others]
+                as_items = embed(self.model, unknown, [], self.models.batches, self.gallery_cache)
+                known |= zip(others, as_items.vectors.cpu(), strict=True)
             vectors = torch.stack([known[row] for row in rows])
         if vectors.shape[1] != dimension:
             what = "index" if source.index else "gallery"
             raise InputError(f"the {what} has dimension {vectors.shape[1]}, but the model gives {dimension}")
         return GallerySample(F.normalize(vectors, dim=1).to(self.model.device), rows)
-
-    def _as_gallery_items(self, pictures: Sequence[Picture]) -> Tensor:
-        files = [picture.digest() for picture in pictures]
-        return embed(self.model, pictures, files, self.models.batches, self.gallery_cache).vectors.cpu()
 
 
 def _with(needed: Sequence[int], in_random_order: list[int]) -> list[int]:

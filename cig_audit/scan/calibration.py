@@ -45,7 +45,7 @@ class Calibration:
         for _ in range(_ROUNDS):
             known = {name: own[kept & ~np.isnan(own)] for name, own in values.items()}
             scales = {name: Scale.of(own, least_units[name]) for name, own in known.items() if len(own) >= FEWEST_ITEMS}
-            scores = joined(on_scales(values, scales))
+            scores = joint_scores(on_scales(values, scales))
             usual = ~_in_excess(scores, scores[kept])
             if usual.sum() < FEWEST_ITEMS or (usual == kept).all():
                 break
@@ -63,7 +63,7 @@ def on_scales(values: Values, scales: Mapping[str, Scale]) -> dict[str, NDArray[
     }
 
 
-def joined(signals: Values) -> NDArray[np.float32]:
+def joint_scores(signals: Values) -> NDArray[np.float32]:
     """One strong signal is enough, and so are several mild ones."""
     return np.linalg.norm(np.stack(list(signals.values())), axis=0)
 

@@ -19,13 +19,13 @@ from torch import Tensor
 from certify.noise import Stream, seeded
 from cig_audit import thumbnails
 from cig_audit.audit.provenance import retriever_in_words
-from cig_audit.pipeline.inputs import read_gallery, unreadable
-from cig_audit.scan.calibration import FEWEST_ITEMS, Calibration, Values, joined, on_scales
+from cig_audit.pipeline.inputs import GallerySource, read_gallery, unreadable
+from cig_audit.scan.calibration import FEWEST_ITEMS, Calibration, Values, joint_scores, on_scales
 from cig_audit.scan.probes import PAGE, ask, read_probes, towards_texts
 from cig_audit.scan.signals import SIGNALS, Copies, PictureSignals, VectorSignals
 from cig_audit.settings.commands import ScanSettings, scan_settings
 from cig_audit.store import write_whole
-from cig_core.batches import Batches
+from cig_core.batches import Batches, joined
 from cig_core.credentials import published
 from cig_core.data.gallery import Gallery, Tree
 from cig_core.data.pictures import Picture, PictureSource
@@ -72,7 +72,7 @@ class Scanner:
         self.model = model = self.picture_signals.model
         pictures = self.gallery.pictures
         with reraising(QueryError, InputError, "the retriever failed"):
-            self.vectors = self._gallery_vectors()
+            self.vectors = self._gallery_vectors(source)
             self.probes = ask(model, queries, self.vectors.shape[1]) if queries else None
             example = pictures[0].load() if pictures else Image.new("RGB", (model.image_size,) * 2, "grey")
             self.towards_texts = towards_texts(model, example, self.probes)
@@ -110,19 +110,15 @@ class Scanner:
         values = self._measured(np.sort(self.copies.distinct[: self._sample_size]))
         return self._calibrated({name: own for name, own in values.items() if name != "index"})
 
-    def _gallery_vectors(self) -> Tensor:
+    def _gallery_vectors(self, source: GallerySource) -> Tensor:
         """The index's where it has them whole, since those are what is searched."""
-        index, pictures = self._index, self.gallery.pictures
-        if index is not None:
+        if index := source.index:
             dimension = self.model.embed_gallery(probe_images(self.model)).shape[1]
             if dimension != index.vectors.shape[1]:
                 raise InputError(f"the index has dimension {index.vectors.shape[1]}, but the model gives {dimension}")
             if not index.lossy:
                 return _unit_rows(index.vectors)
-        if pictures is None:
-            cause = "this index keeps only compressed vectors" if index else "--ids alone has no vectors"
-            raise InputError(f"{cause}; give --gallery too, or the original vectors as --index")
-        return self.picture_signals.embed(pictures)
+        return self.picture_signals.embed(source.pictures_to_embed())
 
     def _measured(self, rows: NDArray[np.intp]) -> Values:
         vectors, index = self.vectors if len(rows) == len(self.vectors) else self.vectors[rows], self._index
@@ -173,7 +169,7 @@ class Scanner:
     ) -> list[ScannedItem]:
         scaled, items = on_scales(values, calibration.scales), []
         table = np.stack(list(scaled.values()), axis=1).astype(float).round(2)
-        for i, (name, score) in enumerate(zip(names, joined(scaled).tolist(), strict=True)):
+        for i, (name, score) in enumerate(zip(names, joint_scores(scaled).tolist(), strict=True)):
             flagged, signals = score > calibration.threshold, dict(zip(scaled, table[i].tolist(), strict=True))
             captures = self._captures(vectors[i : i + 1], rows[i : i + 1]) if flagged else ()
             original = self.copies.original[rows[i]] if rows[i] >= 0 else rows[i]
@@ -252,10 +248,8 @@ def _picture_signals(settings: ScanSettings) -> PictureSignals:
 
 
 def _unit_rows(vectors: NDArray[np.float32]) -> Tensor:
-    found = torch.empty(vectors.shape)
-    for part, stored in zip(found.split(_CHUNK), torch.from_numpy(vectors).split(_CHUNK), strict=True):
-        part.copy_(unit(stored, "a vector of the index"))
-    return found
+    parts = torch.from_numpy(vectors).split(_CHUNK)
+    return joined((unit(part, "a vector of the index") for part in parts), len(vectors))
 
 
 def _reasons(signals: dict[str, float], flagged: bool) -> tuple[str, ...]:
@@ -290,8 +284,6 @@ def scan_into(out: Path, new: Path | None, config: Path | None, flags: Mapping[s
 
 def _uploads(folder: Path, background: str) -> Gallery:
     """Every file, whatever its name: one that was passed over would be admitted without being judged."""
-    if not folder.is_dir():
-        raise InputError(f"{folder}: no such folder")
     tree = Tree(folder, is_listed=lambda name: True)
     refuse(tree.problems)
     pictures, litter = {}, []

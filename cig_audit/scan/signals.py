@@ -185,12 +185,12 @@ class PictureSignals:
 
     def embed(self, pictures: Sequence[Picture], title: str = "Gallery", cache: Cache | None = None) -> Tensor:
         """(B, d) unit vectors on the CPU."""
-        files, batches = [each.digest() for each in pictures], Batches(self.batch_size)
+        batches = Batches(self.batch_size)
         if len(pictures) == 1:  # as in a user's service, which wants no progress bar
-            return embed(self.model, pictures, files, batches, cache or self.cache).vectors.cpu()
+            return embed(self.model, pictures, [], batches, cache or self.cache).vectors.cpu()
         with Progress(title, len(pictures), "images") as progress:
             batches.progress = progress.advance
-            return embed(self.model, pictures, files, batches, cache or self.cache).vectors.cpu()
+            return embed(self.model, pictures, [], batches, cache or self.cache).vectors.cpu()
 
     def measure(self, pictures: Sequence[Picture], vectors: Tensor) -> Values:
         """A student fits its training pictures more closely than any other, so those have a scale of their own."""

@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from cig_audit.scan.calibration import Calibration, joined, on_scales
+from cig_audit.scan.calibration import Calibration, joint_scores, on_scales
 from cig_audit.scan.probes import FirstPlaces, Probes
 from cig_audit.scan.signals import Copies, Spread, VectorSignals
 from cig_core.data.queries import Query
@@ -75,7 +75,7 @@ def test_an_item_that_wins_one_concept_stands_out_in_its_group(monkeypatch):
 
 
 def flagged(values, calibration, threshold):
-    return joined(on_scales(values, calibration.scales)) > getattr(calibration, threshold)
+    return joint_scores(on_scales(values, calibration.scales)) > getattr(calibration, threshold)
 
 
 def drawn(rng, count):
