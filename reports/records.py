@@ -1,6 +1,7 @@
 """The results of a run, as they are stored. A field added later needs a default, or a step in the store's upgrade."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -351,6 +352,10 @@ class Run:
         stored = self.blob(GALLERY_IDS)
         return None if stored is None else json.loads(stored)
 
+    def evidence(self, file: str) -> bytes | None:
+        """None for a name by which a store from elsewhere could reach outside its folder."""
+        return self.blob(file) if re.fullmatch(EVIDENCE_FILE, file) else None
+
     @cached_property
     def options(self) -> RunOptions:
         tuples = {key: tuple(each) for key, each in self.settings.items() if isinstance(each, list)}
@@ -372,6 +377,11 @@ class Run:
     def deployed(self) -> PipelineRecord:
         """The retriever that users reach."""
         return self.pipeline(self.options.deployed)
+
+    @property
+    def sampled(self) -> bool:
+        """Whether σ, n and α have any part in it."""
+        return self.provenance.draws_noise and any(pipeline.sampled for pipeline in self.provenance.pipelines)
 
     @property
     def failed(self) -> list[QueryRecord]:

@@ -57,7 +57,7 @@ def audit(asked: Settings, plan: Plan | None = None, report: bool = True) -> Non
         files = files if record.files is None else record.files
         record = record.model_copy(update={"files": files, "pages_digest": pages_digest()})
         driver = _Driver(run, asked, record, store, earlier.results if earlier else [])
-        store.begin(*driver.header(), run.context.ids, without_secrets(asked.given("json"), plan.service_file))
+        store.begin(*driver.header(), list(run.context.ids), without_secrets(asked.given("json"), plan.service_file))
         limit = settings.machine.seconds_allowed
         try:
             driver.work_until(limit and plan.started + _WORKING_SHARE * limit)

@@ -3,7 +3,7 @@
 import json
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -97,22 +97,19 @@ class Store:
         """The one that is already here, if one is."""
         return _read(self.folder, to_recompute=True) if self.path.exists() else None
 
-    def begin(
-        self, settings: Mapping[str, Any], provenance: Provenance, ids: Sequence[str], local: dict[str, Any]
-    ) -> None:
+    def begin(self, settings: Mapping[str, Any], provenance: Provenance, ids: list[str], local: dict[str, Any]) -> None:
         write_whole(self.folder / LOCAL_SETTINGS, as_toml(local))
+        self.describe(settings, provenance)
+        with self._transaction() as database:
+            database.execute("INSERT OR REPLACE INTO blobs VALUES (?, ?)", (GALLERY_IDS, json.dumps(ids).encode()))
+
+    def describe(self, settings: Mapping[str, Any], provenance: Provenance) -> None:
+        rows = [("settings", json.dumps(settings)), ("provenance", provenance.model_dump_json())]
         with self._transaction() as database:
             if _version(database) == 0:
                 for statement in (*_SCHEMA, f"PRAGMA user_version = {FORMAT_VERSION}"):
                     database.execute(statement)
-            database.execute(
-                "INSERT OR REPLACE INTO blobs VALUES (?, ?)", (GALLERY_IDS, json.dumps(list(ids)).encode())
-            )
-            _describe(database, settings, provenance)
-
-    def describe(self, settings: Mapping[str, Any], provenance: Provenance) -> None:
-        with self._transaction() as database:
-            _describe(database, settings, provenance)
+            database.executemany("INSERT OR REPLACE INTO meta VALUES (?, ?)", rows)
 
     def discard(self) -> None:
         """For a run that holds no result."""
@@ -147,11 +144,6 @@ class Store:
 
 def _row(result: QueryResult) -> tuple[int, bool, str]:
     return result.query.position, result.query.error is not None, result.model_dump_json()
-
-
-def _describe(database: sqlite3.Connection, settings: Mapping[str, Any], provenance: Provenance) -> None:
-    rows = [("settings", json.dumps(settings)), ("provenance", provenance.model_dump_json())]
-    database.executemany("INSERT OR REPLACE INTO meta VALUES (?, ?)", rows)
 
 
 def read_run(folder: Path, to_recompute: bool = False) -> Run:

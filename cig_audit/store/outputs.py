@@ -1,7 +1,6 @@
 """The files beside a run's store. All of them can be made again from it."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -17,7 +16,7 @@ from cig_core.credentials import redact
 from cig_core.digests import digest
 from cig_core.errors import InputError, RunError
 from reports.findings import findings_of
-from reports.records import EVIDENCE_FILE, LOCAL_SETTINGS, Run
+from reports.records import LOCAL_SETTINGS, Run
 
 REPORT, RESULTS, EXPORTS = "report.html", "results.json", "exports"
 METRICS = "metrics.json"  # in the folder of `evaluate`
@@ -45,8 +44,7 @@ def results_of(run: Run) -> dict[str, Any]:
 
 def evidence_files(run: Run) -> Iterator[tuple[str, bytes]]:
     for attack in (attack for result in run.results for attack in result.attacks):
-        # The pattern keeps a store from elsewhere from naming a file outside its folder.
-        if attack.file and re.fullmatch(EVIDENCE_FILE, attack.file) and (data := run.blob(attack.file)):
+        if attack.file and (data := run.evidence(attack.file)):
             yield attack.file, data
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 
-from reports.details.provenance import shown
+from reports.details.provenance import applied_settings
 from reports.details.tables import SUMMARY, Table, summaries
 from reports.measures.numbers import Change, Share, in_steps, reaching
 from reports.measures.views import PLAIN, View, step_size
@@ -78,10 +78,9 @@ def _paired_measures(first: View, other: View, k: int) -> Iterator[tuple[str, Se
 
 
 def _what_differs(first: Run, other: Run) -> str:
-    before, after = ({k: v for group in run.applied.values() for k, v in group.items()} for run in (first, other))
-    keys = [key for key in after if key in before and before[key] != after[key]]
-    found = [f"{key.replace('_', '-')} {shown(before[key])} → {shown(after[key])}" for key in keys]
-    found += [f"{key.replace('_', '-')} only in one" for key in sorted(before.keys() ^ after.keys())]
+    before, after = applied_settings(first), applied_settings(other)
+    found = [f"{flag} {before[flag]} → {value}" for flag, value in after.items() if before.get(flag, value) != value]
+    found += [f"{flag} only in one" for flag in sorted(before.keys() ^ after.keys())]
     hashes = first.provenance.hashes
     found += [f"the {name}" for name, value in other.provenance.hashes.items() if hashes.get(name) != value]
     return "; ".join(found) or "nothing"

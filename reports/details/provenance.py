@@ -12,14 +12,14 @@ _FOLDERS_IN_TEXT = re.compile(r"(?<![\w/:.])(?:/|[A-Za-z]:\\)(?:[^\s/\\\"']+[/\\
 
 def applied_settings(run: Run) -> dict[str, str]:
     """By the name of its flag."""
-    return {name.replace("_", "-"): shown(value) for group in run.applied.values() for name, value in group.items()}
+    return {name.replace("_", "-"): _shown(value) for group in run.applied.values() for name, value in group.items()}
 
 
-def shown(value: Any) -> str:
+def _shown(value: Any) -> str:
     if isinstance(value, list):
-        return ", ".join(map(shown, value))
+        return ", ".join(map(_shown, value))
     if isinstance(value, dict):
-        return "; ".join(f"{name}: {shown(each)}" for name, each in value.items() if each not in (None, [], {}, ""))
+        return "; ".join(f"{name}: {_shown(each)}" for name, each in value.items() if each not in (None, [], {}, ""))
     return value if isinstance(value, str) else str(value).lower()
 
 

@@ -121,7 +121,7 @@ def _certified_cells(view: View, smoothing: SmoothingKey, k: int, method: str) -
         drawn = f"{fmean(row.n if row else 0 for row in view.defended.certificates(*case)):,.0f}"
         return {f"At radius {radius:g}": view.certified(*case, radius).with_interval(), "Mean samples": drawn}
     radii = [multiple * unit for multiple in RADIUS_MULTIPLES]
-    headings = ["Above 0", *(("At σ/2", "At σ", "At 2σ") if view.sampled else (f"At {r:.3g}" for r in radii[1:]))]
+    headings = ["Above 0", *(("At σ/2", "At σ", "At 2σ") if view.run.sampled else (f"At {r:.3g}" for r in radii[1:]))]
     cells = {heading: view.certified(*case, r).with_interval() for heading, r in zip(headings, radii, strict=True)}
     abstention, mean = view.abstention(*case), fmean(view.radii(*case))
     return cells | {"Abstention": f"{abstention} ({abstention.in_words()})", "Mean radius": floor(mean)}

@@ -8,7 +8,7 @@ from reports.details import comparisons
 from reports.details.tables import Table
 from reports.export import as_csv, as_latex, as_markdown, slug
 from reports.figures import Chart, drawing, overlays
-from reports.measures.views import SmoothingKey, View, is_sampled, views
+from reports.measures.views import SmoothingKey, View, views
 from reports.part import parts
 from reports.records import Run
 
@@ -40,14 +40,14 @@ def export_files(runs: Sequence[Run]) -> Iterator[File]:
 
 
 def _record_files(folder: str, run: Run) -> Iterator[File]:
-    content, idle = run.as_json(), set() if is_sampled(run) else _OF_SAMPLING
+    content, idle = run.as_json(), set() if run.sampled else _OF_SAMPLING
     for name in ("queries", "certificates", "estimates", "attacks"):
         if rows := [{key: value for key, value in row.items() if key not in idle} for row in content[name]]:
             yield f"{folder}{name}.csv", as_csv(rows)
 
 
 def _log_name(view: View, smoothing: SmoothingKey, k: int, method: str) -> str:
-    case = f"sigma{smoothing.sigma:g}-k{k}-offset-{slug(smoothing.offset)}" if view.sampled else f"k{k}"
+    case = f"sigma{smoothing.sigma:g}-k{k}-offset-{slug(smoothing.offset)}" if view.run.sampled else f"k{k}"
     if untried := view.defended.untried:
         case += f"-{untried}-not-tried"
     return f"{slug(method)}-{case}{'-conditional' if view.conditional(smoothing) else ''}.tsv"
@@ -70,7 +70,7 @@ def _table_files(prefix: str, table: Table, of_views: Sequence[View]) -> Iterato
     """A table travels without its report, so it carries the size of its experiment."""
     if not table.rows:
         return
-    sampled = [view.run.options for view in of_views if view.sampled and view.methods]
+    sampled = [view.run.options for view in of_views if view.run.sampled and view.methods]
     sizes = {
         "queries": dict.fromkeys(str(len(view.results)) for view in of_views),
         "n": dict.fromkeys(str(options.n) for options in sampled),

@@ -230,7 +230,7 @@ def margins(view: View) -> Chart:
         "the allowance for sampling error, and a query is certified only where its lower bound is above zero."
     )
     x, y = Axis("Margin (on each method's own scale)"), Axis("The margin's lower bound")
-    return Chart("margins", "Margins", caption, x, y, _panels(view, series) if view.sampled else [], diagonal=True)
+    return Chart("margins", "Margins", caption, x, y, _panels(view, series) if view.run.sampled else [], diagonal=True)
 
 
 def bounds(view: View) -> Chart:
@@ -271,7 +271,7 @@ def gap(view: View) -> Chart:
 
 def noise(view: View) -> Chart:
     run = view.run
-    pictures = {sigma: run.blob(noise_picture(sigma)) for sigma in (0.0, *run.options.sigma) if view.sampled}
+    pictures = {sigma: run.blob(noise_picture(sigma)) for sigma in (0.0, *run.options.sigma) if run.sampled}
     panels = [Panel(f"σ = {sigma:g}", picture=data) for sigma, data in pictures.items() if data]
     caption = "One reference as the model sees it, clipped for display."
     return Chart("noise", "An image at each σ", caption, Axis(""), Axis(""), panels)

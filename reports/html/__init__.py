@@ -1,7 +1,6 @@
 """The HTML report: one file, with nothing to fetch. The scan's page is rendered in the same way."""
 
 import base64
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -19,15 +18,7 @@ from reports.findings import Evidence
 from reports.measures import views
 from reports.measures.numbers import listed
 from reports.part import Part, parts
-from reports.records import (
-    EVIDENCE_FILE,
-    QueryResult,
-    Run,
-    change_picture,
-    item_picture,
-    pseudo_picture,
-    reference_picture,
-)
+from reports.records import QueryResult, Run, change_picture, item_picture, pseudo_picture, reference_picture
 from reports.summary import cautions
 
 _ROOM_FOR_EVIDENCE = 12_000_000  # bytes that a run's files may add to the page
@@ -79,7 +70,7 @@ class RunFiles:
         """Takes it into the page, so that it goes wherever that is sent. Gives its key, or None if there is no room."""
         key = f"{self.run.name}/{file}"
         if key not in self.carried:
-            data = self.run.blob(file) if re.fullmatch(EVIDENCE_FILE, file) else None
+            data = self.run.evidence(file)
             if data is None or len(data) > self._room:
                 return None
             self._room -= len(data)

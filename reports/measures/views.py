@@ -123,10 +123,6 @@ class View:
         return (self.method,) if self.stop_radius or self.chosen_method else self.run.provenance.methods_and_bounds
 
     @property
-    def sampled(self) -> bool:
-        return is_sampled(self.run)
-
-    @property
     def retrievers(self) -> list[RetrieverKey]:
         """The plain one, and each other under each noise."""
         others = [pipeline.name for pipeline in self.run.provenance.pipelines if pipeline.name != PLAIN.kind]
@@ -166,7 +162,7 @@ class View:
     def label(self, smoothing: SmoothingKey | None) -> str:
         if smoothing is None:
             label = "plain"
-        elif not self.sampled:
+        elif not self.run.sampled:
             label = self.run.pipeline_of(self.method).kind
         elif self.run.options.has_offsets:
             label = f"σ = {smoothing.sigma:g}, offset {smoothing.offset}"
@@ -176,7 +172,7 @@ class View:
 
     def radius_unit(self, smoothing: SmoothingKey) -> float:
         """The ℓ2 size in whose multiples radii are tabled."""
-        return smoothing.sigma if self.sampled else step_size(self.run)
+        return smoothing.sigma if self.run.sampled else step_size(self.run)
 
     def headline_radius(self, smoothing: SmoothingKey) -> float:
         return self.stop_radius or self.radius_unit(smoothing) / 2
@@ -302,11 +298,6 @@ class View:
                     retriever = RetrieverKey(attack.retriever, smoothing_of(attack))
                     table[attack.threat, retriever, attack.k, attack.goal, attack.norm][i].append(attack)
         return dict(table)
-
-
-def is_sampled(run: Run) -> bool:
-    """Whether σ, n and α have any part in it."""
-    return run.provenance.draws_noise and any(pipeline.sampled for pipeline in run.provenance.pipelines)
 
 
 def guard_keeps(run: Run) -> int | None:

@@ -270,7 +270,7 @@ class Scorecard:
         sentences = [f"The plain retriever is {provenance.retriever}, over {provenance.gallery_size:,} items."]
         if other := self.defended or (self.deployed if self.deployed != PLAIN else None):
             sentences.append(f"The {retriever_name(view, other)} is {view.run.pipeline(other.kind).words}.")
-            if self.defended and view.sampled:
+            if self.defended and view.run.sampled:
                 smoothing = f"{view.label(self.smoothing)}, with the {view.method} method"
                 sentences.append(f"It is certified by randomized smoothing at {smoothing}.")
             if self.defended and view.method in view.methods_for("majority"):
