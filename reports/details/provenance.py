@@ -25,6 +25,7 @@ def _shown(value: Any) -> str:
 
 def without_folders(text: str) -> str:
     """The store has cut the paths of settings and errors. Those in gallery ids it must keep, to tell items apart."""
+    text = re.sub(r'"([^"]*)"', lambda quoted: f'"{item_name(quoted[1])}"', text)
     return _FOLDERS_IN_TEXT.sub("", text)
 
 

@@ -231,6 +231,15 @@ def test_a_gallery_id_tells_nothing_of_a_disk_or_a_key(item, without_charts):
     page = render([run_of([result("q", targets=(item,), attacks=[upload(steps=1, top_after=("a",))])])])
     assert ("secret" in page, 'x.png"' in page) == (False, True)
 
+    won_by_it = []
+    for i in range(8):
+        each = result(f"q{i}")
+        query = each.query.model_copy(update={"reference": f"r{i}"})
+        rankings = [ranking.model_copy(update={"top": (item,)}) for ranking in each.rankings]
+        won_by_it.append(each.model_copy(update={"query": query, "rankings": rankings}))
+    page = render([run_of(won_by_it, provenance={"gallery_size": 1000})])
+    assert ("secret" in page, "x.png&#34; came first" in page) == (False, True)
+
 
 def test_a_win_beyond_the_budgets_counts_as_tried():
     run = run_of([result("q", attacks=[attack(broken_at=40 * handmade.STEP)])])
