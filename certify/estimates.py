@@ -17,9 +17,8 @@ from torch import Tensor
 from certify.evidence import Evidence
 from certify.methods.margins import MarginBound, shift
 from certify.methods.method import Claim
-from certify.rankers import exact_search
+from certify.rankers import VectorRanker, exact_search
 from certify.rivals import Rivals
-from cig_core.data.queries import Rows
 
 _SAMPLE_COUNTS = (1_000, 10_000, 25_000, 50_000, 75_000, 100_000)
 _RESAMPLES = 200
@@ -81,7 +80,8 @@ class Tally(NamedTuple):
     same_verdict: int
 
 
-def agreement(samples: Tensor, rivals: Rivals, candidates: Rows, ks: Sequence[int]) -> Iterator[Tally]:
+def agreement(samples: Tensor, ranker: VectorRanker, target: int, ks: Sequence[int]) -> Iterator[Tally]:
+    rivals, candidates = ranker.rivals(target), ranker.scope.candidates
     for m in SERVING_SAMPLES:
         trials = min(_MOST_TRIALS, len(samples) // m)
         if trials < 4:  # the groups would be too large a part of the mean that they are compared with

@@ -51,8 +51,8 @@ class Look:
 
 def to_budget(samples: Samples, methods: Sequence[Method], claims: Sequence[Claim], n: int) -> Iterator[Look]:
     samples.draw_to(n)
-    for scope, count, claim in product(samples.targets, checkpoints(n), claims):
-        yield _look(samples, scope, count, methods, claim)
+    for scope, count in product(samples.targets, checkpoints(n)):
+        yield from _looks(samples, scope, count, methods, claims)
 
 
 def until_decided(
@@ -65,7 +65,7 @@ def until_decided(
             return
         samples.draw_to(n)
         for scope, claim in list(undecided):
-            look = _look(samples, scope, n, methods, claim)
+            (look,) = _looks(samples, scope, n, methods, [claim])
             yield look
             bound = look.bounds[decider.name]
             settled = n == stop.budget or (bound.retrieved and bound.rho >= stop.rho)
@@ -73,6 +73,7 @@ def until_decided(
                 undecided.remove((scope, claim))
 
 
-def _look(samples: Samples, scope: str, n: int, methods: Sequence[Method], claim: Claim) -> Look:
-    observed = samples.observed(scope, n)
-    return Look(scope, n, claim, {method.name: method(observed, claim) for method in methods})
+def _looks(samples: Samples, scope: str, n: int, methods: Sequence[Method], claims: Sequence[Claim]) -> Iterator[Look]:
+    observed = samples.observed(scope, n)  # its summaries serve every claim
+    for claim in claims:
+        yield Look(scope, n, claim, {method.name: method(observed, claim) for method in methods})

@@ -25,8 +25,8 @@ def distances(first: Tensor, second: Tensor) -> Tensor:
 class Vectors:
     """The gallery's vectors. They keep the type they came in, and become float64 and unit a few rows at a time."""
 
-    def __init__(self, raw: Tensor, images: Sequence[str] | None = None, dimension: int | None = None) -> None:
-        """`images` holds a digest of each row's pixels. Columns beyond `dimension` do not count in a row's length."""
+    def __init__(self, raw: Tensor, images: Sequence[str] | Rows | None = None, dimension: int | None = None) -> None:
+        """`images` is equal for rows of the same pixels. Columns beyond `dimension` do not count in a row's length."""
         self.raw = raw
         self.dimension = dimension or raw.shape[1]
         self.step = max(1, _VALUES_AT_ONCE // raw.shape[1])
@@ -40,9 +40,7 @@ class Vectors:
         """The unit vectors, each followed by its picture's looks, as `cig_core.students.weighing` lays them out."""
         raw = torch.cat([self.raw, columns], dim=1)
         raw[:, : self.dimension] /= self.lengths[:, None]
-        longer = Vectors(raw, dimension=self.dimension)
-        longer.images = self.images
-        return longer
+        return Vectors(raw, self.images, self.dimension)
 
     def __len__(self) -> int:
         return len(self.raw)

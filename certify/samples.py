@@ -75,7 +75,7 @@ class EmbeddingSamples(Samples):
         self._any_ranker = next(iter(self.rankers.values()))  # they differ only in their scopes
         self.h = self.x.new_empty(0)  # (count, d), with a row of NaN for a failed copy
         self._listed = {scope: np.empty(0, dtype=np.intp) for scope, ranker in self.rankers.items() if ranker.index}
-        self._observed: dict[tuple[str, int], Observed] = {}
+        self._observed: dict[str, Observed] = {}  # by scope, of all the samples so far
         self.targets = self._pick_targets()
 
     def _pick_targets(self) -> dict[str, int]:
@@ -119,13 +119,9 @@ class EmbeddingSamples(Samples):
         if not ranker.reads_image:
             in_index = Ranks(places(ranker(self.x[None]), target)) if ranker.index else None
             return Observed(listed=in_index, without_image=self._rivals(scope, ranker))
-        if (scope, self.count) not in self._observed:
-            listed = self._listed.get(scope)
-            self._observed[scope, self.count] = self._against_rivals(scope, ranker, self.h, listed)
-        if (scope, n) not in self._observed:
-            self._observed = {key: kept for key, kept in self._observed.items() if key[1] == self.count}
-            self._observed[scope, n] = self._observed[scope, self.count].at(slice(n))
-        return self._observed[scope, n]
+        if scope not in self._observed:
+            self._observed[scope] = self._against_rivals(scope, ranker, self.h, self._listed.get(scope))
+        return self._observed[scope] if n == self.count else self._observed[scope].at(slice(n))
 
     def observe(
         self, scope: str, ranker: QueryRanker, image: Tensor, purpose: str, count: int, draw: Draw | None = None

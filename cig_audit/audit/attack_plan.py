@@ -16,14 +16,12 @@ from attacks.planting import Planter
 from attacks.threats import THREATS
 from attacks.threats.threat import AttackOptions, Hub, Threat
 from attacks.victims import Victim
-from certify.methods.method import Method
 from certify.noise import Stream, seeded
 from certify.rankers import Texts, VectorRanker
-from certify.retrievers import MEAN
 from certify.rivals import Vectors
 from cig_audit.audit.job import Job
 from cig_audit.checks.preflight import CheckedQuery, gradient, is_usable
-from cig_audit.pipeline.base import Parts, Question, TextReader
+from cig_audit.pipeline.base import Parts, Pipeline, Question, TextReader
 from cig_audit.pipeline.inputs import GallerySource
 from cig_audit.pipeline.models import Models
 from cig_audit.pipeline.plain import PlainSearch, plain_intake
@@ -52,15 +50,14 @@ def threats_of(settings: Settings) -> list[type[Threat]]:
     return [threat for name, threat in THREATS.items() if name in settings.threats]
 
 
-def victims_of(threat: type[Threat], settings: Settings, methods: Sequence[Method]) -> tuple[RetrieverName, ...]:
+def victims_of(threat: type[Threat], settings: Settings, pipeline: Pipeline) -> tuple[RetrieverName, ...]:
     if settings.attacks.attack_retriever:
         return settings.attacks.attack_retriever
     if not settings.draws_noise:
         return ("plain",)
-    if all(method.covers_requests for method in methods):
+    if not pipeline.has_smoothed:
         return "plain", "served"
-    has_mean = any(method.retriever is MEAN for method in methods)
-    if threat.tests_served_through_mean and has_mean and not settings.serves:
+    if threat.tests_served_through_mean and pipeline.has_mean and not settings.serves:
         return "plain", "smoothed"
     return "plain", "smoothed", "served"
 

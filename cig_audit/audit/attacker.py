@@ -14,12 +14,11 @@ from attacks.threats.threat import AttackResult, Case, Threat
 from attacks.victims import AttackSetup, Victim
 from certify.methods.method import Method
 from certify.noise import NoisyFront, Stream
-from certify.retrievers import MEAN
 from certify.samples import EmbeddingSamples, Observe, Samples
 from cig_audit.audit.attack_plan import Surrogate, planters_of, threats_of, victims_of
 from cig_audit.audit.job import Job, RunContext
 from cig_audit.audit.recorder import AttackRecords
-from cig_audit.pipeline.base import DefendedSearch, Parts, offset_search, voting_of
+from cig_audit.pipeline.base import DefendedSearch, Pipeline, offset_search, voting_of
 from cig_audit.pipeline.plain import PlainSearch
 from cig_core.credentials import published
 from cig_core.digests import tensor_digest
@@ -31,13 +30,13 @@ _ONLY_RANKS = "the service returns only ranked ids, so it has no mean to attack"
 
 @dataclass
 class Attacker:
-    parts: Parts
+    pipeline: Pipeline
     methods: Sequence[Method]
     context: RunContext
     job: Job
 
     def __post_init__(self) -> None:
-        self.has_mean = any(method.retriever is MEAN for method in self.methods)
+        self.parts = self.pipeline.parts
         self.ks = self.context.spec.smoothing.k
         self.found = AttackRecords(self.context, self.job)
 
@@ -57,7 +56,7 @@ class Attacker:
         mean_of_samples = samples.mean if isinstance(samples, EmbeddingSamples) else None
         served = search.victim(replace(self._setup, clean=mean_of_samples, lost_when_clean=lost))
         observe, mean = partial(samples.observe, clean.scope), None
-        if self.has_mean and isinstance(samples, EmbeddingSamples):
+        if self.pipeline.has_mean and isinstance(samples, EmbeddingSamples):
             mean = self._mean(clean, samples, served)
             if not samples.for_votes:  # its verdicts draw the same samples, so they are drawn once
                 observe = partial(samples.observe, clean.scope, draw=mean.fresh)
@@ -80,7 +79,7 @@ class Attacker:
                         self.found.add(threat.name, name, clean, result)
 
     def _threats_on(self, name: RetrieverName) -> list[Threat]:
-        return [each for each in self._threats if name in victims_of(type(each), self.context.settings, self.methods)]
+        return [each for each in self._threats if name in victims_of(type(each), self.context.settings, self.pipeline)]
 
     @cached_property
     def _setup(self) -> AttackSetup:

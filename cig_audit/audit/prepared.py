@@ -72,7 +72,7 @@ class PreparedRun:
         pipeline = served_pipeline(Parts(spec, models, catalogue, settings.seed))
         if "smoothed" in settings.attacks.attack_retriever and not pipeline.has_smoothed:
             raise InputError(f"this run has no smoothed retriever; to attack {pipeline.record.words}, say served")
-        if bounds and not any(method.needs_embeddings for method in pipeline.methods):
+        if bounds and not pipeline.has_mean:
             raise InputError(
                 "--bound is about the mean of noisy embeddings, which a guard, an mlp student and a retriever that "
                 "returns only ids do not have"

@@ -145,11 +145,9 @@ class QueryAudit:
         return e
 
     def _agreement(self, samples: Samples, scope: str) -> tuple[Agreement, ...]:
-        if not (self.attacker.has_mean and isinstance(samples, EmbeddingSamples)) or samples.h.isnan().any():
+        if not (self.pipeline.has_mean and isinstance(samples, EmbeddingSamples)) or samples.h.isnan().any():
             return ()
-        ranker = samples.rankers[scope]
-        rivals, ks = ranker.rivals(samples.targets[scope]), self.parts.spec.smoothing.k
-        tallies = agreement(samples.h, rivals, ranker.scope.candidates, ks)
+        tallies = agreement(samples.h, samples.rankers[scope], samples.targets[scope], self.parts.spec.smoothing.k)
         return tuple(Agreement(**tally._asdict()) for tally in tallies)
 
 
@@ -171,7 +169,7 @@ class Auditor:
         start = time.perf_counter()
         record = query_record(job.query, job.position, job.attacked, self.context.ids)
         recorder = Recorder(self.context, job, self.methods, self.models.covers_resize(job.upload))
-        attacker = Attacker(self.pipeline.parts, self.methods, self.context, job)
+        attacker = Attacker(self.pipeline, self.methods, self.context, job)
         self.models.stop_at(job.deadline)
         try:
             with torch.no_grad(), seeded(Stream.of(self.context.settings.seed, job.query.id)):

@@ -20,6 +20,7 @@ from certify.methods.method import Claim, Method
 from certify.noise import SharedStage, Stream
 from certify.offsets import OffsetSearch
 from certify.rankers import QueryRanker, Scope, ServiceRanker, Texts, VectorRanker
+from certify.retrievers import MEAN
 from certify.rivals import Vectors
 from certify.samples import WHOLE_GALLERY, Samples
 from certify.voting import Voting
@@ -254,6 +255,10 @@ class Pipeline(ABC):
     def has_smoothed(self) -> bool:
         """Whether its samples also certify their mean or majority, which answers no request."""
         return any(not method.covers_requests for method in self.methods)
+
+    @property
+    def has_mean(self) -> bool:
+        return any(method.retriever is MEAN for method in self.methods)
 
     @abstractmethod
     def bind(self, question: Question, sigma: float, offset: Tensor | None = None) -> DefendedSearch:
