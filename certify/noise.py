@@ -1,6 +1,6 @@
-"""Gaussian noise, and the noisy front: all that stands between an upload and the retriever, where there is noise.
+"""Gaussian noise, and the noisy front: all that stands between the resize and the retriever, where there is noise.
 
-    upload → resize → x → + offset → + noise → denoiser → clipping or rounding → the retriever
+    x → + offset → + noise → denoiser → clipping or rounding → the retriever
 
 The audit, the attacks, training and the server all draw their noisy copies here. Sample i depends only on a key and on
 i: not on batch size, order or process.
@@ -18,11 +18,10 @@ from itertools import chain
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from cig_core.batches import Batches, joined
-from cig_core.data.preprocessing import to_tensor, valid
+from cig_core.data.preprocessing import valid
 from cig_core.digests import digest, tensor_digest
 from cig_core.retriever import BoundQuery, Generators
 
@@ -96,7 +95,6 @@ class NoisyFront:
     seed: int
     batches: Batches
     offset: Tensor | None = None  # e
-    resize: Callable[[Image.Image], Tensor] = to_tensor
     denoiser: Callable[[Tensor, float], Tensor] | None = None
     pixels: str = "float"
     answered: deque[Tensor] = field(default_factory=lambda: deque(maxlen=1))  # the last copy that got an answer

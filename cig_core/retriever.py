@@ -62,10 +62,6 @@ class Request:
     pseudo_target: Tensor | None = None
     image_tower: ImageTower | None = None  # reads the picture in the place of the model's teacher
 
-    def to(self, device: torch.device) -> "Request":
-        supplied = None if self.pseudo_target is None else self.pseudo_target.to(device)
-        return replace(self, reference=self.reference.to(device), pseudo_target=supplied)
-
 
 def phrasings(texts: tuple[str, ...]) -> list[str]:
     """One text as it is. Several, as FashionIQ's two captions are usually read: trimmed, and joined in both orders."""
@@ -202,17 +198,3 @@ class Model:
             "this retriever has no image embedding for a student to learn. The composers image, sum, inversion and cig "
             "can be hardened, and so can a --retriever with embed_query"
         )
-
-    def with_image_tower(self, tower: ImageTower) -> "Model":
-        """Its query side alone, in which `tower` reads the picture."""
-        return _WithImageTower(self, tower)
-
-
-class _WithImageTower(Model):
-    def __init__(self, model: Model, tower: ImageTower) -> None:
-        self.model = model
-        self.tower = tower
-        self.thread_safe = model.thread_safe or model.adds  # whose h is then the tower alone
-
-    def bind(self, request: Request) -> BoundQuery:
-        return self.model.bind(replace(request, image_tower=self.tower))

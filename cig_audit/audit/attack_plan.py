@@ -155,7 +155,7 @@ def surrogate_vectors(model: Model, source: GallerySource, example: CheckedQuery
     if (pictures := source.gallery.pictures) is None:
         raise InputError("--transfer-from embeds the gallery's pictures with the other model; give --gallery")
     with reraising(QueryError, InputError, "--transfer-from"):
-        request = Request(example.texts, model.preprocess(example.upload)).to(model.device)
+        request = Request(example.texts, model.preprocess(example.upload).to(model.device))
         query = model.bind(request)
         found = None if query.h is None else gradient(query, lambda images: images, request.reference)
         if found is None or not is_usable(found):

@@ -66,7 +66,7 @@ def seconds_for_a_sample(run: PreparedRun) -> float:
         job = run.job(run.inputs.order[0])
         ranker = parts.defended_ranker(Question(job.query.texts, TextReader(run.models)), parts.defended_index)
         front = run.models.front(smoothing.sigma[0])
-        copies, count = Copies(front, front.resize(job.upload), Stream.of("timing")), 1
+        copies, count = Copies(front, run.models.smoothed_input(job.upload), Stream.of("timing")), 1
         copies.lists(ranker, range(1))  # the first call pays for warming up
         while True:
             start = time.perf_counter()

@@ -86,8 +86,7 @@ class Models:
 
     def front(self, sigma: float, seed: int = 0) -> NoisyFront:
         """The one place where the noisy front is put together."""
-        batches, resize = self.smoothed_batches, self.smoothed_input
-        return NoisyFront(sigma, seed, batches, None, resize, self.denoiser, self.copy_pixels)
+        return NoisyFront(sigma, seed, self.smoothed_batches, denoiser=self.denoiser, pixels=self.copy_pixels)
 
     def plain_input(self, upload: Image.Image) -> Tensor:
         with self.turn_of(self.plain):

@@ -34,7 +34,7 @@ class VotedSearch(DefendedSearch):
     voting: Voting
 
     def answer(self, upload: Image.Image, k: int, noise: Stream | None = None) -> Answer:
-        return self._answer(self.front.resize(upload), k, noise)
+        return self._answer(self.parts.models.smoothed_input(upload), k, noise)
 
     def _answer(self, x: Tensor, k: int, noise: Stream | None) -> Answer:
         copies, models = Copies(self.front, x, noise or Stream.unpredictable()), self.parts.models
@@ -54,7 +54,7 @@ class VotedSearch(DefendedSearch):
         models = self.parts.models
         if not (models.covers_resize(upload) and self._searches_one_state()):
             return None
-        x = self.front.resize(upload)
+        x = models.smoothed_input(upload)
         with models.turn_of(models.smoothed):
             lists = Copies(self.front, x, Stream.unpredictable()).lists(self.ranker, range(PROOF_SAMPLES))
         claim = Claim(k, alpha / k, replace(self.voting, planted=0))

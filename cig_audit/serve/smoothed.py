@@ -115,7 +115,7 @@ class SmoothedRetriever:
         if samples < 1:
             raise InputError("samples must be at least 1")
         front, query = self._models.front(self._sigma), self._reader.smoothed(texts)
-        x = front.resize(read_picture(image, background=self._background))
+        x = self._models.smoothed_input(read_picture(image, background=self._background))
         e = self._offsets.get(query, texts, gallery_id) if self._offsets and query.h else None
         with self._models.turn_of(self._models.smoothed):
             g = replace(front, offset=e).sample(query, x, Stream.unpredictable(), range(samples)).mean(dim=0)

@@ -1,5 +1,7 @@
 """Puts a student in the place of a retriever's image tower, on the query side only."""
 
+from dataclasses import replace
+
 import torch
 from PIL import Image
 from torch import Tensor
@@ -37,14 +39,13 @@ class Hardened(Model):
         self.image_size = student.size
         self.device = original.device
         self.uses_text = original.uses_text
-        self.query_side = original.with_image_tower(student)
-        self.thread_safe = self.query_side.thread_safe
+        self.thread_safe = original.thread_safe or original.adds  # whose h is then the student alone
 
     def preprocess(self, image: Image.Image) -> Tensor:
         return self.resize(image)
 
     def bind(self, request: Request) -> BoundQuery:
-        return self.query_side.bind(request)
+        return self.original.bind(replace(request, image_tower=self.student))
 
     def weights_digest(self) -> str:
         return digest(self.original.weights_digest(), self.student.digest())
