@@ -55,7 +55,7 @@ def test_ten_times_the_work(benchmark, note, demo_session, tmp_path):
         if items:
             more = np.random.default_rng(0).standard_normal((items - len(context.ids), 64), dtype=np.float32)
             vectors = np.concatenate([context.catalogue.vectors, more])
-            catalogue = Catalogue(Gallery([*map(str, range(items))], None), vectors, vectors, images=None)
+            catalogue = Catalogue(Gallery([*map(str, range(items))], ()), vectors, vectors, images=None)
             context = replace(context, catalogue=catalogue)
         return lambda: Auditor(session.models, context).audit(session.job(0))
 

@@ -238,8 +238,8 @@ def search(settings: Settings, reference: str, text: str, top: int) -> SearchRes
     ids, pictures, row = source.gallery.ids, source.gallery.pictures, source.gallery.find(reference)
     if (file := file_named(Path(), reference)).is_file():
         picture = Picture(file, background=settings.data.background)
-        row = next((i for i, each in enumerate(pictures or ()) if each.path.samefile(file)), None)
-    elif row is not None and pictures is not None:
+        row = next((i for i, each in enumerate(pictures) if each.path.samefile(file)), None)
+    elif row is not None and pictures:
         picture = pictures[row]
     else:
         raise InputError(

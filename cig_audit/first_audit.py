@@ -64,7 +64,6 @@ def first_audit(pictures: Path, out: Path, model: str) -> Plan:
     """Writes the queries and the settings into `out`. It loads no model, and changes no file that is there already."""
     folder = scan(pictures)
     require_outside(out / "queries", pictures)
-    assert folder.pictures is not None
     refuse(unreadable(folder.pictures))
     uploads, items = _divided(folder)
     if len(uploads) + len(items) < _FEWEST_PICTURES or len(items) < _FEWEST_ITEMS:
@@ -93,7 +92,6 @@ def _divided(folder: Gallery) -> tuple[list[int], list[int]]:
 
     Equal pixels are one picture, and a resized or recompressed copy of an upload is neither.
     """
-    assert folder.pictures is not None
     thumbnails = {row: thumbnail(folder.pictures[row].load()) for row, *_ in folder.copies()}
     rows = np.random.default_rng(0).permutation(list(thumbnails)).tolist()
     count = min(_MOST_QUERIES, max(1, len(rows) // _PICTURES_FOR_A_QUERY))

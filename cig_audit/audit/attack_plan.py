@@ -152,7 +152,7 @@ def load_surrogate(settings: RetrieverSettings) -> Model:
 @torch.no_grad()
 def surrogate_vectors(model: Model, source: GallerySource, example: CheckedQuery, settings: Settings) -> Tensor:
     """The gallery as the attacker's model sees it. A model that would make the attack feeble is refused."""
-    if (pictures := source.gallery.pictures) is None:
+    if not (pictures := source.gallery.pictures):
         raise InputError("--transfer-from embeds the gallery's pictures with the other model; give --gallery")
     with reraising(QueryError, InputError, "--transfer-from"):
         request = Request(example.texts, model.preprocess(example.upload).to(model.device))

@@ -53,7 +53,7 @@ class PreparedRun:
         source, spec = inputs.source, spec or PipelineSpec.of(settings)
         plants = any(threat.plants for threat in attack_plan.threats_of(settings))
         promoted = _promoted(settings.attacks.promote, source.gallery)
-        if "text" in spec.smoothing.offset and (source.gallery.pictures is None or len(source.gallery) < 2):
+        if "text" in spec.smoothing.offset and (not source.gallery.pictures or len(source.gallery) < 2):
             raise InputError("--offset text is computed on gallery images; give --gallery")
         for side in filter(None, (spec.retriever, spec.guard)):
             preflight.check_before_loading(side, inputs.task)
@@ -113,7 +113,7 @@ class PreparedRun:
     def job(self, position: int, work: Collection[Work] | None = None) -> Job:
         """By default, all that the query is owed."""
         job, attacked = _job(self.inputs, position), self.attacked(position)
-        pictures, query = self.inputs.source.gallery.pictures or (), job.query
+        pictures, query = self.inputs.source.gallery.pictures, job.query
         rows = []
         if "text" in self.context.spec.smoothing.offset:
             rows = text_pool(self.settings.seed, query.texts, len(pictures), query.reference_row)

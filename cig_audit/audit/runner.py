@@ -20,7 +20,7 @@ from cig_audit.settings.files import file_digests
 from cig_audit.settings.plans import Plan
 from cig_audit.settings.run import Settings
 from cig_audit.settings.spec import with_student
-from cig_audit.store import Store, read_run, without_secrets
+from cig_audit.store import Store, locked, read_run, without_secrets
 from cig_audit.store.outputs import REPORT, pages_digest, write_outputs
 from cig_core.data.preprocessing import to_image
 from cig_core.errors import InputError, QueryError, RunError
@@ -41,7 +41,8 @@ def audit(asked: Settings, plan: Plan | None = None, report: bool = True) -> Non
     settings = with_student(asked)
     inputs = read_inputs(settings.data, settings.retriever.pseudo_targets)
     files = file_digests(asked)  # before they are loaded
-    with Store(folder) as store:
+    store = Store(folder)
+    with locked(folder):
         if earlier := store.run():
             run, record = provenance.resumed(asked, inputs, earlier)
             if catalogue := run.context.catalogue.as_audited(earlier):
@@ -185,7 +186,7 @@ class _Driver:
         inputs, models, position = self.run.inputs, self.run.models, result.query.position
         gallery, reference = inputs.source.gallery, inputs.task.queries[position].reference
         wanted = {records.reference_picture(position): reference}
-        if gallery.pictures is not None:
+        if gallery.pictures:
             names = [*result.query.targets]
             names += [name for ranking in result.rankings for name in (ranking.target, *ranking.top)]
             names += [name for ranking in result.rankings for answers in ranking.served for name in answers.top]

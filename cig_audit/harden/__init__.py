@@ -12,13 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cig_audit.harden.measure import FEWEST_TO_CHOOSE_BY, Trial, Trials
-from cig_audit.harden.recipe import Checkpoint, Recipe, StudentFolder, fastest_precision, locked
+from cig_audit.harden.recipe import Checkpoint, Recipe, StudentFolder, fastest_precision
 from cig_audit.harden.teacher import MOST_HELD_OUT, GallerySample, Split, StudentPictures, Teaching, thumbnails_of
 from cig_audit.pipeline.base import TextReader
 from cig_audit.pipeline.inputs import GallerySource, read_gallery
 from cig_audit.progress import Progress, say
 from cig_audit.settings.commands import HardenSettings
 from cig_audit.settings.run import RetrieverSettings
+from cig_audit.store import locked
 from cig_core.data.pictures import Picture
 from cig_core.data.preprocessing import LinearResize
 from cig_core.data.queries import Query, read_queries
@@ -174,7 +175,7 @@ class _Hardening:
     def _trials(self, split: Split, gallery: GallerySample) -> list[Trial]:
         """Of the tuning queries, or else of the held-out pictures, with those that are withheld last."""
         if not self.tuning:
-            own = {picture: [row] for row, picture in enumerate(self.source.gallery.pictures or ())}
+            own = {picture: [row] for row, picture in enumerate(self.source.gallery.pictures)}
             unseen = [*split.held_out, *split.withheld][:MOST_HELD_OUT]
             return [
                 gallery.trial(self._small(each.picture), each.feature, None, own.get(each.picture, []))

@@ -1,14 +1,12 @@
 """A student's recipe with every default filled in, the trainer that it makes, and the folder that `harden` writes."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor
 
 from certify.noise import NoisyFront, Stream, seeded
@@ -155,17 +153,3 @@ class StudentFolder:
     def _require_own(self, stored: Card | Checkpoint) -> None:
         if stored.recipe != self.recipe or not same_answers(stored.teacher_answers, self.teacher_answers):
             raise self.another_recipe()
-
-
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Makes the folder, and keeps other processes from writing a student to it."""
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path / ".lock", blocking=False).acquire()
-    except Timeout as error:
-        raise InputError(f"another `cig-audit harden` is writing to {path}") from error
-    except OSError as error:
-        raise InputError(f"{path}: --out needs a folder that can be written to ({error.strerror})") from error
-    with lock:
-        yield

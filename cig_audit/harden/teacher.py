@@ -60,7 +60,7 @@ class StudentPictures:
         self.index = source.index
         self.seed = seed
         self.withheld = sorted(thumbnails_of(withheld))
-        gallery = list(source.gallery.pictures or ())
+        gallery = list(source.gallery.pictures)
         self.in_gallery = set(gallery)
         found = dict.fromkeys(chain.from_iterable(_pictures_in(each, source.gallery.background) for each in folders))
         others = [picture for picture in found if picture not in self.in_gallery]
@@ -104,7 +104,7 @@ def _pictures_in(folder: Path, background: str) -> Sequence[Picture]:
     found = scan(folder, background, strict=False)
     for notice in found.notices:
         say(notice)
-    return found.pictures or ()
+    return found.pictures
 
 
 def thumbnails_of(pictures: Collection[Picture]) -> Iterator[bytes]:
@@ -221,7 +221,7 @@ class Teaching:
         self, source: GallerySource, items: Sequence[Example], needed: Sequence[int], dimension: int, seed: int
     ) -> GallerySample:
         """`items` are the examples that are in the gallery, in random order. The sample has all the `needed` rows."""
-        pictures = source.gallery.pictures or ()
+        pictures = source.gallery.pictures
         if source.index is not None:
             rows = _with(needed, np.random.default_rng(seed).permutation(len(source.index.vectors)).tolist())
             vectors = torch.from_numpy(source.index.vectors[rows]).float()

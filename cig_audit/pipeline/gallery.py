@@ -150,9 +150,9 @@ class GalleryBuilder:
         self._looks = vectors_by(replace(models, plain=models.looks), "float32") if models.looks else None
 
     def build(self, source: GallerySource) -> Catalogue:
-        if source.gallery.pictures is None and self._looks:
+        if not source.gallery.pictures and self._looks:
             raise InputError("this student compares how pictures look, so it needs the gallery's; give --gallery")
-        if source.gallery.pictures is None and self._guard:
+        if not source.gallery.pictures and self._guard:
             raise InputError("a guard embeds the gallery's pictures with its own model; give --gallery")
         catalogue = self._of_plain_model(source)
         if self._guard and self._models.defended.embeds:

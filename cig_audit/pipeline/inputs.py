@@ -34,11 +34,11 @@ class GallerySource:
     @cached_property
     def files(self) -> list[str]:
         """A digest of each picture; none without pictures."""
-        return list(map(self.digest_of, self.gallery.pictures or ()))
+        return list(map(self.digest_of, self.gallery.pictures))
 
     def pictures_to_embed(self) -> Sequence[Picture]:
         """Where no index gives the vectors."""
-        if self.gallery.pictures is None:
+        if not self.gallery.pictures:
             cause = "this index keeps only compressed vectors" if self.index else "--ids alone has no vectors"
             raise InputError(f"{cause}; give --gallery too, or the original vectors as --index")
         return self.gallery.pictures
@@ -98,7 +98,7 @@ def read_gallery(settings: GallerySettings, index: Index | None = None, strict: 
             "the index has labels of its own, and a plain list does not say which id belongs to which; give --ids as "
             'JSON from label to id, such as {"7": "a.jpg"}, or give --gallery to have the order checked'
         )
-    return GallerySource(Gallery(ids, None, settings.background), index, bool(settings.database))
+    return GallerySource(Gallery(ids, (), settings.background), index, bool(settings.database))
 
 
 def _read_index(settings: GallerySettings) -> Index | None:
@@ -126,7 +126,7 @@ def read_inputs(settings: DataSettings, pseudo_targets: Path | None = None) -> I
     else:
         assert settings.queries is not None
         source, entries = read_gallery(settings), []
-        problems = unreadable(source.gallery.pictures or ())
+        problems = unreadable(source.gallery.pictures)
         try:
             task = read_queries(settings.queries, source.gallery, settings.keep_reference, settings.encoding)
         except InputError as error:
@@ -136,7 +136,6 @@ def read_inputs(settings: DataSettings, pseudo_targets: Path | None = None) -> I
     supplied = {}
     if pseudo_targets:
         folder = scan(pseudo_targets, settings.background)
-        assert folder.pictures is not None
         rows = {query.id: folder.find(query.id) for query in chosen}
         supplied = {name: folder.pictures[row] for name, row in rows.items() if row is not None}
         problems += [f'{pseudo_targets} has no image for query "{name}"' for name in rows if name not in supplied]

@@ -66,7 +66,7 @@ class Scanner:
         source = read_gallery(self.settings.data)
         self.gallery, self._index = source.gallery, source.index
         _require_enough(len(self.gallery), "")
-        refuse(unreadable(self.gallery.pictures or ()))
+        refuse(unreadable(self.gallery.pictures))
         queries = read_probes(self.settings, self.gallery)
         self.picture_signals = _picture_signals(self.settings)
         self.model = model = self.picture_signals.model
@@ -99,7 +99,6 @@ class Scanner:
 
     @torch.no_grad()
     def scan_uploads(self, uploads: Gallery) -> Scan:
-        assert uploads.pictures is not None
         calibration = self.calibration
         items = self._judged_or_flagged(dict(zip(uploads.ids, uploads.pictures, strict=True)))
         return self._scan(items, calibration, True, uploads.notices)
@@ -123,7 +122,7 @@ class Scanner:
     def _measured(self, rows: NDArray[np.intp]) -> Values:
         vectors, index = self.vectors if len(rows) == len(self.vectors) else self.vectors[rows], self._index
         values = self.vector_signals.measure(vectors, rows)
-        if self.gallery.pictures is None:
+        if not self.gallery.pictures:
             return values
         pictures = [self.gallery.pictures[row] for row in rows]
         if index is None:

@@ -66,7 +66,7 @@ class LiveGallery:
         else:
             self.why_stale = _CHANGED
         self._source = source
-        self._digests = {each: self._digests[each] for each in source.gallery.pictures or () if each in self._digests}
+        self._digests = {each: self._digests[each] for each in source.gallery.pictures if each in self._digests}
         self.catalogue = catalogue
         self.digest = digest(sorted(hashes.items()), sorted(catalogue.problems))
 

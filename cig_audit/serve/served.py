@@ -193,7 +193,7 @@ class ServedRetriever:
         """A gallery item's picture, or None where there is none."""
         gallery = self._state.gallery
         row = gallery.rows.get(name)
-        return None if row is None or gallery.pictures is None else gallery.pictures[row]
+        return None if row is None or not gallery.pictures else gallery.pictures[row]
 
     def audited_queries(self) -> dict[str, tuple[Example, Picture]]:
         """The first few, to try."""

@@ -64,7 +64,6 @@ class TextOffsets:
 
     def _new(self, query: BoundQuery, texts: tuple[str, ...], pool: list[int]) -> Tensor:
         pictures, seed = self.gallery.pictures, self.seed
-        assert pictures is not None
         images = [self.models.smoothed_input(pictures[row].load()) for row in pool]
         search, front = offset_search(self.spec), self.models.front(self.sigma, seed)
         with seeded(Stream.of(seed, texts, self.sigma, "text")):

@@ -70,28 +70,28 @@ def withdraw(*paths: Path) -> None:
             path.unlink()
 
 
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes the folder of a run or a student, and keeps other processes from writing to it."""
+    if folder.is_file():
+        raise InputError(f"{folder} is a file; --out needs a folder")
+    with _writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(folder / _LOCK, blocking=False).acquire()
+        except Timeout as error:
+            raise InputError(f"{folder} is in use by another cig-audit process") from error
+    with lock:
+        yield
+
+
 class Store:
-    """A run's folder, open for writing. Only one process may hold it."""
+    """A run's folder, for the one process that has it `locked`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.path = folder, folder / STORE
-        if folder.is_file():
-            raise InputError(f"{folder} is a file; --out needs a folder")
         if not self.path.exists() and any((folder / name).exists() for name in ("report.html", "results.json")):
             raise InputError(f"{folder} has a report or results that a new run would overwrite; choose another --out")
-        self._lock = FileLock(folder / _LOCK)
-
-    def __enter__(self) -> "Store":
-        with _writing(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            try:
-                self._lock.acquire(timeout=0)
-            except Timeout as error:
-                raise InputError(f"{self.folder} is in use by another cig-audit process") from error
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
 
     def run(self) -> Run | None:
         """The one that is already here, if one is."""

@@ -31,7 +31,7 @@ _RARER_RAW_IMAGES = {".cr3", ".raf", ".orf", ".rw2", ".pef", ".srw"}  # not ever
 @dataclass(eq=False)
 class Gallery:
     ids: Sequence[str]  # in row order
-    pictures: Sequence[Picture] | None  # None for an index that came without its images
+    pictures: Sequence[Picture]  # in the same order; empty for an index that came without its images
     background: str = WHITE  # of its pictures, and of every picture that is searched with
     notices: tuple[str, ...] = ()
     by_file_name: "Gallery | None" = None  # the same rows under their names in the folder, where an index has others
@@ -78,7 +78,7 @@ class Gallery:
 
     def copies(self) -> list[list[int]]:
         """The rows, in groups whose pixels are equal, whatever their files' formats. It decodes every picture."""
-        images = (picture.load() for picture in self.pictures or ())
+        images = (picture.load() for picture in self.pictures)
         return list(rows_by((image.size, hashlib.sha256(image.tobytes()).digest()) for image in images).values())
 
     def row_of_file(self, file: Path) -> int | None:
@@ -86,7 +86,7 @@ class Gallery:
 
     @cached_property
     def _by_real_path(self) -> dict[str, int]:
-        return {os.path.realpath(picture.path): row for row, picture in enumerate(self.pictures or ())}
+        return {os.path.realpath(picture.path): row for row, picture in enumerate(self.pictures)}
 
     @cached_property
     def _by_loose_stem(self) -> dict[Hashable, list[int]]:
@@ -221,7 +221,6 @@ def scan_for(ids: Sequence[str], folder: Path, background: str = WHITE, strict: 
     With `strict=False`, an id that has no picture yet gets one whose file does not exist.
     """
     found = scan(folder, background, strict)
-    assert found.pictures is not None
     rows = [found.find(name) for name in ids]
     shortened = None in rows
     if shortened:
@@ -242,7 +241,7 @@ def scan_for(ids: Sequence[str], folder: Path, background: str = WHITE, strict: 
             f"{len(unlisted):,} image(s) in {folder.name} are not among the ids given, so they are not searched: "
             f"{some_of(unlisted)}. If an index has more shards, give them all."
         )
-    by_file_name = Gallery(names, None, links=found.links) if shortened or found.links else None
+    by_file_name = Gallery(names, (), links=found.links) if shortened or found.links else None
     return Gallery(ids, pictures, background, tuple(notices), by_file_name)
 
 

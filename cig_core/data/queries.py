@@ -182,7 +182,7 @@ class _RowReader:
         if len(names) != 1:
             raise InputError(f"needs one reference, and has {len(names) or 'none'}")
         row, file = self._locate(names[0])
-        if row is not None and self.gallery.pictures is not None:
+        if row is not None and self.gallery.pictures:
             return self.gallery.ids[row], self.gallery.pictures[row], row
         if file is None and row is not None:
             raise InputError(f'reference "{names[0]}" is in the index, but its image is needed; give --gallery too')
@@ -214,7 +214,7 @@ class _RowReader:
         in_memory = row is not None and self.gallery.pictures and self.gallery.pictures[row].content
         if in_memory or not os.path.isfile(file):
             return row, None
-        if self.gallery.pictures is None:
+        if not self.gallery.pictures:
             return row, file
         if row is not None and self._picture(file).digest() != self.gallery.pictures[row].digest():
             raise InputError(f'"{name}" names both a gallery item and another image, {file}; rename one')
@@ -248,7 +248,6 @@ def _parts(cell: Readable) -> list[str]:
 
 def read_query_folder(folder: Path, gallery: Gallery, keep_reference: bool = False, strict: bool = True) -> Task:
     photos = scan(folder, gallery.background, strict)
-    assert photos.pictures is not None
     refuse([problem for picture in photos.pictures if strict and (problem := picture.problem())])
     queries = []
     for name, picture in zip(photos.ids, photos.pictures, strict=True):

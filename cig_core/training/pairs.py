@@ -89,7 +89,7 @@ def _from_folder(folder: Path, problems: list[str]) -> tuple[list[Picture], list
     for name in ("metadata.jsonl", "metadata.csv"):  # the layout of Hugging Face's ImageFolder
         if (folder / name).is_file():
             return _from_table(folder / name, problems)
-    pictures = list(scan(folder).pictures or ())
+    pictures = list(scan(folder).pictures)
     files = [picture.path.with_suffix(".txt") for picture in pictures]
     captions = [read_text(file).strip() for file in files if file.is_file()]
     if captions:

@@ -119,7 +119,7 @@ def test_any_text_is_a_table_or_is_refused(file, start, rest):
     with capped(), suppress(InputError):
         assert all(read_ids(file).names)
     with capped(), suppress(InputError):
-        assert read_queries(file, Gallery(["a", "b"], None)).queries
+        assert read_queries(file, Gallery(["a", "b"], ())).queries
 
 
 def far_cells(rows, column):
@@ -142,7 +142,7 @@ def far_cells(rows, column):
 def test_a_small_file_is_no_large_job(file, content):
     file.write_bytes(content())
     with capped(), pytest.raises(InputError):
-        read_queries(file, Gallery(["a", "b"], None))
+        read_queries(file, Gallery(["a", "b"], ()))
 
 
 @cache

@@ -6,7 +6,7 @@ from functools import cache
 from PIL import Image
 
 from cig_audit.settings.run import applied
-from cig_audit.store import Store
+from cig_audit.store import Store, locked
 from cig_audit.store.upgrade import with_newer_settings
 from reports.records import (
     AttackRecord,
@@ -131,7 +131,8 @@ def _blob(name):
 
 def stored(run, root):
     """Gives the run's folder."""
-    with Store(root / run.name) as store:
+    store = Store(root / run.name)
+    with locked(store.folder):
         store.begin(run.settings, run.provenance, [], {})
         for each in run.results:
             store.save(each, {})

@@ -158,8 +158,7 @@ def test_the_methods_are_those_of_the_run(judge):
 
 def test_a_retriever_that_changed_in_mid_run_voids_the_gate(cli, tmp_path):
     folder = stored(run := run_of(numbered([0.3, 0.3])), tmp_path)
-    with Store(folder) as store:
-        store.void([run.results[1].query], "taken back", "it answered differently at the end")
+    Store(folder).void([run.results[1].query], "taken back", "it answered differently at the end")
     ran = cli("gate", folder, RECALL, "0")
     assert (ran.code, "it answered differently at the end" in ran.out) == (3, True)
 

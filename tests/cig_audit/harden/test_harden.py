@@ -8,8 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-from cig_audit.harden.recipe import locked
 from cig_audit.settings.commands import harden_settings
+from cig_audit.store import locked
 from cig_core.demo import FILES
 from cig_core.students import load_student, read_card
 from cig_core.students.mlp_training import MlpTrainer
@@ -225,7 +225,7 @@ def test_bad_input_is_named(shop):
     assert "no such folder" in shop.harden(images="absent", code=2).err
     assert "needs a folder" in shop.harden(out="teacher.py", code=2).err
     with locked(shop.root / "student"):
-        assert "another `cig-audit harden`" in shop.harden(code=2).err
+        assert "in use by another" in shop.harden(code=2).err
     (shop.root / "student" / "checkpoint.pt").write_text("half a file")
     assert "checkpoint.pt is damaged" in shop.harden(code=2).err
     (shop.root / "gallery" / "red.png").unlink()

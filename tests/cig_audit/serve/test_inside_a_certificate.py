@@ -90,7 +90,7 @@ def test_a_preprocess_that_works_in_place_cannot_change_the_picture(world):
 
 def copies_for(shop, x, **keys):
     spec = ServiceSpec(url=f"{shop.url}/form", image_size=8, rate=1000, retries=0, **keys)
-    gallery = Gallery([file.name for file in shop.files] + ["7.png", "7.jpg"], None)
+    gallery = Gallery([file.name for file in shop.files] + ["7.png", "7.jpg"], ())
     ranker = ServiceRanker(("",), Scope(np.arange(14)), 3, Service(spec, CPU), gallery)
     return Copies(NoisyFront(0.1, 0, Batches(4), pixels="8bit"), x, Stream(3)), ranker
 

@@ -14,7 +14,7 @@ import pytest
 
 import cig_audit
 from cig_audit.cli import main
-from cig_audit.store import STORE, Store, read_run
+from cig_audit.store import STORE, Store, locked, read_run
 from cig_audit.store.outputs import write_outputs
 from tests.support.flags import last_of_each
 from tests.support.world import TOYS, World, save
@@ -50,8 +50,8 @@ def test_twenty_kills_at_random_moments_resume_to_the_same_results(tmp_path, cli
             process.join()
             kills += process.exitcode == -signal.SIGKILL
         if (tmp_path / out / STORE).exists():
-            with Store(tmp_path / out) as store:
-                progress.add(len(run.results) if (run := store.run()) else 0)
+            with locked(tmp_path / out):
+                progress.add(len(run.results) if (run := Store(tmp_path / out).run()) else 0)
         if len(progress) < 3:  # starting takes longer on a slow or busy machine
             longest *= 1.3
         assert process.exitcode in (0, -signal.SIGKILL)
@@ -115,7 +115,7 @@ def test_a_run_may_move_and_change_its_batch_size(audit, cli, world):
 
 
 def test_a_second_process_is_refused(world):
-    with Store(world.root / "run"):
+    with locked(world.root / "run"):
         ran = subprocess.run([sys.executable, "-m", "cig_audit", "run", *world.flags()], capture_output=True, text=True)
     assert (ran.returncode, "in use by another" in ran.stderr) == (2, True)
 
