@@ -2,7 +2,10 @@
 
 import hashlib
 import json
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from cig_core.errors import reading
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -11,6 +14,11 @@ if TYPE_CHECKING:
 def digest(*parts: Any) -> str:
     """SHA-256 of JSON-able values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def tensor_digest(tensor: "Tensor") -> str:

@@ -1,7 +1,6 @@
 """Finds a user's code, runs a factory, and looks into what it makes."""
 
 import dis
-import hashlib
 import importlib
 import inspect
 import os
@@ -21,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from cig_core.credentials import redact
-from cig_core.digests import digest, module_digest, tensor_digest
+from cig_core.digests import digest, file_digest, module_digest, tensor_digest
 from cig_core.errors import InputError, OutOfTime, PictureError, QueryError, RunError, did_you_mean
 from cig_core.objects import is_object, object_at
 
@@ -38,7 +37,7 @@ def make(spec: str) -> tuple[Any, str]:
         is_factory = not is_object(spec) or isinstance(found, type | FunctionType | MethodType | partial)
         made = found() if is_factory else found
     if file is not None:
-        return made, digest(spec.rpartition(":")[2], hashlib.sha256(file.read_bytes()).hexdigest())
+        return made, digest(spec.rpartition(":")[2], file_digest(file))
     methods = (inspect.unwrap(each) for each in vars(type(made)).values() if isinstance(each, FunctionType))
     return made, digest([_instructions(method.__code__) for method in methods])
 

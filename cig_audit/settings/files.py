@@ -1,7 +1,6 @@
 """The local files behind a run's models and code. They are found by reading, and none of them is run."""
 
 import ast
-import hashlib
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -13,8 +12,7 @@ from typing import Any
 
 from cig_audit.settings.reading import read_guard
 from cig_audit.settings.run import DataSettings, Settings, locations
-from cig_core.digests import digest
-from cig_core.errors import reading
+from cig_core.digests import digest, file_digest
 from cig_core.objects import is_object
 
 ABSOLUTE_PATH = re.compile(r"(?:^|(?<=[:@]))/[^@]*?(?=:\w+$|@|$)")  # settings hold them alone, or inside a name
@@ -28,7 +26,7 @@ def file_digests(settings: Settings) -> dict[str, str]:
     found = {}
     for label, values in model_locations(settings).items():
         if files := sorted({file for value in values for file in files_of(value, _READ_BY_CODE)}):
-            found[label] = digest([(file.name, _file_digest(file)) for file in files])
+            found[label] = digest([(file.name, file_digest(file)) for file in files])
     return found
 
 
@@ -104,8 +102,3 @@ def _named_in(module: Path, root: Path, suffixes: Collection[str]) -> Iterator[P
                 path = os.path.normpath(folder / node.value.lstrip("/"))  # the slash of f"{HERE}/weights.pt"
                 if os.path.isfile(path) and Path(path).is_relative_to(root):
                     yield Path(path)
-
-
-def _file_digest(path: Path) -> str:
-    with reading(path), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

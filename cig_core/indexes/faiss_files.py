@@ -15,7 +15,7 @@ import faiss
 import numpy as np
 from numpy.typing import NDArray
 
-from cig_core.digests import digest
+from cig_core.digests import digest, file_digest
 from cig_core.errors import InputError
 from cig_core.indexes import SearchIndex, VectorFile, all_unit, lengths
 
@@ -154,8 +154,7 @@ class Shard:
             self.content = hashlib.sha256(file.vectors.data).hexdigest()
         else:
             self.index = file.faiss_index
-            with file.path.open("rb") as stream:
-                self.content = hashlib.file_digest(stream, "sha256").hexdigest()
+            self.content = file_digest(file.path)
 
     def search(self, queries: NDArray[np.float32], depth: int) -> tuple[NDArray[np.float64], NDArray[np.intp]]:
         """The cosines as the index estimates them, and the rows. An empty place has the cosine -inf."""

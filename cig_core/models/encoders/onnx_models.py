@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 from torch import Tensor, nn
 
 from cig_core.data.preprocessing import Preprocessing
+from cig_core.digests import file_digest
 from cig_core.errors import InputError, refusing
 from cig_core.models.encoders import Encoder, EncoderSpec
 
@@ -90,11 +91,8 @@ def _messages(message: Any) -> Iterator[Any]:
 def _checksum(path: Path, external: set[str]) -> bytes:
     """Of the graph, the files named after it, and the files of weights that it names."""
     namesakes = {each for each in path.parent.iterdir() if each.name.startswith(path.name) and each.is_file()}
-    total = hashlib.sha256()
-    for file in sorted(namesakes | {path.parent / name for name in external}):
-        with file.open("rb") as stream:
-            total.update(hashlib.file_digest(stream, "sha256").digest())
-    return total.digest()
+    files = sorted(namesakes | {path.parent / name for name in external})
+    return hashlib.sha256(b"".join(bytes.fromhex(file_digest(file)) for file in files)).digest()
 
 
 def load(spec: EncoderSpec) -> Encoder:
