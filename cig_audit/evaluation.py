@@ -252,13 +252,11 @@ def search(settings: Settings, reference: str, text: str, top: int) -> SearchRes
         say(f"Note: {notice}")
     parts = _load(settings, source, [text])
     excluded = () if settings.data.keep_reference or row is None else (row,)
-    try:
+    with reraising(QueryError, InputError, "the search failed"):
         plain = PlainSearch.of(parts, Question((text,), TextReader(parts.models, image), excluded))
         bound = plain.ranker.surely_scored.query
         g = plain.image_part(image)
         explanation = plain.explanation(image)
-    except QueryError as error:
-        raise InputError(str(error)) from error
     if bound.notice:
         say(f"Note: {bound.notice}")
     for name, made in explanation.items():
