@@ -19,6 +19,7 @@ from reports.measures.numbers import Paired, Share, counted, listed
 from reports.measures.views import View, step_size
 from reports.records import QueryRecord, Run
 from reports.summary.cautions import why_void
+from reports.wording import capital
 
 # Runs that differ in any other setting of the attacks cannot be paired.
 _CHOOSE_WHAT_IS_ATTACKED = {"threat", "attack_retriever", "attack_queries", "attack_weakest", "promote"}
@@ -313,7 +314,7 @@ class _Comparison:
             differences.append(f"These queries went with their items, and are left out: {listed(self._retired)}.")
         if self.now.word == "stability" and (names := other_first_results(self.then, self.now)):
             differences.append(f"The plain retriever's first result has changed for the queries {listed(names)}.")
-        measure = found.measure[0].upper() + found.measure[1:]
+        measure = capital(found.measure)
         shares = Share.of(before.values()), Share.of(after.values())
         change = ShareChange(measure, *shares, tuple(differences), self.change.added, self.change.removed)
         worse = tuple(each for each in test.worse if each not in found.blind)

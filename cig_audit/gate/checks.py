@@ -112,8 +112,8 @@ def _judges_only_plain(chosen: Selection) -> bool:
 
 
 def _unconditional(chosen: Selection) -> Iterator[Check]:
-    smoothing = None if _judges_only_plain(chosen) or not chosen.views[0].smoothings else chosen.smoothing
     view = chosen.views[0]
+    smoothing = None if _judges_only_plain(chosen) or not view.smoothings else chosen.smoothing
     if view.conditional(smoothing) and not chosen.rule.allow_conditional:
         name = f"results are unconditional ({view.label(smoothing)})"
         yield Check(name, False, "They are conditional; --allow-conditional accepts that.")

@@ -24,7 +24,7 @@ def tables(view: View) -> dict[str, Table]:
     ran.sort(key=lambda trial: (trial.retriever not in view.deployed, trial.retriever.kind, trial.k))
     for threat in dict.fromkeys([*THREATS, *(trial.threat for trial in ran)]):
         if own := [trial for trial in ran if trial.threat == threat]:
-            found[threat] = _table_of_corruptions(own) if own[0].norm == "none" else _table_by_size(threat, own)
+            found[threat] = _table_of_corruptions(threat, own) if own[0].norm == "none" else _table_by_size(threat, own)
     return found
 
 
@@ -66,7 +66,7 @@ def _row(example: AttackRecord, trial: Trial) -> dict[str, str]:
     }
 
 
-def _table_of_corruptions(trials: list[Trial]) -> Table:
+def _table_of_corruptions(threat: str, trials: list[Trial]) -> Table:
     """As for ImageNet-C: a row for each kind of change, and a column for each severity."""
     tables = [Corruptions(trial) for trial in trials]
     rows = [(each.trial, row) for each in tables for row in (each.clean, *each.kinds, each.mean, each.worst)]
@@ -84,7 +84,6 @@ def _table_of_corruptions(trials: list[Trial]) -> Table:
         "In the worst case, which a gate judges, a query must keep its result under every change. Sizes are medians, "
         "on average over the model's input; a change beyond the certified size is harmless only by luck."
     )
-    threat = trials[0].threat
     table = Table.of(f"threat-{threat}", threat_words(threat).title, caption, cells, names=1)
     return replace(table, numbers=[record for trial, row in rows for record in _numbers(trial, row)])
 

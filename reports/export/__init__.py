@@ -63,7 +63,7 @@ def as_markdown(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def as_latex(columns: Sequence[str], rows: Iterable[Sequence[str]], note: str = "") -> str:
+def as_latex(columns: Sequence[str], rows: Iterable[Sequence[str]], note: str) -> str:
     """A tabular for the booktabs and graphicx packages. It shrinks if, with long cells folded, it is still too wide."""
     head = " & ".join(_folded(column, _HEADING_LETTERS) for column in columns)
     lines = [
@@ -74,7 +74,7 @@ def as_latex(columns: Sequence[str], rows: Iterable[Sequence[str]], note: str = 
         r"\midrule",
         *(" & ".join(_folded(cell, _CELL_LETTERS) for cell in row) + r" \\" for row in rows),
         r"\bottomrule",
-        *([rf"\multicolumn{{{len(columns)}}}{{l}}{{{_latex_text(note)}}} \\"] if note else []),
+        rf"\multicolumn{{{len(columns)}}}{{l}}{{{_latex_text(note)}}} \\",
         r"\end{tabular}}",
     ]
     return "\n".join(lines) + "\n"

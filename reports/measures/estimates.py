@@ -56,5 +56,5 @@ def projections(view: View, smoothing: SmoothingKey, k: int, method: str) -> lis
             if (row.scope, row.sigma, row.offset, row.k, row.method) == case:
                 by_n.setdefault(row.n, []).append(row)
     sampled = sum(row is not None for row in view.certificates(smoothing, k, method))
-    total = view.certified(smoothing, k, method, 0).total
+    total = len(view.defended.results)
     return [Projection(n, rows, total) for n, rows in sorted(by_n.items()) if len(rows) == sampled]

@@ -27,9 +27,7 @@ class Cell:
     doubts: str = ""  # of those that count as lost without a confirmed win
 
     @classmethod
-    def under(cls, trial: Trial | None, size: float) -> "Cell":
-        if trial is None:
-            return cls()
+    def under(cls, trial: Trial, size: float) -> "Cell":
         counts = Counter(trial.standings(size).values())
         if counts["not tried"] and counts.keys() <= {"not tried", "wrong"}:
             return cls()
@@ -241,7 +239,7 @@ class Scorecard:
         trial, smoothing = self.attacked.get(retriever), retriever.smoothing
         cells = [Cell(self.view.clean_recall(retriever, self.k))]
         for size in self.sizes:
-            cells.append(Cell.under(trial, size) if size in self.budgets else Cell())
+            cells.append(Cell.under(trial, size) if trial and size in self.budgets else Cell())
             cells.append(Cell(self.certified(smoothing, size)) if is_certified and smoothing else Cell())
         return cells
 

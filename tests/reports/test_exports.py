@@ -130,6 +130,6 @@ def test_text_stays_text_in_every_format():
     (row,) = csv.DictReader(io.StringIO(as_csv([dict(enumerate(cells))]).decode("utf-8-sig")))
     assert list(row.values()) == ["'=cmd()", "' +1", "'-x", "'@a", "'007", "plain", "-1.5"]
     assert as_markdown(["h"], [["a|<b>\n*c*"]]).splitlines()[2] == r"| a\|\<b\> \*c\* |"
-    assert r"\textbackslash{}input\{x\} 5\% \&" in as_latex(["h"], [[r"\input{x} 5% &"]])
+    assert r"\textbackslash{}input\{x\} 5\% \&" in as_latex(["h"], [[r"\input{x} 5% &"]], "queries = 1")
     document = GateVerdict("<run>", [Check("a & b", False, "]]>\x07", queries=(HOSTILE[0],))], []).as_junit()
     assert HOSTILE[0] in ElementTree.fromstring(document).find(".//failure").get("message")
