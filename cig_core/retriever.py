@@ -147,7 +147,6 @@ class Teacher:
     fingerprint: str  # the same for every composer and precision
     framing: Preprocessing  # which part of a picture it looks at
     joined_by_text: bool  # whether a query's text is weighed against its feature
-    adds: bool  # whether it serves a composer that adds
 
 
 class Model:

@@ -57,7 +57,7 @@ def harden(settings: HardenSettings, started: float, withheld: Collection[Pictur
     pictures = StudentPictures(source, wanted.images, unseen, recipe.size, recipe.seed)
     with reraising(QueryError, InputError, "the teacher could not embed the pictures"):
         teaching = Teaching(_teacher_spec(settings.retriever, recipe), settings, recipe.bounded)
-        if tuning and (not teaching.teacher.adds or (settings.retriever.composer == "cig" and not recipe.bounded)):
+        if tuning and (not teaching.model.adds or (settings.retriever.composer == "cig" and not recipe.bounded)):
             raise InputError("--tuning weighs the parts of a sum, and this composer is none; leave it out")
         made_of = [teaching.digest(), pictures.digest(), recipe]
         if tuning:
@@ -166,7 +166,7 @@ class _Hardening:
         sentences = [trials.measure(Student(card, student.network))]
         if chooses:
             sentences.append(f"The weights are: {card.weighing.in_words()}. Their choice flatters that figure.")
-        if self.teaching.teacher.adds and not weighs_student:
+        if self.teaching.model.adds and not weighs_student:
             sentences.append(_UNTUNED)
         if split.gallery_only and card.weighing.student:
             sentences.append(f"But {_GALLERY_ONLY}")

@@ -129,7 +129,7 @@ class EmbeddingPlugin(Plugin):
                 "sees only the picture. Return the image's embedding from embed_query, and the text's from text_vector"
             )
         has_text = hasattr(self.own, "text_vector")
-        return Teacher(features, self.weights_digest(), Preprocessing(self.image_size), has_text, self.adds)
+        return Teacher(features, self.weights_digest(), Preprocessing(self.image_size), has_text)
 
     def _embeddings(self, method: str, images: Tensor, *rest: str) -> Tensor:
         embeddings = self._tensor(method, self._on_images(method, images, *rest))

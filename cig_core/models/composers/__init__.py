@@ -36,7 +36,7 @@ class EncoderModel(Model):
 
     def _own_tower(self) -> Teacher:
         encoder = self.encoder
-        return Teacher(encoder.encode_image, encoder.image_fingerprint(), self.preprocessing, self.uses_text, self.adds)
+        return Teacher(encoder.encode_image, encoder.image_fingerprint(), self.preprocessing, self.uses_text)
 
     def guide(self, texts: tuple[str, ...]) -> Tensor | None:
         """The unit text embedding, or None for a model with no text tower."""

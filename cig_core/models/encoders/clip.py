@@ -36,7 +36,7 @@ class TextStates:
 class OpenClipTower:
     def __init__(self, encoder: "ClipEncoder") -> None:
         self.encoder, self.tokenizer = encoder, encoder.tokenizer
-        self.tower = getattr(encoder.model, "text", encoder.model)
+        self.tower = getattr(encoder.module, "text", encoder.module)
         pooling = getattr(self.tower, "text_pool_type", None) or getattr(self.tower, "pool_type", None)
         causal = getattr(self.tower, "attn_mask", None) is not None and getattr(self.tower, "cls_emb", None) is None
         if pooling != "argmax" or not causal or not isinstance(self.tokenizer, SimpleTokenizer):
@@ -74,7 +74,7 @@ class OpenClipTower:
     def has_shortcut(self) -> bool:
         """Whether the tower is made of the blocks that the shortcut knows, which only a comparison can show."""
         prompts = self.prompts(["is red"])
-        expected = self.encoder.model.encode_text(prompts.tokens)
+        expected = self.encoder.module.encode_text(prompts.tokens)
         try:
             return agree(self._by_shortcut(prompts, None), expected, _ROUNDING[self.encoder.precision])
         except (TypeError, AttributeError, RuntimeError):
@@ -146,14 +146,13 @@ class ClipEncoder(Encoder):
             raise InputError(f"the model takes {height}×{width} images; only square inputs are supported")
         preprocessing = Preprocessing(height, config["resize_mode"], config["interpolation"])
         super().__init__(spec, model, preprocessing, config["mean"], config["std"])
-        self.model = model
         self.tokenizer = tokenizer
 
     def image_features(self, pixels: Tensor) -> Tensor:
-        return self.model.encode_image(pixels)
+        return self.module.encode_image(pixels)
 
     def text_features(self, texts: Sequence[str]) -> Tensor:
-        return self.model.encode_text(self.tokenizer(list(texts)).to(self.device))
+        return self.module.encode_text(self.tokenizer(list(texts)).to(self.device))
 
     def text_tower(self) -> OpenClipTower:
         return OpenClipTower(self)

@@ -135,17 +135,17 @@ def test_onnx_matches_the_audit_in_process(model, audited, tmp_path, monkeypatch
     class Tower(torch.nn.Module):
         def __init__(self, function):
             super().__init__()
-            self.clip, self.function = encoder.model, function
+            self.clip, self.function = encoder.module, function
 
         def forward(self, x):
             return self.function(x)
 
-    image = Tower(lambda x: encoder.model.encode_image((x - encoder.mean) / encoder.std)).eval()
+    image = Tower(lambda x: encoder.module.encode_image((x - encoder.mean) / encoder.std)).eval()
     torch.onnx.export(
         image, (torch.rand(2, 3, 32, 32),), tmp_path / "image.onnx", dynamic_shapes=({0: "batch"},), verbose=False
     )
     torch.onnx.export(
-        Tower(encoder.model.encode_text).eval(), (encoder.tokenizer(["a"]),), tmp_path / "text.onnx", verbose=False
+        Tower(encoder.module.encode_text).eval(), (encoder.tokenizer(["a"]),), tmp_path / "text.onnx", verbose=False
     )
     monkeypatch.setenv("ONNX_FOLDER", str(tmp_path))
     for name, own, theirs in (

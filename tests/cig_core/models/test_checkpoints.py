@@ -164,7 +164,7 @@ def test_a_torchscript_archive_is_refused_with_a_conversion_that_works(tmp_path,
         load_encoder("ViT-B-32", "c.pt", CPU)
     exec(str(refusal.value).partition("in Python: ")[2], {"torch": torch, "safetensors": __import__("safetensors")})
     encoder = load_encoder("ViT-B-32", "weights.safetensors", CPU)
-    assert torch.equal(encoder.model.visual.proj, clip.visual.proj)
+    assert torch.equal(encoder.module.visual.proj, clip.visual.proj)
     assert encoder.details()["activation"] == "QuickGELU"
 
 

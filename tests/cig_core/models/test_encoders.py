@@ -75,8 +75,8 @@ def test_an_embedding_and_its_gradient_are_open_clips(tmp_path, vision):
 def test_a_text_tower_that_the_shortcut_does_not_match_keeps_open_clips_code(tmp_path):
     tiny.clip(tmp_path / "clip")
     encoder = load_encoder(str(tmp_path / "clip"), None, CPU)
-    encoder.model.transformer.resblocks[0].ls_2 = torch.nn.Tanh()
-    tower, dog = encoder.text_tower(), encoder.model.token_embedding(open_clip.tokenize("dog")[:, 1])
+    encoder.module.transformer.resblocks[0].ls_2 = torch.nn.Tanh()
+    tower, dog = encoder.text_tower(), encoder.module.token_embedding(open_clip.tokenize("dog")[:, 1])
     assert not tower.has_shortcut
     expected = encoder.encode_text(["a photo of dog that is red"])
     torch.testing.assert_close(tower.pooled(tower.prompts(["is red"]), dog), expected)

@@ -92,7 +92,7 @@ def test_conditioning_and_pictures_equal_diffusers_own(tmp_path, name, steps, gu
     save_text_side(theirs, tmp_path)
     ours = Parts(spec(tmp_path, towers, generator=name, generator_steps=steps)).pipeline
     for inverter in ours.inverters:
-        dog = inverter.encoder.model.token_embedding(open_clip.tokenize("dog")[:, 1])
+        dog = inverter.encoder.module.token_embedding(open_clip.tokenize("dog")[:, 1])
         inverter.words = lambda images, _, dog=dog: dog.expand(len(images), -1)
     prompts, condition = ["a photo of dog that is red"] * 2, ours.condition(IMAGES, ["is red"])
     encoded = theirs.encode_prompt(
@@ -122,7 +122,7 @@ def folder(tmp_path_factory):
 
 def test_a_generator_with_a_text_encoder_of_its_own_is_refused(folder, tmp_path):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    tuned = tiny.as_transformers(Parts(spec(tmp_path)).encoder.model, False, transformers.CLIPTextModel)
+    tuned = tiny.as_transformers(Parts(spec(tmp_path)).encoder.module, False, transformers.CLIPTextModel)
     tuned.half().save_pretrained(tmp_path / "text_encoder")
     assert Parts(spec(tmp_path)).pipeline.steps == 2  # the same tower, rounded
     tuned.encoder.layers[0].mlp.fc1.weight.data *= 1.5

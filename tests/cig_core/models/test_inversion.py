@@ -52,7 +52,7 @@ def composer(folder, preset):
 )
 def test_a_real_words_embedding_gives_open_clips_own_encoding(folder, preset, texts, sentences, shortcut):
     inversion = composer(folder, preset)
-    inverter, model = inversion.inverter, inversion.encoder.model
+    inverter, model = inversion.inverter, inversion.encoder.module
     dog = model.token_embedding(open_clip.tokenize("dog")[:, 1])
     inverter.words = lambda images, image_tower: dog.expand(len(images), -1)
     assert inverter.tower.has_shortcut
