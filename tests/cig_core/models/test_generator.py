@@ -210,7 +210,12 @@ def test_a_fine_tuned_unet_replaces_the_pipelines(folder, tmp_path):
 )
 def test_a_gpu_gives_the_cpus_vectors(tmp_path, gpu, name, make):
     towers, _ = make(tmp_path)
-    models = (load_model(spec(tmp_path, towers, generator=name, device=device)) for device in ("cpu", "cuda"))
-    here, there = (model.bind(REQUEST.to(model.device)).vectors(IMAGES.to(model.device)) for model in models)
+
+    def vectors_on(device):
+        model = load_model(spec(tmp_path, towers, generator=name, device=device))
+        images = IMAGES.to(model.device)
+        return model.bind(Request(REQUEST.texts, images[0])).vectors(images)
+
+    here, there = vectors_on("cpu"), vectors_on("cuda")
     assert there.is_cuda
     torch.testing.assert_close(there.cpu(), here, atol=1e-3, rtol=0)
