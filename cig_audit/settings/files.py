@@ -13,6 +13,7 @@ from typing import Any
 from cig_audit.settings.reading import read_guard
 from cig_audit.settings.run import DataSettings, Settings, locations
 from cig_core.digests import digest, file_digest
+from cig_core.errors import reading
 from cig_core.objects import is_object
 
 ABSOLUTE_PATH = re.compile(r"(?:^|(?<=[:@]))/[^@]*?(?=:\w+$|@|$)")  # settings hold them alone, or inside a name
@@ -26,8 +27,13 @@ def file_digests(settings: Settings) -> dict[str, str]:
     found = {}
     for label, values in model_locations(settings).items():
         if files := sorted({file for value in values for file in files_of(value, _READ_BY_CODE)}):
-            found[label] = digest([(file.name, file_digest(file)) for file in files])
+            found[label] = digest([_name_and_digest(file) for file in files])
     return found
+
+
+def _name_and_digest(file: Path) -> tuple[str, str]:
+    with reading(file):
+        return file.name, file_digest(file)
 
 
 def model_locations(settings: Settings) -> dict[str, list[str]]:
