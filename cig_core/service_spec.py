@@ -3,11 +3,11 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import parse_qsl, urlsplit
 
 import jmespath
-from pydantic import ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, JsonValue, model_validator
 
 from cig_core.options import Options
 
@@ -20,59 +20,57 @@ _SECRET_NAME = re.compile(r"(token|secret|password|api[-_]?key|signature|(^|(aut
 _STORED = "the run stores this table, so a credential belongs in the environment variable that token-env names"
 
 
+def _http_without_credentials(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or not url.isprintable():
+        raise ValueError("should begin with http:// or https://, and name a host")
+    if "@" in parts.netloc or any(_SECRET_NAME.search(name) for name, _ in parse_qsl(parts.query)):
+        raise ValueError(_STORED)
+    _check_placeholders(url)
+    _refuse_placeholders(parts.netloc + parts.fragment, "a URL's host or fragment")
+    if pictures := placeholders(url) & {"image", "images"}:
+        raise ValueError(f"{{{pictures.pop()}}} is not filled in where it stands, in a URL; make it a field")
+    return url
+
+
+def _jmespath(path: str) -> str:
+    _refuse_placeholders(path, "a JMESPath")
+    jmespath.compile(path)  # its errors are ValueErrors
+    return path
+
+
+def _a_variables_name(name: str) -> str:
+    if not name.isidentifier():
+        raise ValueError("should be the name of an environment variable, not the token itself")
+    return name
+
+
+_Url = Annotated[str, AfterValidator(_http_without_credentials)]
+_JmesPath = Annotated[str, AfterValidator(_jmespath)]
+
+
 class ServiceSpec(Options):
     """The defaults fit `cig-audit serve`."""
 
     model_config = ConfigDict(alias_generator=lambda name: name.replace("_", "-"), validate_by_name=True)
 
-    url: str
+    url: _Url
     format: Literal["multipart", "json"] = "multipart"
     fields: dict[str, JsonValue] = Field({"image": "{image}", "text": "{text}"})
-    ids: str | None = None  # a JMESPath
-    embedding: str | None = None  # a JMESPath, in place of `ids`
-    gallery_url: str | None = None  # where gallery pictures are embedded. Default: `url`, with an empty text
+    ids: _JmesPath | None = None
+    embedding: _JmesPath | None = None  # in place of `ids`
+    gallery_url: _Url | None = None  # where gallery pictures are embedded. Default: `url`, with an empty text
     gallery_fields: dict[str, JsonValue] | None = None
     image_size: int = Field(224, gt=0, le=4096)
     batch: int = Field(32, gt=0)  # pictures in a request that has {images}
     version: str = ""  # the user's name for what is deployed
 
-    token_env: str | None = None
+    token_env: Annotated[str, AfterValidator(_a_variables_name)] | None = None
     token_header: str = Field("Authorization", pattern=r"^[A-Za-z0-9-]+$")
     timeout: float = Field(30.0, gt=0)
     retries: int = Field(3, ge=0)
     rate: float = Field(10.0, gt=0)
     max_requests: int = Field(20_000, gt=0)
-
-    @field_validator("url", "gallery_url")
-    @classmethod
-    def _http_without_credentials(cls, url: str | None) -> str | None:
-        if url is None:
-            return None
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or not url.isprintable():
-            raise ValueError("should begin with http:// or https://, and name a host")
-        if "@" in parts.netloc or any(_SECRET_NAME.search(name) for name, _ in parse_qsl(parts.query)):
-            raise ValueError(_STORED)
-        _check_placeholders(url)
-        _refuse_placeholders(parts.netloc + parts.fragment, "a URL's host or fragment")
-        if pictures := placeholders(url) & {"image", "images"}:
-            raise ValueError(f"{{{pictures.pop()}}} is not filled in where it stands, in a URL; make it a field")
-        return url
-
-    @field_validator("ids", "embedding")
-    @classmethod
-    def _jmespath(cls, path: str | None) -> str | None:
-        if path is not None:
-            _refuse_placeholders(path, "a JMESPath")
-            jmespath.compile(path)  # its errors are ValueErrors
-        return path
-
-    @field_validator("token_env")
-    @classmethod
-    def _a_variables_name(cls, name: str | None) -> str | None:
-        if name is not None and not name.isidentifier():
-            raise ValueError("should be the name of an environment variable, not the token itself")
-        return name
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
