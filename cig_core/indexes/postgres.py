@@ -74,7 +74,7 @@ def _vectors(connection: Connection, table: VectorTable, ids: list[str] | None) 
         return {name: vector.to_numpy() for name, vector in cursor.execute(_filled(statement, table), [ids])}
 
 
-def _filled(statement: str, table: VectorTable) -> sql.Composed:
+def _filled(statement: str, table: VectorTable, **parts: sql.Composable) -> sql.Composed:
     statement = statement.replace("{rows}", "{table} WHERE {vector} IS NOT NULL").replace("{id}", "{id}::text")
     return sql.SQL(statement.replace("{version}", _STORED_VERSION if table.has_versions else _HASHED_VERSION)).format(
         id=sql.Identifier(table.id_column),
@@ -82,6 +82,7 @@ def _filled(statement: str, table: VectorTable) -> sql.Composed:
         table=table.identifier,
         vector_name=sql.Literal(table.vector_column),
         table_name=sql.Literal(table.identifier.as_string()),
+        **parts,
     )
 
 
@@ -161,14 +162,11 @@ def _found(
 
 
 def _nearest(table: VectorTable, depth: int, exact: bool = False) -> sql.Composed:
-    return sql.SQL(
-        "SELECT ARRAY(SELECT item.{id}::text FROM {table} AS item WHERE item.{vector} IS NOT NULL"
+    return _filled(
+        "SELECT ARRAY(SELECT item.{id} FROM {table} AS item WHERE item.{vector} IS NOT NULL"
         " ORDER BY (item.{vector} {operator} copy.query::{kind}) {past_the_index} LIMIT {depth})"
-        " FROM unnest($1::vector[]) WITH ORDINALITY AS copy(query, place) ORDER BY copy.place"
-    ).format(
-        id=sql.Identifier(table.id_column),
-        table=table.identifier,
-        vector=sql.Identifier(table.vector_column),
+        " FROM unnest($1::vector[]) WITH ORDINALITY AS copy(query, place) ORDER BY copy.place",
+        table,
         operator=sql.SQL(DISTANCES[table.distance].operator),
         kind=sql.Identifier(table.vector_type),
         past_the_index=sql.SQL("+ 0" if exact else ""),
