@@ -9,14 +9,13 @@ import numpy as np
 import tomli_w
 from PIL import Image
 
-from cig_audit.pipeline.inputs import unreadable
 from cig_audit.settings.commands import harden_settings
 from cig_audit.settings.plans import Plan
 from cig_audit.settings.reading import combine
 from cig_audit.settings.run import Settings
 from cig_audit.store import STORE, write_whole
 from cig_core.data.gallery import Gallery, require_outside, scan
-from cig_core.data.pictures import encoded
+from cig_core.data.pictures import encoded, unreadable
 from cig_core.errors import InputError, refuse
 from cig_core.students import Thumbnails, thumbnail
 

@@ -1,7 +1,7 @@
 """Reads the user's files and finds what is wrong with them, before any model loads."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,10 +14,10 @@ from cig_audit.settings.run import DataSettings, GallerySettings
 from cig_core.data.benchmarks import BENCHMARKS, read_split
 from cig_core.data.benchmarks.base import Entry, to_task
 from cig_core.data.gallery import Gallery, rows_by, scan, scan_for
-from cig_core.data.pictures import Picture
+from cig_core.data.pictures import Picture, unreadable
 from cig_core.data.queries import Query, Task, read_queries
 from cig_core.digests import digest, tensor_digest
-from cig_core.errors import InputError, refuse
+from cig_core.errors import InputError, refuse, some_of
 from cig_core.indexes import Index, TableChoice
 from cig_core.indexes.files import read_id_files, read_index
 
@@ -149,18 +149,12 @@ def read_inputs(settings: DataSettings, pseudo_targets: Path | None = None) -> I
     return Inputs(source, replace(task, notices=notices), order, supplied, entries)
 
 
-def unreadable(pictures: Iterable[Picture]) -> list[str]:
-    return [problem for picture in pictures if (problem := picture.problem())]
-
-
 def _duplicates(source: GallerySource, queries: list[Query]) -> list[str]:
     targets = {row for query in queries for row in query.targets}
     groups = sorted((group for group in rows_by(source.files).values() if len(group) > 1), key=targets.isdisjoint)
     if not groups:
         return []
-    named = "; ".join(" = ".join(source.gallery.ids[row] for row in group[:4]) for group in groups[:5])
-    if len(groups) > 5:
-        named += "; …"
+    named = some_of([" = ".join(source.gallery.ids[row] for row in group[:4]) for group in groups])
     return [
         f"The gallery has {len(groups)} set(s) of duplicate images: {named}. "
         "A duplicate ties with a target, and ties count against it."

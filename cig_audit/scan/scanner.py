@@ -19,7 +19,7 @@ from torch import Tensor
 from certify.noise import Stream, seeded
 from cig_audit import thumbnails
 from cig_audit.audit.provenance import retriever_in_words
-from cig_audit.pipeline.inputs import GallerySource, read_gallery, unreadable
+from cig_audit.pipeline.inputs import GallerySource, read_gallery
 from cig_audit.scan.calibration import FEWEST_ITEMS, Calibration, Values, joint_scores, on_scales
 from cig_audit.scan.probes import PAGE, ask, read_probes, towards_texts
 from cig_audit.scan.signals import SIGNALS, Copies, PictureSignals, VectorSignals
@@ -28,7 +28,7 @@ from cig_audit.store import write_whole
 from cig_core.batches import Batches, joined
 from cig_core.credentials import published
 from cig_core.data.gallery import Gallery, Tree
-from cig_core.data.pictures import Picture, PictureSource
+from cig_core.data.pictures import Picture, PictureSource, unreadable
 from cig_core.embeddings import Cache, probe_images
 from cig_core.errors import InputError, QueryError, refuse, reraising
 from cig_core.loading import load_model, usual_torch_modes

@@ -9,7 +9,7 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -27,7 +27,7 @@ NO_BACKGROUND = "none"  # the alpha channel is dropped, as by Pillow's convert("
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "ICO")
 _HEIC = re.compile(rb"....ftyp(?:....){0,8}he[iv][cxms]", re.DOTALL)  # among the brands in its first box
-_STRIP_PIXELS = 1 << 20  # converted at a time, so that a large picture is held only twice
+_VALUES_AT_ONCE = 2**22
 _PNG_BIT_DEPTH = 24  # the place of that byte in the file
 _END_OF_JPEG = b"\xff\xd9"
 
@@ -139,16 +139,23 @@ def _with_transparent_colour(image: Image.Image, png: bytes) -> Image.Image:
     return image
 
 
+def bands(image: Image.Image, border: int = 0) -> Iterator[tuple[slice, Image.Image]]:
+    """Some rows at a time, with black at both ends. Converted at once, a large picture would be held four times."""
+    step = max(1, _VALUES_AT_ONCE // (3 * (image.width + 2 * border)))
+    for top in range(0, image.height, step):
+        bottom = min(image.height, top + step)
+        yield slice(top, bottom), image.crop((-border, top, image.width + border, bottom))
+
+
 def _flattened(image: Image.Image, background: str) -> Image.Image:
     rgb = Image.new("RGB", image.size)
-    rows = max(1, _STRIP_PIXELS // image.width)
-    for top in range(0, image.height, rows):
-        strip = _in_eight_bits(image.crop((0, top, image.width, min(image.height, top + rows))))
-        if strip.has_transparency_data:
-            strip = strip.convert("RGBA")
+    for rows, band in bands(image):
+        band = _in_eight_bits(band)
+        if band.has_transparency_data:
+            band = band.convert("RGBA")
             if background != NO_BACKGROUND:
-                strip = Image.alpha_composite(Image.new("RGBA", strip.size, background), strip)
-        rgb.paste(strip.convert("RGB"), (0, top))
+                band = Image.alpha_composite(Image.new("RGBA", band.size, background), band)
+        rgb.paste(band.convert("RGB"), (0, rows.start))
     return rgb
 
 
@@ -274,6 +281,10 @@ class Picture:
         square = Image.new("RGB", (side, side))
         square.paste(crop, ((side - crop.width) // 2, (side - crop.height) // 2))
         return square
+
+
+def unreadable(pictures: Iterable[Picture]) -> list[str]:
+    return [problem for picture in pictures if (problem := picture.problem())]
 
 
 @contextmanager

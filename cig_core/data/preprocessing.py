@@ -1,6 +1,5 @@
 """From a picture to the model's input: (3, S, S) in [0, 1], before mean and std normalisation."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,7 +9,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-_VALUES_AT_ONCE = 2**22
+from cig_core.data.pictures import bands
 
 
 @dataclass(frozen=True)
@@ -71,8 +70,8 @@ class Preprocessing:
         across, down = self._border(*image.size)
         if across or down:
             narrowed = Image.new("RGB", (width, image.height + 2 * down))
-            for rows, band in _bands(image, across):
-                narrowed.paste(band.resize((width, band.height), mode), (0, down + rows.start))
+            for rows, band in bands(image, across):
+                narrowed.paste(band.convert("RGB").resize((width, band.height), mode), (0, down + rows.start))
             image = narrowed
         return image.resize((width, height), mode)
 
@@ -84,8 +83,8 @@ class Preprocessing:
         kind = torch.float32 if self.resampler == "torchvision unrounded" else torch.uint8
         across, down = self._border(*image.size)
         if across or down or kind.is_floating_point:
-            bands = (levels_of(band).to(kind) for _, band in _bands(image, across))
-            narrowed = [functional.resize(band, [band.shape[1], width], mode) for band in bands]
+            parts = (levels_of(band).to(kind) for _, band in bands(image, across))
+            narrowed = [functional.resize(part, [part.shape[1], width], mode) for part in parts]
             levels = F.pad(torch.cat(narrowed, dim=1), (0, 0, down, down))
         else:
             levels = levels_of(image)
@@ -114,19 +113,11 @@ class Preprocessing:
         return (length - self.size) // 2 if self.crop_rounds_down else round((length - self.size) / 2)
 
 
-def _bands(image: Image.Image, border: int = 0) -> Iterator[tuple[slice, Image.Image]]:
-    """Some rows at a time, with black at both ends. Converted at once, a large picture would be held four times."""
-    step = max(1, _VALUES_AT_ONCE // (3 * (image.width + 2 * border)))
-    for top in range(0, image.height, step):
-        bottom = min(image.height, top + step)
-        yield slice(top, bottom), image.crop((-border, top, image.width + border, bottom)).convert("RGB")
-
-
 def levels_of(image: Image.Image) -> Tensor:
     """(3, height, width) in 8 bits."""
     levels = np.empty((image.height, image.width, 3), np.uint8)
-    for rows, band in _bands(image):
-        levels[rows] = np.asarray(band)
+    for rows, band in bands(image):
+        levels[rows] = np.asarray(band.convert("RGB"))
     return torch.from_numpy(levels).permute(2, 0, 1)
 
 
@@ -161,8 +152,8 @@ class LinearResize:
         """(3, size, size) in float32. The sums are float64: in float32, a large picture's rounding outgrows a step."""
         rows, columns = self.matrices(*image.size)
         total = torch.zeros(self.size, image.width * 3, dtype=torch.float64)
-        for part, band in _bands(image):
-            total += rows[:, part] @ torch.from_numpy(np.array(band, np.float64)).flatten(1)
+        for part, band in bands(image):
+            total += rows[:, part] @ torch.from_numpy(np.array(band.convert("RGB"), np.float64)).flatten(1)
         channels = total.unflatten(1, (image.width, 3)).permute(2, 0, 1)
         return (channels @ columns.T / 255).clamp(0, 1).float().contiguous()
 

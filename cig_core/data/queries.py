@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cig_core.data.gallery import Gallery, scan
-from cig_core.data.pictures import SUFFIXES, Picture, file_named
+from cig_core.data.pictures import SUFFIXES, Picture, file_named, unreadable
 from cig_core.data.tables import Row, Unreadable, read_table
 from cig_core.data.text import prepared
 from cig_core.errors import InputError, did_you_mean, refuse, some_of
@@ -248,7 +248,7 @@ def _parts(cell: Readable) -> list[str]:
 
 def read_query_folder(folder: Path, gallery: Gallery, keep_reference: bool = False, strict: bool = True) -> Task:
     photos = scan(folder, gallery.background, strict)
-    refuse([problem for picture in photos.pictures if strict and (problem := picture.problem())])
+    refuse(unreadable(photos.pictures) if strict else [])
     queries = []
     for name, picture in zip(photos.ids, photos.pictures, strict=True):
         row = gallery.row_of_file(picture.path)

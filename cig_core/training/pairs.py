@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cig_core.batches import Batches
 from cig_core.data.gallery import scan
-from cig_core.data.pictures import SUFFIXES, WHITE, Picture, file_named
+from cig_core.data.pictures import SUFFIXES, WHITE, Picture, file_named, unreadable
 from cig_core.data.preprocessing import Preprocessing
 from cig_core.data.tables import Row, read_table
 from cig_core.data.text import normalised, read_text
@@ -42,7 +42,7 @@ class Pairs:
         pictures, self.captions = _from_folder(path, problems) if path.is_dir() else _from_table(path, problems)
         self.pictures = [replace(picture, background=background) for picture in pictures]
         self.background = background
-        problems += [problem for picture in self.pictures if (problem := picture.problem())]
+        problems += unreadable(self.pictures)
         if not (problems or self.pictures or self.captions):
             problems.append(f"{path}: needs a column named image or caption, or both, and a row")
         refuse(problems)
