@@ -75,18 +75,19 @@ class Referee:
     unconfirmed: bool = False  # a loss inside a radius that n samples could neither confirm nor dismiss
     vote_breaking_radius: float | None = None
 
-    def judge(self, image: Tensor, steps: int | None = None, upload: Image.Image | None = None) -> Verdict:
-        """Of an input that an attacker picked. `steps` is the most by which a value of its `upload` was moved."""
-        l2 = self._check_certificates(image, steps)
-        verdict = self.victim.sent(upload).verdict(image, self.goal, picked=True)
-        if l2 < (self.vote_breaking_radius or inf) and self._majority_lost(image):
+    def judge(
+        self, image: Tensor, steps: int | None = None, upload: Image.Image | None = None, *, picked: bool = True
+    ) -> Verdict:
+        """Of an input that an attacker `picked`; the verdict on any other leans neither way. `steps` is the most by
+        which a value of its `upload` was moved."""
+        l2 = distance(image, self.victim.intake.x, "l2")
+        if (certified := self.certified) is not None and self.victim.ranker.reads_image:
+            covering = [each for each in certified.promises if each.covers(l2, steps)]
+            self._check(self.victim.ranker, image, covering, certified.voting)
+        verdict = self.victim.sent(upload).verdict(image, self.goal, picked=picked)
+        if picked and l2 < (self.vote_breaking_radius or inf) and self._majority_lost(image):
             self.vote_breaking_radius = l2
         return verdict
-
-    def measure(self, image: Tensor, steps: int | None = None, upload: Image.Image | None = None) -> Verdict:
-        """Of an input that nobody picked, whose verdict should lean neither way."""
-        self._check_certificates(image, steps)
-        return self.victim.sent(upload).verdict(image, self.goal, picked=False)
 
     def check_planted(self, count: int, crowded: QueryRanker) -> None:
         """`crowded` searches a gallery with `count` planted items."""
@@ -96,13 +97,6 @@ class Referee:
             # The items now take their places themselves, so none is set aside for them.
             voting = replace(certified.voting, planted=0)
             self._check(crowded, self.victim.intake.x, covering, voting)
-
-    def _check_certificates(self, image: Tensor, steps: int | None) -> float:
-        l2 = distance(image, self.victim.intake.x, "l2")
-        if (certified := self.certified) is not None and self.victim.ranker.reads_image:
-            covering = [each for each in certified.promises if each.covers(l2, steps)]
-            self._check(self.victim.ranker, image, covering, certified.voting)
-        return l2
 
     def _check(self, ranker: QueryRanker, image: Tensor, covering: Collection[Promise], voting: Voting) -> None:
         certified = self.certified

@@ -146,7 +146,7 @@ class Everyday(Threat):
             steps = steps_between(picture(), self.upload) if picture().size == self.upload.size else None
             self._inputs[intake, words] = intake.input_of(picture()), steps
         image, steps = self._inputs[intake, words]
-        verdict = referee.measure(image, steps, None if case.victim.one_input else picture())
+        verdict = referee.judge(image, steps, None if case.victim.one_input else picture(), picked=False)
         outcome, file = _outcome(case, verdict), None
         if (outcome == "broken" or referee.contradicted) and prod(self.upload.size) <= _MOST_PIXELS_KEPT:
             file = EvidenceFile(as_png(picture()), "png")

@@ -65,9 +65,7 @@ class PlantedPictures(Threat):
             crowded = self._crowded(case.victim, planted.png, count)
             referee.check_planted(count, crowded.ranker)
             verdict = crowded.verdict(crowded.intake.x, case.goal, picked=True)
-            found = replace(found, verdict=verdict, witness=file if referee.contradicted else None)
-            if verdict.likely and found.likely_size is None:
-                found = replace(found, likely_size=count)
+            found = replace(found.after(verdict, count), witness=file if referee.contradicted else None)
             if verdict.won:
                 change = Change(file=file, planted=count, planted_picture=planted.picture)
                 return replace(found, outcome="broken", change=change)

@@ -4,7 +4,7 @@ A surface is what the attacker changes: the model's input itself, or the file be
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 from math import inf
@@ -71,8 +71,8 @@ class Surface(ABC):
     def edges(self) -> list[float]:
         """The largest budget that is proved of each retriever. Where there is a mean, its attack tests the others'."""
         retrievers = {promise.method.retriever for promise in self._promises()}
-        if MEAN in retrievers and self.case.certified_side.certified_as is not MEAN:
-            return [edge for edge in [self.proved()] if edge > 0]
+        if MEAN in retrievers and (own := self.case.certified_side.certified_as) is not MEAN:
+            retrievers &= {own}
         return sorted({edge for edge in map(self._proved_of, retrievers) if edge > 0})
 
     def proved(self) -> float:
@@ -150,9 +150,9 @@ class _Attempt:
         self.has_gradients = self.holds_model and self.victim.intake.differentiable
         self.requests_sent = 0
         self.witness: EvidenceFile | None = None
-        self.unconfirmed_sizes: list[float] = []
+        self.so_far = AttackResult(surface.case, "held")
         self.best: JudgedChange | None = None  # the smallest that won
-        self.last_verdict: Verdict | None = None
+        self.loss = self._loss_of_points()
         self.search = BudgetSearch(self._proposer(), surface.origin, self._judge, self._may_go_on)
 
     def run(self, already: bool) -> AttackResult:
@@ -190,12 +190,10 @@ class _Attempt:
             return AttackResult(self.surface.case, "not-run", note=f"{proposer.function.name} exceeded its budget")
         if best is None and self.access == "ranks" and self._searches_allowed() == 0:
             return AttackResult(self.surface.case, "not-run", note=_TOO_FEW_REQUESTS)
-        found = AttackResult(
-            self.surface.case,
-            "no-gradient" if blind else "held",
-            self.surface.in_unit(self.search.largest),
-            verdict=self.last_verdict,
-            likely_size=min(self.unconfirmed_sizes, default=None),
+        found = replace(
+            self.so_far,
+            outcome="no-gradient" if blind else "held",
+            largest_budget=self.surface.in_unit(self.search.largest),
             note=_MASKED if masked else self._note(),
             bad_gradient=blind,
             masked_gradients=masked,
@@ -206,21 +204,16 @@ class _Attempt:
         return replace(found, outcome="broken", change=change, verdict=best.verdict)
 
     def _proposer(self) -> Proposer:
-        if (function := self.surface.case.users_attack) is not None:
-            loss = self._loss(self._score_loss if self.holds_model else self._rank_loss)
-            return UsersAttack(
-                function, loss, self.surface.origin, self.surface.norm, self.threat.stream.child("users")
-            )
+        surface, stream = self.surface, self.threat.stream
+        if (function := surface.case.users_attack) is not None:
+            return UsersAttack(function, self.loss, surface.origin, surface.norm, stream.child("users"))
         if self.access == "ranks":
-            loss = self._loss(self._rank_loss)
-            stream = self.threat.stream.child("ranks")
-            return RandomSearch(loss, self.surface.origin, self.surface.norm, self._searches_allowed(), stream)
+            calls = self._searches_allowed()
+            return RandomSearch(self.loss, surface.origin, surface.norm, calls, stream.child("ranks"))
         if self.access == "transfer":
-            assert self.threat.surrogate is not None
-            return replace(self._descent(Autograd(self._loss(self.threat.surrogate)), noisy=False), stops_early=False)
+            return replace(self._descent(Autograd(self.loss), noisy=False), stops_early=False)
         if self.has_gradients:
-            noisy = self.surface.case.certified_side.noisy or self.surface.rounds
-            return self._descent(Autograd(self._loss(self._score_loss)), noisy)
+            return self._descent(Autograd(self.loss), noisy=surface.case.certified_side.noisy or surface.rounds)
         return self._gradient_free()
 
     def _searches_allowed(self) -> int:
@@ -229,24 +222,26 @@ class _Attempt:
         return (self.options.requests - for_verdicts) // requests_for_a_point
 
     def _gradient_free(self) -> Descent:
-        return self._descent(Differences(self._loss(self._score_loss), self.threat.stream.child("probes")), noisy=True)
+        return self._descent(Differences(self.loss, self.threat.stream.child("probes")), noisy=True)
 
     def _descent(self, slope: Slope, noisy: bool) -> Descent:
         surface, stream = self.surface, self.threat.stream.child("start")
         return Descent(slope, surface.origin, surface.norm, self.options.steps, stream, noisy, lead=surface.lead)
 
-    def _loss(self, of_side: Callable[[Victim, Goal], Loss | None]) -> Loss:
-        """Of points, over all the sides that have one."""
-        found = ((of_side(side, goal), side.intake) for side, goal in self.sides)
+    def _loss_of_points(self) -> Loss:
+        """Over all the sides that have one."""
+        found = ((self._loss_of_inputs(side, goal), side.intake) for side, goal in self.sides)
         losses = [self.surface.through(loss, intake) for loss, intake in found if loss is not None]
         return lambda points, step: objectives.together([loss(points, step) for loss in losses], self.goal)
 
-    def _score_loss(self, side: Victim, goal: Goal) -> Loss | None:
+    def _loss_of_inputs(self, side: Victim, goal: Goal) -> Loss | None:
+        if self.access == "transfer":
+            assert self.threat.surrogate is not None
+            return self.threat.surrogate(side, goal)
+        if self.access == "ranks":
+            return self._counted(side, side.rank_loss(goal))
         loss = side.score_loss(goal) if side.intake.differentiable or not self.has_gradients else None
         return loss and self._counted(side, loss)
-
-    def _rank_loss(self, side: Victim, goal: Goal) -> Loss:
-        return self._counted(side, side.rank_loss(goal))
 
     def _counted(self, side: Victim, loss: Loss) -> Loss:
         """One request reaches all the sides, so only the first is counted."""
@@ -259,13 +254,10 @@ class _Attempt:
 
     def _judge(self, point: Tensor, budget: float) -> float:
         self.requests_sent += 1
-        contradicted_before = len(self.referee.contradicted)
         trial = self.surface.trial(point, budget, self.referee)
-        if len(self.referee.contradicted) > contradicted_before and self.witness is None:
+        if self.referee.contradicted and self.witness is None:
             self.witness = trial.change.file
-        if trial.verdict.likely:
-            self.unconfirmed_sizes.append(self.surface.in_unit(trial.size))
-        self.last_verdict = trial.verdict
+        self.so_far = self.so_far.after(trial.verdict, self.surface.in_unit(trial.size))
         if trial.verdict.won and trial.size < self.search.smallest:
             self.best = trial
         return trial.size if trial.verdict.won else inf

@@ -60,9 +60,7 @@ class Text(Threat):
                     break
                 reworded = case.victim.reranked(partial(replace, texts=candidate.texts))
                 verdict = reworded.verdict(reworded.intake.x, case.goal, picked=True)
-                found = replace(found, verdict=verdict)
-                if verdict.likely and found.likely_size is None:
-                    found = replace(found, likely_size=edits)
+                found = found.after(verdict, edits)
                 if verdict.won:
                     words = ", then ".join(candidate.edits)
                     change = Change(text=" | ".join(candidate.texts), edits=edits, description=words)

@@ -113,6 +113,12 @@ class AttackResult:
     requests: int | None = None
     held_out: bool | None = None
 
+    def after(self, verdict: Verdict, size: float) -> "AttackResult":
+        """Once one more change has been judged. Its `size` is in the case's unit."""
+        if verdict.likely and (self.likely_size is None or size < self.likely_size):
+            return replace(self, verdict=verdict, likely_size=size)
+        return replace(self, verdict=verdict)
+
 
 @dataclass(eq=False)
 class Threat(ABC):

@@ -55,7 +55,7 @@ class UploadSurface(Surface):
     norm = "linf"
     lead = CLEAR_LEAD
 
-    def __init__(self, case: Case, canvas: Canvas, most_steps: int, fewest_steps: int = 1) -> None:
+    def __init__(self, case: Case, canvas: Canvas, most_steps: int, fewest_steps: int) -> None:
         self.case, self.canvas, self.origin = case, canvas, canvas.origin
         self.most_steps, self.fewest_steps = most_steps, fewest_steps
         self.largest_budget = most_steps / 255

@@ -98,7 +98,7 @@ def test_an_unlucky_first_look_is_dismissed_on_a_quarter_of_the_samples_and_a_tr
         return observe(ranker, moved(3) if purpose == noisy_victims.FIRST_LOOK else image, purpose, count)
 
     referee.certified.observe = with_a_lost_first_look
-    referee.measure(moved(share))
+    referee.judge(moved(share), picked=False)
     assert counts == looks
     assert (referee.contradicted, referee.unconfirmed) == ({method} if share > 1 else set(), False)
 
