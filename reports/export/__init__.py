@@ -7,28 +7,12 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from pylatexenc.latexencode import unicode_to_latex
+
 _HEADING_LETTERS = 12  # in one line of a LaTeX table's cell
 _CELL_LETTERS = 22
-_LATEX = {
-    **{sign: f"\\{sign}" for sign in "&%$#_{}"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",  # after \\, a bracket would open an optional argument
-    "*": "{*}",
-    "σ": r"$\sigma$",
-    "ℓ2": r"$\ell_2$",
-    "ℓ∞": r"$\ell_\infty$",
-    "‖e‖": r"$\|e\|$",
-    "α": r"$\alpha$",
-    "→": r"$\to$",
-    "−": "$-$",
-    "–": "--",
-    "\n": " ",
-}
+# After \\, a bracket or a star would be read as a part of that command.
+_OWN_LATEX = {"ℓ2": r"$\ell_2$", "ℓ∞": r"$\ell_\infty$", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
 
 
 def slug(name: str) -> str:
@@ -90,4 +74,5 @@ def _folded(text: str, letters: int) -> str:
 
 
 def _latex_text(text: str) -> str:
-    return re.sub("|".join(map(re.escape, _LATEX)), lambda match: _LATEX[match[0]], text)
+    parts = re.split(f"({'|'.join(map(re.escape, _OWN_LATEX))})", text)
+    return "".join(_OWN_LATEX.get(part) or unicode_to_latex(part, unknown_char_warning=False) for part in parts)

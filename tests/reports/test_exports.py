@@ -100,8 +100,9 @@ def test_every_figure_and_table_exports(cli, run_folder, tmp_path, without_chart
         assert all((tmp_path / f"figure-{name}.{form}").exists() for form in ("pdf", "svg", "png"))
         assert len(pandas.read_csv(tmp_path / f"figure-{name}.csv"))
     latex = (tmp_path / "table-certified.tex").read_text()
-    assert r"$\sigma$ = 0.1, offset none & 1 & quantile & \begin{tabular}[t]{@{}l@{}}75\% \\ (19--99)" in latex
-    assert r"queries = 4, n = 500, $\alpha$ = 0.001" in latex
+    assert r"\ensuremath{\sigma} = 0.1, offset none & 1 & quantile & " in latex
+    assert r"& quantile & \begin{tabular}[t]{@{}l@{}}75\% \\ (19{\textendash}99)" in latex
+    assert r"queries = 4, n = 500, \ensuremath{\alpha} = 0.001" in latex
     assert (tmp_path / "table-certified.md").read_text().endswith("queries = 4, n = 500, α = 0.001\n")
     assert set(pandas.read_csv(tmp_path / "table-certified.csv")["n"]) == {500}
     assert (tmp_path / "table-gap.md").read_text().startswith("| Retriever | K |")
@@ -125,11 +126,23 @@ def test_runs_are_compared(run_folder, tmp_path):
     assert cig_audit.figure([run_folder, other], "comparison").savefig(io.BytesIO()) is None  # "$" is no formula
 
 
+@pytest.mark.parametrize(
+    ("name", "latex"),
+    [
+        ("ε-4", r"\ensuremath{\varepsilon}-4"),
+        ("β ≥ 3", r"\ensuremath{\beta} \ensuremath{\geq} 3"),
+        ("[ℓ∞|ℓ2]*", r"{[}$\ell_\infty$\textbar{}$\ell_2$]{*}"),
+    ],
+)
+def test_a_runs_name_is_spelt_so_that_pdflatex_takes_it(name, latex):
+    assert f"\n{latex} \\\\\n" in as_latex(["Run"], [[name]], "queries = 1")
+
+
 def test_text_stays_text_in_every_format():
     cells = ["=cmd()", " +1", "-x", "@a", "007", "plain", -1.5]
     (row,) = csv.DictReader(io.StringIO(as_csv([dict(enumerate(cells))]).decode("utf-8-sig")))
     assert list(row.values()) == ["'=cmd()", "' +1", "'-x", "'@a", "'007", "plain", "-1.5"]
     assert as_markdown(["h"], [["a|<b>\n*c*"]]).splitlines()[2] == r"| a\|\<b\> \*c\* |"
-    assert r"\textbackslash{}input\{x\} 5\% \&" in as_latex(["h"], [[r"\input{x} 5% &"]], "queries = 1")
+    assert r"{\textbackslash}input\{x\} 5\% \&" in as_latex(["h"], [[r"\input{x} 5% &"]], "queries = 1")
     document = GateVerdict("<run>", [Check("a & b", False, "]]>\x07", queries=(HOSTILE[0],))], []).as_junit()
     assert HOSTILE[0] in ElementTree.fromstring(document).find(".//failure").get("message")
