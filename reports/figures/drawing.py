@@ -13,7 +13,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator, PercentFormatter
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageOps
 
 from reports.figures import Axis, Chart, Panel, Series
 from reports.measures.numbers import ceiling
@@ -46,7 +46,7 @@ _BANDS_OPACITY = 0.3  # shared among a panel's bands, so that they hide no line
 _MARKERS_ON_A_CURVE = 4
 _MOST_NAMES = 14  # on an axis
 _GREY = "#777777"
-_SIDE, _GAP, _LABEL, _COLUMNS = 160, 12, 38, 6
+_COLUMNS, _SIDE, _LABEL_LETTERS = 5, 320, 26  # of a contact sheet
 
 
 def figure(chart: Chart) -> Figure:
@@ -221,29 +221,15 @@ def _plot(axes: Axes, series: Series, marked: Sequence[float], band_opacity: flo
 
 def contact_sheet(title: str, rows: Sequence[Sequence[tuple[str, Image.Image | None]]]) -> bytes:
     """A PNG. Each of `rows` starts a new line of labelled pictures."""
-    from matplotlib.font_manager import findfont
-
-    font = ImageFont.truetype(findfont("DejaVu Sans"), 12)
     lines = [row[start : start + _COLUMNS] for row in rows for start in range(0, len(row), _COLUMNS)]
-    width = max(3, *map(len, lines)) * (_SIDE + _GAP) + _GAP
-    sheet = Image.new("RGB", (width, _LABEL + len(lines) * (_SIDE + _LABEL + _GAP)), "white")
-    draw = ImageDraw.Draw(sheet)
-
-    def write(text: str, x: int, y: int, room: int) -> None:
-        text = " ".join(text.split())
-        if (length := font.getlength(text)) > room:
-            text = text[: ceil(len(text) * room / length) - 3] + "…"
-        draw.text((x, y), text, "black", font)
-
-    write(title, _GAP, _GAP, width - 2 * _GAP)
-    for i, line in enumerate(lines):
-        for j, (label, picture) in enumerate(line):
-            x, y = _GAP + j * (_SIDE + _GAP), _LABEL + i * (_SIDE + _LABEL + _GAP)
-            if picture is not None:
-                resample = Image.Resampling.NEAREST if max(picture.size) < _SIDE else Image.Resampling.LANCZOS
-                sheet.paste(ImageOps.pad(picture, (_SIDE, _SIDE), resample, color="white"), (x, y))
-            for number, part in enumerate(label.split("\n", 1)):
-                write(part, x, y + _SIDE + 3 + 16 * number, _SIDE)
-    file = io.BytesIO()
-    sheet.save(file, "PNG")
-    return file.getvalue()
+    with matplotlib.rc_context(_STYLE):
+        drawn = Figure(figsize=(_PICTURE * _COLUMNS, (_PICTURE + _BELOW) * len(lines)), layout="constrained")
+        drawn.suptitle(textwrap.fill(title, int(_PICTURE * _COLUMNS / _LETTER), max_lines=2), size="medium")
+        for place, line in enumerate(lines):
+            for number, (label, picture) in enumerate(line, 1 + place * _COLUMNS):
+                axes = drawn.add_subplot(len(lines), _COLUMNS, number, xticks=[], yticks=[], frame_on=False)
+                parts = (textwrap.fill(part, _LABEL_LETTERS, max_lines=3) for part in label.split("\n", 1))
+                axes.set_xlabel("\n".join(parts), size="small")
+                if picture is not None:
+                    axes.imshow(ImageOps.contain(picture, (_SIDE, _SIDE)))
+    return encoded(drawn, "png")

@@ -94,6 +94,6 @@ def test_search(cli, tmp_path):
     ).json()
     assert [row["rank"] for row in found] == [1, 2, 3]
     assert found[0]["id"] == "boot-red-plain.png"
-    colours = Image.open(tmp_path / "sheet.png").crop((184, 38, 344, 198)).resize((1, 1)).getpixel((0, 0))
+    colours = Image.open(tmp_path / "sheet.png").crop((360, 90, 660, 390)).resize((1, 1)).getpixel((0, 0))
     assert colours[0] > 2 * colours[2]  # the pseudo-target is red
     assert "did you mean" in cli("search --model demo --reference boot-blue-plan").err
