@@ -34,26 +34,14 @@ def prefers_onednn(module: nn.Module) -> bool:
     return has_avx512 and any(layer.weight.numel() >= _SMALLEST_TUNED_WEIGHT for layer in layers)
 
 
-class _Product(torch.autograd.Function):
-    """oneDNN's operator has no gradient of its own, and only warns. The gradient is the product with the transpose."""
-
-    @staticmethod
-    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.weight = weight
-        return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), weight, bias, "none", [], "")
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _Product.apply(gradient, context.weight.T, None), None, None
-
-
 class OneDnnProducts(TorchFunctionMode):
     """Within it, this thread runs large float32 linear layers with frozen weights on oneDNN."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is F.linear and len(args) == 3 and self._suits(*args):
             x, weight, bias = args
-            return _Product.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)
+            rows = x.reshape(-1, x.shape[-1]).to_mkldnn()
+            return F.linear(rows, weight, bias).to_dense().view(*x.shape[:-1], -1)
         return function(*args, **(kwargs or {}))
 
     @staticmethod

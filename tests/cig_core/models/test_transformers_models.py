@@ -106,11 +106,12 @@ def test_bf16_is_close_and_keeps_the_digest(two_towers):
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-def test_any_models_large_products_and_their_gradient_can_run_on_onednn():
-    layer, x = torch.nn.Linear(256, 300).requires_grad_(False), torch.randn(2, 5, 256, requires_grad=True)
+@pytest.mark.parametrize("shape", [(256,), (2, 5, 256)])
+def test_any_models_large_products_and_their_gradient_can_run_on_onednn(shape):
+    layer, x = torch.nn.Linear(256, 300).requires_grad_(False), torch.randn(shape, requires_grad=True)
     with kernels.OneDnnProducts():
         ours = layer(x)
-    assert "_Product" in ours.grad_fn.next_functions[0][0].name()
+    assert "MkldnnLinear" in ours.grad_fn.next_functions[0][0].next_functions[0][0].name()
     torch.testing.assert_close(ours, layer(x))
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (ours, layer(x))))
 
