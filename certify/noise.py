@@ -54,11 +54,7 @@ class Stream:
         if device.type != "cpu":
             return self.gaussian_by_torch(indices, shape, device)
         out = np.empty((len(indices), *shape), dtype=np.float32)
-        generator = self.generator()
-        state = generator.bit_generator.state  # rewinding one generator is much cheaper than making many
-        for row, index in zip(out, indices, strict=True):
-            state["state"]["counter"][3] = index
-            generator.bit_generator.state = state
+        for row, generator in zip(out, self.generators(indices), strict=True):
             generator.standard_normal(out=row, dtype=np.float32)
         return torch.from_numpy(out)
 
