@@ -226,7 +226,6 @@ def resumed(asked: Settings, inputs: Inputs, earlier: Run) -> tuple[PreparedRun,
     refuse_mixing(asked.differences(validated(Settings, earlier.settings | before.asked_for)))
     chosen = before.asked_for.keys() - locations(Settings)
     settings = with_student(asked).changed(**{key: earlier.settings[key] for key in chosen})
-    inputs = inputs.first(settings.data.subset)
     run = PreparedRun.open(settings, inputs)
     now = describe(run)
     found = content_differences(before, now, run)

@@ -68,10 +68,6 @@ class Inputs:
         uses = Counter(self.task.queries[position].reference for position in self.order)
         return {picture for picture, count in uses.items() if count > 1}
 
-    def first(self, count: int | None) -> "Inputs":
-        """A smaller subset is the start of the same order."""
-        return replace(self, order=self.order[:count])
-
     def digest(self) -> str:
         def describe(query: Query) -> object:
             scopes = {name: None if rows is None else digest(rows.tolist()) for name, rows in query.scopes.items()}
