@@ -20,7 +20,7 @@ from certify.noise import Stream, seeded
 from certify.retrievers import MEAN
 from certify.rivals import Rivals, Vectors
 from certify.voting import Voting
-from cig_core.errors import InputError, QueryError
+from cig_core.errors import InputError, QueryError, refusing, reraising
 from cig_core.factories import UsersFunction
 from cig_core.retriever import unit
 
@@ -83,10 +83,8 @@ def certify_samples(
         raise InputError("text is NaN or infinite")
     if not 0 <= target < len(v):
         raise InputError(f"target must be the number of a gallery row, from 0 to {len(v) - 1}, not {target!r}")
-    try:
+    with reraising(QueryError, InputError, "every sample must count, since dropping one would bias the estimate"):
         h = unit(h.double(), "a sample")
-    except QueryError as error:
-        raise InputError(f"{error}; dropping it would bias the estimate") from error
     rivals = Rivals(Vectors(v), target, np.delete(np.arange(len(v)), target), w)
     bound = METHODS[method](Observed(Evidence(h, rivals)), Claim(k, alpha))
     return Certificate.of(bound, sigma)
@@ -159,10 +157,8 @@ def _users_bound(function: UsersFunction, evidence: Evidence, claim: Claim) -> R
 
 
 def _tensor(value: Any, name: str, shape: str, ndim: int) -> Tensor:
-    try:
+    with refusing(f"{name} must be an array of numbers"):
         tensor = value.detach() if isinstance(value, Tensor) else torch.from_numpy(np.require(value, None, ["C", "W"]))
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be an array of numbers ({error})") from error
     if tensor.ndim != ndim or tensor.numel() == 0 or tensor.is_complex():
         raise InputError(f"{name} must be a real array of shape {shape}, not {tuple(tensor.shape)}")
     return tensor

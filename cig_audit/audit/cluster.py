@@ -22,7 +22,7 @@ from cig_audit.audit.query import Auditor
 from cig_audit.pipeline.models import Models
 from cig_audit.settings.files import ABSOLUTE_PATH, WEIGHTS, each_of, files_of, files_under, import_root
 from cig_audit.settings.run import RetrieverSettings, locations
-from cig_core.errors import InputError, RunError
+from cig_core.errors import InputError, RunError, refusing
 from cig_core.factories import PLUGIN_PREFIX
 
 _RESTARTS = 3
@@ -69,10 +69,8 @@ class Worker:
 
 def spread(run: PreparedRun, jobs: Iterable[Job]) -> Iterator[Done | None]:
     """Results as they finish. An actor that dies is started again, and repeats its query."""
-    try:
+    with refusing("--ray needs the ray package"):
         import ray
-    except ImportError as error:
-        raise InputError("--ray needs the ray package") from error
     _connect(ray, run.settings.machine.ray or "local")
     try:
         settings, spec = run.settings.changed(device=run.device), run.context.spec.on(run.device)
@@ -94,14 +92,12 @@ def spread(run: PreparedRun, jobs: Iterable[Job]) -> Iterator[Done | None]:
 
 def _connect(ray: Any, address: str) -> None:
     options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
-    try:
+    with refusing(f"could not reach Ray at {address}"):
         if address == "local":
             with kept_on_this_machine():
                 ray.init("local", include_dashboard=False, **options)
         else:
             ray.init(address, runtime_env={"py_modules": [sys.modules[name] for name in _PACKAGES]}, **options)
-    except (ConnectionError, ValueError, RuntimeError) as error:
-        raise InputError(f"could not reach Ray at {address}: {error}") from error
 
 
 @contextmanager

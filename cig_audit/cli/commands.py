@@ -25,7 +25,7 @@ from cig_audit.store.outputs import METRICS, REPORT, read_runs, write_outputs, w
 from cig_audit.train import TRAIN_KEYS, TrainSettings
 from cig_core.credentials import redact
 from cig_core.data.gallery import require_outside
-from cig_core.errors import InputError, RunError
+from cig_core.errors import InputError, RunError, reraising
 from reports import part
 from reports.export.gate import GateVerdict
 from reports.export.sarif import as_sarif, source_of
@@ -311,10 +311,8 @@ def serve(
     limits = validated(commands.Limits, given({key: flags.pop(key) for key in commands.Limits.model_fields}))
     if limits.deployed_seconds >= limits.answer_seconds:  # or a late plain retriever would fail the request
         limits = limits.model_copy(update={"deployed_seconds": limits.answer_seconds / 2})
-    try:
+    with reraising(ImportError, InputError, "serving over HTTP needs cig-audit[serve]"):
         from cig_audit.serve.http import listening
-    except ImportError as error:
-        raise InputError(f"serving over HTTP needs cig-audit[serve] ({error})") from error
     token = listening.token_from_environment()
     with listening.reserve(host, port) as reserved:
         from cig_audit.serve.http import create_app

@@ -9,7 +9,6 @@ from itertools import count, takewhile
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors import SafetensorError
 from safetensors.numpy import load, save
 from torch import Tensor
 
@@ -25,7 +24,7 @@ from cig_core.connectors.service import Service
 from cig_core.data.gallery import Gallery
 from cig_core.data.pictures import Picture
 from cig_core.embeddings import Cache, Embedded, embed
-from cig_core.errors import InputError, QueryError, refuse, reraising
+from cig_core.errors import InputError, QueryError, refuse, refusing, reraising
 from cig_core.indexes import Index, SearchIndex, lengths
 from reports.records import Run
 
@@ -63,12 +62,10 @@ class Catalogue:
         """
         if not run.blob(_GALLERY_PART.format("vectors", 0)):
             return None
-        try:
+        with refusing(f"the vectors that {run.name} keeps are damaged"):
             kept, looks = _kept(run, "vectors", self.defended_vectors), _kept(run, "looks", self.looks)
             texts = filter(None, (run.blob(_TEXT_VECTOR.format(result.query.position)) for result in run.results))
             known = {tuple(json.loads(key)): vector for blob in texts for key, vector in load(blob).items()}
-        except (SafetensorError, KeyError, json.JSONDecodeError) as error:
-            raise InputError(f"the vectors that {run.name} keeps are damaged ({error})") from error
         vectors = kept if self.vectors is self.defended_vectors else self.vectors
         return replace(self, vectors=vectors, defended_vectors=kept, looks=looks, text_vectors=known)
 

@@ -17,7 +17,7 @@ from cig_core.data.gallery import Gallery, rows_by, scan, scan_for
 from cig_core.data.pictures import Picture, unreadable
 from cig_core.data.queries import Query, Task, read_queries
 from cig_core.digests import digest, tensor_digest
-from cig_core.errors import InputError, refuse, some_of
+from cig_core.errors import InputError, refuse, reraising, some_of
 from cig_core.indexes import Index, TableChoice
 from cig_core.indexes.files import read_id_files, read_index
 
@@ -105,10 +105,8 @@ def _read_index(settings: GallerySettings) -> Index | None:
     )
     if settings.database is None:
         return read_index([Path(path) for path in settings.index], settings.ids, settings.search_parameters, choice)
-    try:
+    with reraising(ImportError, InputError, "an index in PostgreSQL needs cig-audit[pgvector]"):
         from cig_core.indexes.postgres import read_postgres
-    except ImportError as error:
-        raise InputError(f"an index in PostgreSQL needs cig-audit[pgvector] ({error})") from error
     return read_postgres(settings.database, choice, settings.search_parameters)
 
 

@@ -84,12 +84,10 @@ class ServedRetriever:
         if self._audited.spec.guarded:
             self._plain_side = PlainSide(deployed_seconds, models.plain.thread_safe, self._audited.sides_take_turns)
         self._rechecking, self._stopped = threading.Lock(), ""
-        try:
+        with reraising(audited.NotAsAudited, InputError, f"{self._choice.run.name} cannot be served"):
             self._gallery = LiveGallery(self._audited)
             self._state = self._present_state()
             self._audited.require_the_same_ranker(same_gallery=not self._gallery.why_stale)
-        except audited.NotAsAudited as error:
-            raise InputError(str(error)) from error
 
     @property
     def guarantee(self) -> Guarantee:
@@ -254,11 +252,8 @@ class ServedRetriever:
         if state.offsets is None or not ranker.reads_image:
             return bound
         own = gallery_id if gallery_id is not None and state.gallery.find(gallery_id) is not None else None
-        try:
-            with audited.GLOBAL_GENERATORS:
-                offset = state.offsets.get(ranker.query, ranker.prepared_texts, own)
-        except InputError as error:  # a picture of the gallery has gone since the last recheck
-            raise RunError(str(error)) from error
+        with reraising(InputError, RunError, "the gallery has changed since its last check"), audited.GLOBAL_GENERATORS:
+            offset = state.offsets.get(ranker.query, ranker.prepared_texts, own)
         return state.pipeline.bind(question, self._choice.sigma, offset)
 
 

@@ -20,7 +20,7 @@ from PIL import ExifTags, Image, ImageColor, ImageFile, ImageOps, UnidentifiedIm
 
 from cig_core.data import headers
 from cig_core.data.headers import MAX_PIXELS, TooCostly
-from cig_core.errors import InputError, reading
+from cig_core.errors import InputError, reading, reraising
 
 WHITE = "white"
 NO_BACKGROUND = "none"  # the alpha channel is dropped, as by Pillow's convert("RGB")
@@ -98,10 +98,8 @@ def _header(data: bytes) -> ImageFile.ImageFile:
 
 
 def _heic_format() -> list[str]:
-    try:
+    with reraising(ImportError, ValueError, "HEIC needs cig-audit[heif]"):
         import pi_heif
-    except ImportError as error:
-        raise ValueError("HEIC needs cig-audit[heif]") from error
     pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
     return ["HEIF"]
 

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from cig_core.data.tables import read_json
 from cig_core.digests import digest
-from cig_core.errors import InputError, reading
+from cig_core.errors import InputError, reading, refusing
 from cig_core.models.kernels import cpu_has_bf16
 from cig_core.retriever import BoundQuery, Staged
 from cig_core.students.mlp import Layout, Mlp
@@ -152,11 +152,8 @@ class Student:
 
 def load_student(folder: Path, device: torch.device) -> Student:
     card = read_card(folder)
-    try:
+    with refusing(f"{folder / WEIGHTS} does not hold the network that {CARD} describes"):
         student = student_of(card, read_weights(folder, card), device)
-    except (RuntimeError, ValueError, safetensors.SafetensorError) as error:
-        problem = f"does not hold the network that {CARD} describes: {str(error)[:300]}"
-        raise InputError(f"{folder / WEIGHTS} {problem}") from error
     if card.precision == "bf16" and device.type == "cpu" and not cpu_has_bf16():
         _log.warning(
             "The student computes in bf16, which this processor only emulates, several times more slowly. One that is "

@@ -22,11 +22,9 @@ _LARGEST_ROUNDING = 1e-5
 class _Graph(nn.Module):
     def __init__(self, path: Path, output: str | None) -> None:
         super().__init__()
-        try:
+        with refusing("an ONNX file needs the onnxruntime and onnx packages"):
             import onnx
             import onnxruntime
-        except ImportError as error:
-            raise InputError("an ONNX file needs the onnxruntime and onnx packages") from error
         with refusing(f"{path}: not a model that onnxruntime can load"):
             self.session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
             parts = list(_messages(onnx.load(path, load_external_data=False)))

@@ -247,19 +247,14 @@ def load_sentence_model(spec: EncoderSpec) -> Encoder:
     """modules.json lists the model, and then the layers that its embeddings pass through."""
     files = ModelFiles(spec.name)
     listed, config = files.json("modules.json"), files.config("config_sentence_transformers.json")
-    if changing := [key for key in ("default_prompt_name", "truncate_dim") if config.get(key)]:
-        raise InputError(
-            f"{spec.name} sets {' and '.join(changing)}, which cig-audit does not follow. Wrap it in a --retriever"
-        )
-    try:
+    with refusing(f"{spec.name}: modules.json is not sentence-transformers' list of modules"):
         subfolder = listed[0]["path"]
         later = [module["type"].rpartition(".")[2] for module in listed[1:]]
-    except (LookupError, TypeError, AttributeError) as error:
-        raise InputError(f"{spec.name}: modules.json is not sentence-transformers' list of modules") from error
-    if changing := [kind for kind in later if kind != "Normalize"]:
+    changing = [f"sets {key}" for key in ("default_prompt_name", "truncate_dim") if config.get(key)]
+    changing += [f"passes its embeddings through {kind}" for kind in later if kind != "Normalize"]
+    if changing:
         raise InputError(
-            f"{spec.name} passes its embeddings through {' and '.join(changing)}, which cig-audit does not follow. "
-            "Wrap it in a --retriever"
+            f"{spec.name} {' and '.join(changing)}, which cig-audit does not follow. Wrap it in a --retriever"
         )
     return load(spec, subfolder)
 
