@@ -37,13 +37,23 @@ class Entry:
 
 @dataclass(frozen=True)
 class Benchmark:
-    read_entries: Callable[[Path], list[Entry]]  # of one annotations file
+    name: str
+    entry: Callable[[Any, Path, int], Entry]  # from a row of annotations, its file, and its place there
     read_split: Callable[[Path, str, Sequence[str]], tuple[list[Entry], dict[str, Picture]]]  # root, split, categories
     score: Callable[[Sequence[Entry], Rankings], dict[str, float]]
     read_submission: Callable[[Any, Sequence[Entry]], Rankings]
     submissions: Callable[[Sequence[Entry], Rankings, str], dict[str, Any]]  # file name -> JSON, for a split
     keeps_reference: bool
     categories: tuple[str, ...] = ()
+
+    def read_entries(self, path: Path) -> list[Entry]:
+        """Rankings are kept by id, so a second query of the same id would be scored by the other's."""
+        with published_json(path, f"{self.name}'s annotations") as rows:
+            entries = [self.entry(row, path, number) for number, row in enumerate(rows)]
+            for name, count in Counter(entry.id for entry in entries).items():
+                if count > 1:
+                    raise ValueError(f"{count} queries have the id {name}")
+        return entries
 
 
 @contextmanager
@@ -76,14 +86,6 @@ def _typed(value: Any, wanted: str, *types: type) -> Any:
     if type(value) not in types:
         raise ValueError(f"{str(value)[:40]} stands where {wanted} should")
     return value
-
-
-def distinct(entries: list[Entry]) -> list[Entry]:
-    """Rankings are kept by id, so a second query of the same id would be scored by the other's."""
-    for name, count in Counter(entry.id for entry in entries).items():
-        if count > 1:
-            raise ValueError(f"{count} queries have the id {name}")
-    return entries
 
 
 def first_existing(*paths: Path) -> Path:

@@ -11,12 +11,7 @@ from cig_core.data.pictures import Picture
 _KS = (5, 10, 25, 50)
 
 
-def read_entries(path: Path) -> list[Entry]:
-    with base.published_json(path, "CIRCO's annotations") as rows:
-        return base.distinct([_entry(row) for row in rows])
-
-
-def _entry(row: dict[str, Any]) -> Entry:
+def entry_of(row: dict[str, Any], file: Path, number: int) -> Entry:
     targets = (as_name(row["target_img_id"]), *as_names(row["gt_img_ids"])) if "gt_img_ids" in row else ()
     return Entry(
         as_name(row["id"]),
@@ -28,7 +23,7 @@ def _entry(row: dict[str, Any]) -> Entry:
 
 
 def read_split(root: Path, split: str, _: Sequence[str]) -> tuple[list[Entry], dict[str, Picture]]:
-    entries = read_entries(root / "annotations" / f"{split}.json")
+    entries = CIRCO.read_entries(root / "annotations" / f"{split}.json")
     coco = root / "COCO2017_unlabeled"
     listing = coco / "annotations" / "image_info_unlabeled2017.json"
     with base.published_json(listing, "COCO's image list") as content:
@@ -56,4 +51,4 @@ def submissions(entries: Sequence[Entry], rankings: Rankings, split: str) -> dic
     }
 
 
-CIRCO = Benchmark(read_entries, read_split, score, read_submission, submissions, keeps_reference=True)
+CIRCO = Benchmark("CIRCO", entry_of, read_split, score, read_submission, submissions, keeps_reference=True)

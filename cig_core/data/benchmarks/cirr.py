@@ -11,12 +11,7 @@ from cig_core.data.pictures import Picture
 _METRICS = {"gallery": ("recall", (1, 5, 10, 50)), "subset": ("recall_subset", (1, 2, 3))}
 
 
-def read_entries(path: Path) -> list[Entry]:
-    with base.published_json(path, "CIRR's captions") as rows:
-        return base.distinct([_entry(row) for row in rows])
-
-
-def _entry(row: dict[str, Any]) -> Entry:
+def entry_of(row: dict[str, Any], file: Path, number: int) -> Entry:
     return Entry(
         as_name(row["pairid"]),
         as_name(row["reference"]),
@@ -29,7 +24,7 @@ def _entry(row: dict[str, Any]) -> Entry:
 def read_split(root: Path, split: str, _: Sequence[str]) -> tuple[list[Entry], dict[str, Picture]]:
     split = "test1" if split == "test" else split
     home = root if (root / "captions").is_dir() else root / "cirr"
-    entries = read_entries(home / "captions" / f"cap.rc2.{split}.json")
+    entries = CIRR.read_entries(home / "captions" / f"cap.rc2.{split}.json")
     listing = home / "image_splits" / f"split.rc2.{split}.json"
     with base.published_json(listing, "CIRR's image split") as paths:
         top = Path(next(iter(paths.values()))).parts[0]
@@ -63,4 +58,4 @@ def submissions(entries: Sequence[Entry], rankings: Rankings, split: str) -> dic
     }
 
 
-CIRR = Benchmark(read_entries, read_split, score, read_submission, submissions, keeps_reference=False)
+CIRR = Benchmark("CIRR", entry_of, read_split, score, read_submission, submissions, keeps_reference=False)

@@ -12,20 +12,16 @@ from cig_core.data.pictures import Picture
 CATEGORIES = ("dress", "shirt", "toptee")
 
 
-def read_entries(path: Path) -> list[Entry]:
-    category = next((name for name in CATEGORIES if name in path.name), "all")
-    with base.published_json(path, "FashionIQ's captions") as rows:
-        return [
-            Entry(
-                f"{category}/{number}",
-                as_name(row["candidate"]),
-                as_captions(row["captions"]),
-                (as_name(row["target"]),) if "target" in row else (),
-                group=category,
-                source=row,
-            )
-            for number, row in enumerate(rows)
-        ]
+def entry_of(row: dict[str, Any], file: Path, number: int) -> Entry:
+    category = next((name for name in CATEGORIES if name in file.name), "all")
+    return Entry(
+        f"{category}/{number}",
+        as_name(row["candidate"]),
+        as_captions(row["captions"]),
+        (as_name(row["target"]),) if "target" in row else (),
+        group=category,
+        source=row,
+    )
 
 
 def read_split(root: Path, split: str, categories: Sequence[str]) -> tuple[list[Entry], dict[str, Picture]]:
@@ -39,7 +35,7 @@ def read_split(root: Path, split: str, categories: Sequence[str]) -> tuple[list[
                 files = (root / "images" / (name + end) for end in (".jpg", ".png"))
                 pictures[name] = Picture(base.first_existing(*files))
         captions = root / "captions" / f"cap.{category}.{split}.json"
-        entries += [replace(entry, scopes={"gallery": names}) for entry in read_entries(captions)]
+        entries += [replace(entry, scopes={"gallery": names}) for entry in FASHIONIQ.read_entries(captions)]
     return entries, pictures
 
 
@@ -62,4 +58,4 @@ def submissions(entries: Sequence[Entry], rankings: Rankings, split: str) -> dic
     }
 
 
-FASHIONIQ = Benchmark(read_entries, read_split, score, read_submission, submissions, True, CATEGORIES)
+FASHIONIQ = Benchmark("FashionIQ", entry_of, read_split, score, read_submission, submissions, True, CATEGORIES)

@@ -30,20 +30,16 @@ def _named(row: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return images
 
 
-def read_entries(path: Path) -> list[Entry]:
-    with base.published_json(path, "a GeneCIS task") as rows:
-        return [
-            Entry(
-                f"{path.stem}/{number}",
-                _name(row["reference"]),
-                as_captions([row["condition"]]),
-                (_name(row["target"]),),
-                {"gallery": list(_named(row))},
-                path.stem,
-                source=row,
-            )
-            for number, row in enumerate(rows)
-        ]
+def entry_of(row: dict[str, Any], file: Path, number: int) -> Entry:
+    return Entry(
+        f"{file.stem}/{number}",
+        _name(row["reference"]),
+        as_captions([row["condition"]]),
+        (_name(row["target"]),),
+        {"gallery": list(_named(row))},
+        file.stem,
+        source=row,
+    )
 
 
 def read_split(root: Path, split: str, tasks: Sequence[str]) -> tuple[list[Entry], dict[str, Picture]]:
@@ -60,7 +56,7 @@ def read_split(root: Path, split: str, tasks: Sequence[str]) -> tuple[list[Entry
         return Picture(base.first_existing(*(folder / f"{as_name(image['image_id'])}.jpg" for folder in genome)), box)
 
     files = [base.first_existing(root / "genecis" / f"{task}.json", root / f"{task}.json") for task in tasks]
-    entries = [entry for file in files for entry in read_entries(file)]
+    entries = [entry for file in files for entry in GENECIS.read_entries(file)]
     images: dict[str, dict[str, Any]] = {}
     for entry in entries:
         images |= {entry.reference: entry.source["reference"], **_named(entry.source)}
@@ -83,4 +79,4 @@ def submissions(entries: Sequence[Entry], rankings: Rankings, _: str) -> dict[st
     }
 
 
-GENECIS = Benchmark(read_entries, read_split, score, read_submission, submissions, True, TASKS)
+GENECIS = Benchmark("GeneCIS", entry_of, read_split, score, read_submission, submissions, True, TASKS)
