@@ -70,7 +70,10 @@ class Scores:
             found |= {"queries": share.total, f"{name} hits": share.count, f"{name} low": low, f"{name} high": high}
         return found
 
-    def lines(self) -> Iterator[str]:
+    def as_text(self, in_json: bool) -> str:
+        return json.dumps(self.as_json(), indent=2) if in_json else "\n".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
         for name, value in self.values.items():
             line = f"{name:<36}" + (f"{value:.4f}" if name == "CLIP score" else f"{value:.2%}")
             if share := self.shares.get(name):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -30,9 +30,6 @@ from reports import part
 from reports.export.gate import GateVerdict
 from reports.export.sarif import as_sarif, source_of
 from reports.records import Run
-
-if TYPE_CHECKING:
-    from cig_audit.evaluation import Scores
 
 _DEMO_FLAGS = (
     "composer out fusion fusion_weight sigma k n alpha seed subset stop_at_radius offset offset_rate "
@@ -376,7 +373,7 @@ def evaluate(
         withdraw(out / METRICS)
     from cig_audit import evaluation
 
-    _print(evaluation.evaluate(evaluation.evaluation_settings(config, flags), out), as_json)
+    typer.echo(evaluation.evaluate(evaluation.evaluation_settings(config, flags), out).as_text(as_json))
 
 
 def score(
@@ -391,7 +388,7 @@ def score(
 
     if dataset not in BENCHMARKS:
         raise InputError(f'unknown dataset "{dataset}"; choose from {", ".join(BENCHMARKS)}')
-    _print(Scores(score_submission(dataset, annotations, submission)), as_json)
+    typer.echo(Scores(score_submission(dataset, annotations, submission)).as_text(as_json))
 
 
 @with_flags(TrainSettings, TRAIN_KEYS, first="data out part model inversion_weights generator steps batch_size".split())
@@ -402,7 +399,3 @@ def train(**flags: Any) -> None:
     settings = of_command(TrainSettings, None, flags)
     with resumable():
         typer.echo(f"Saved {training.train(settings)}")
-
-
-def _print(scores: "Scores", as_json: bool) -> None:
-    typer.echo(json.dumps(scores.as_json(), indent=2) if as_json else "\n".join(scores.lines()))

@@ -77,8 +77,10 @@ class Uploads:
 
 @dataclass(frozen=True)
 class SearchForm:
+    """Each field is the argument of that name to `ServedRetriever.answer`."""
+
     image: bytes
-    texts: list[str]
+    text: list[str]
     exclude: list[str]
     gallery_id: str | None
     certify: bool

@@ -134,15 +134,7 @@ class SearchRoutes:
 
     def _answer(self, body: bytes, boundary: bytes) -> tuple[Reply, bool]:
         form = read_form(body, boundary, self.limits)
-        answer = self.retriever.answer(
-            form.image,
-            form.texts,
-            exclude=form.exclude,
-            gallery_id=form.gallery_id,
-            max_pixels=self.limits.max_pixels,
-            certify=form.certify,
-        )
-        return answer, form.certify
+        return self.retriever.answer(**vars(form), max_pixels=self.limits.max_pixels), form.certify
 
     async def health(self) -> dict[str, str]:
         """200 once it is ready. 503 while a search hangs, and where the last recheck failed."""
