@@ -307,7 +307,7 @@ class _Comparison:
         name = f"{_NAME}: {found.name}"
         if not before:
             return Check(name, False, "No query counts towards it.")
-        test = Paired.of(before, after, self.chosen.rule.significance)
+        test = Paired(before, after, self.chosen.rule.significance)
         passed, reason = _decide(test, len(before))
         differences = [*other_retriever(self.earlier, self.chosen), *self.change.sentences]
         if self._retired:

@@ -140,22 +140,15 @@ def _signed(value: float) -> str:
     return f"{Decimal(repr(value)).normalize():+f}".replace("-", "−") if value else "0"
 
 
-@dataclass(frozen=True)
 class Paired:
-    worse: tuple[str, ...]
-    better: int
-    at_stake: int  # the queries that were certified before, and so could get worse
-    significance: float
+    """McNemar's test of whether more queries got worse than better."""
 
-    @classmethod
-    def of(cls, before: Mapping[str, bool], after: Mapping[str, bool], significance: float) -> "Paired":
-        worse = tuple(name for name in before if before[name] and not after[name])
-        better = sum(after[name] and not before[name] for name in before)
-        return cls(worse, better, sum(before.values()), significance)
-
-    @property
-    def p(self) -> float:
-        return _p(len(self.worse), self.better)
+    def __init__(self, before: Mapping[str, bool], after: Mapping[str, bool], significance: float) -> None:
+        self.worse = tuple(name for name in before if before[name] and not after[name])
+        self.better = sum(after[name] and not before[name] for name in before)
+        self.at_stake = sum(before.values())  # the queries that were certified before, and so could get worse
+        self.significance = significance
+        self.p = _p(len(self.worse), self.better)
 
     @property
     def detectable(self) -> int | None:

@@ -65,7 +65,7 @@ def test_a_weakened_demo_retriever_turns_the_gate_red(cli, tmp_path):
 @pytest.mark.parametrize(("worse", "better", "detectable"), [(5, 0, 5), (4, 0, 5), (7, 1, 6), (2, 2, 7), (0, 0, 5)])
 def test_mcnemar(worse, better, detectable):
     flags = [(True, False)] * worse + [(False, True)] * better + [(True, True)] * 20
-    test = Paired.of(*({str(i): pair[side] for i, pair in enumerate(flags)} for side in (0, 1)), 0.05)
+    test = Paired(*({str(i): pair[side] for i, pair in enumerate(flags)} for side in (0, 1)), 0.05)
     changed = worse + better
     assert test.p == pytest.approx(sum(comb(changed, i) for i in range(worse, changed + 1)) / 2**changed)
     assert (len(test.worse), test.detectable) == (worse, detectable)
