@@ -233,6 +233,4 @@ def resumed(asked: Settings, inputs: Inputs, earlier: Run) -> tuple[PreparedRun,
     if before.surrogate_digest != now.surrogate_digest:
         found.append("the model of --transfer-from changed")
     refuse_mixing(found + version_differences(before, now))
-    planned = len(inputs.order)
-    reopened = {"planned": planned, "untried": before.planned + before.untried - planned}
-    return run, before.model_copy(update=reopened)
+    return run, before.model_copy(update={"planned": now.planned, "untried": 0})

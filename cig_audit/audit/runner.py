@@ -9,6 +9,7 @@ from typing import Any
 from certify.noise import Stream
 from cig_audit import thumbnails
 from cig_audit.audit import forecast, provenance
+from cig_audit.audit.cluster import spread
 from cig_audit.audit.job import Done, Job, failed
 from cig_audit.audit.prepared import PreparedRun
 from cig_audit.audit.query import Auditor, work_for
@@ -162,8 +163,6 @@ class _Driver:
 
     def _execute(self, jobs: Iterable[Job]) -> Iterator[Done | None]:
         if self.run.settings.machine.ray:
-            from cig_audit.audit.cluster import spread
-
             return spread(self.run, jobs)
         return map(Auditor(self.run.models, self.run.context).audit, jobs)
 
