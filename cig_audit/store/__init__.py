@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from cig_audit.settings.reading import read_toml
 from cig_audit.settings.run import applied
 from cig_audit.store.upgrade import from_version_1, with_deployed, with_doubt_about_the_index, with_newer_settings
-from cig_core.errors import InputError, RunError
+from cig_core.errors import InputError, RunError, reraising
 from reports.records import FORMAT_VERSION, GALLERY_IDS, LOCAL_SETTINGS, Provenance, QueryRecord, QueryResult, Run
 
 STORE = "run.sqlite"
@@ -77,10 +77,8 @@ def locked(folder: Path) -> Iterator[None]:
         raise InputError(f"{folder} is a file; --out needs a folder")
     with _writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        try:
+        with reraising(Timeout, InputError, f"{folder} is in use by another cig-audit process"):
             lock = FileLock(folder / _LOCK, blocking=False).acquire()
-        except Timeout as error:
-            raise InputError(f"{folder} is in use by another cig-audit process") from error
     with lock:
         yield
 

@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 import reports
 from cig_audit.settings.reading import read_toml
 from cig_audit.store import STORE, as_toml, read_run, write_whole
 from cig_core.credentials import redact
 from cig_core.digests import digest
-from cig_core.errors import InputError, RunError
+from cig_core.errors import InputError, RunError, refusing
 from reports.findings import findings_of
 from reports.records import LOCAL_SETTINGS, Run
 
@@ -100,7 +100,5 @@ def refusals_kept(config: Path | None, folders: Sequence[Path]) -> Iterator[None
 
 def read_refusal(folder: Path) -> Refusal | None:
     path = folder / _FILE
-    try:
+    with refusing(f"{path} is damaged, so run the audit's command again"):
         return Refusal.model_validate_json(path.read_bytes()) if path.exists() else None
-    except (OSError, ValidationError) as error:
-        raise InputError(f"{path} is damaged; run the audit's command again") from error

@@ -5,6 +5,7 @@ import ipaddress
 import os
 import signal
 import socket
+from contextlib import ExitStack
 from math import ceil
 
 import uvicorn
@@ -13,7 +14,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from cig_audit.progress import say
 from cig_audit.settings.commands import TOKEN_VARIABLE, Limits
-from cig_core.errors import InputError
+from cig_core.errors import InputError, refusing
 
 
 def token_from_environment() -> str | None:
@@ -29,16 +30,12 @@ def reserve(host: str, port: int) -> socket.socket:
     """A port that is taken is found before the model loads. Connections are refused until `listen`."""
     if not host.strip():
         raise InputError("--host is empty; give 127.0.0.1, or 0.0.0.0 for every interface")
-    reserved = None
-    try:
+    with refusing(f"cannot listen on {host}, port {port}, so choose another --host or --port"), ExitStack() as opened:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        reserved = socket.socket(family, kind, protocol)
+        reserved = opened.enter_context(socket.socket(family, kind, protocol))
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(address)
-    except (OSError, UnicodeError) as error:
-        if reserved is not None:
-            reserved.close()
-        raise InputError(f"cannot listen on {host}, port {port} ({error}); choose another --host or --port") from error
+        opened.pop_all()  # it is closed here only on a failure
     return reserved
 
 
