@@ -25,7 +25,7 @@ from cig_audit.pipeline.gallery import Catalogue
 from cig_audit.pipeline.inputs import GallerySource, Inputs, read_gallery, read_inputs, transparent_references
 from cig_audit.pipeline.models import Models
 from cig_audit.pipeline.plain import PlainSearch
-from cig_audit.progress import Progress, say
+from cig_audit.progress import Progress, note, say
 from cig_audit.settings.plans import search_settings
 from cig_audit.settings.reading import given, refuse_idle
 from cig_audit.settings.run import EVALUATION_KEYS, STUDENT_KEYS, Settings
@@ -90,7 +90,7 @@ def _load(settings: Settings, source: GallerySource, texts: Iterable[str], task:
     if not models.plain.embeds:
         raise InputError("this command needs embeddings, and the retriever returns only ranked ids")
     if "".join(texts).strip() and not (models.plain.uses_text or spec.retriever.may_read_text):
-        say(f"Note: {TEXT_IGNORED}")
+        note(TEXT_IGNORED)
     return Parts(spec, models, Catalogue.of(spec, models, source, settings.machine.cache), settings.seed)
 
 
@@ -176,7 +176,7 @@ def evaluation_settings(config: Path | None, flags: Mapping[str, Any], table: Ma
     except InputError as error:
         if asked:
             raise
-        say(f"Note: only the plain retriever is scored, since {error}.")
+        note(f"only the plain retriever is scored, since {error}.")
     else:
         refuse_idle(given(flags), settings)
         if settings.retriever.hardened:
@@ -191,8 +191,7 @@ def evaluation_settings(config: Path | None, flags: Mapping[str, Any], table: Ma
 def evaluate(settings: Settings, out: Path | None) -> Scores:
     settings.data.require_queries()
     inputs = read_inputs(settings.data, settings.retriever.pseudo_targets)
-    for notice in inputs.task.notices:
-        say(f"Note: {notice}")
+    note(*inputs.task.notices)
     queries, ids = [inputs.task.queries[position] for position in sorted(inputs.order)], inputs.source.gallery.ids
     if not any(query.targets for query in queries) and not (out and settings.data.dataset):
         hint = "; --out writes the submission" if settings.data.dataset else ""
@@ -214,7 +213,7 @@ def evaluate(settings: Settings, out: Path | None) -> Scores:
         files = benchmark.submissions(entries, rankings, settings.data.split)
         scores = benchmark.score(entries, rankings) if entries[0].targets else {}
         if out and len(entries) < len(inputs.entries):
-            say("Note: the submission lacks some queries, so a server will refuse it.")
+            note("the submission lacks some queries, so a server will refuse it.")
     else:
         entries = [Entry(q.id, "", q.texts, tuple(ids[r] for r in q.targets)) for q in queries if q.targets]
         rivals = (len(q.candidates(WHOLE_GALLERY, len(ids))) - len(q.targets) for q in queries if q.targets)
@@ -251,8 +250,7 @@ def search(settings: Settings, reference: str, text: str, top: int) -> SearchRes
     if settings.retriever.pseudo_targets:
         raise InputError("search generates its own pseudo-target; leave out --pseudo-targets")
     image = picture.load()
-    for notice in transparent_references(source, {picture: reference}):
-        say(f"Note: {notice}")
+    note(*transparent_references(source, {picture: reference}))
     parts = _load(settings, source, [text])
     excluded = () if settings.data.keep_reference or row is None else (row,)
     with reraising(QueryError, InputError, "the search failed"):
@@ -261,7 +259,7 @@ def search(settings: Settings, reference: str, text: str, top: int) -> SearchRes
         g = plain.image_part(image)
         explanation = plain.explanation(image)
     if bound.notice:
-        say(f"Note: {bound.notice}")
+        note(bound.notice)
     for name, made in explanation.items():
         say(f"{name}: {made}")
     best = _first_results(plain, g, [top])[top]

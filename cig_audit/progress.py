@@ -16,6 +16,11 @@ def say(text: str) -> None:
     console.print(text)
 
 
+def note(*notices: str) -> None:
+    for notice in notices:
+        say(f"Note: {notice}")
+
+
 def duration(seconds: float) -> str:
     for size, name in ((86400, "days"), (3600, "h"), (60, "min")):
         if seconds >= 1.5 * size:
@@ -45,14 +50,14 @@ class Progress:
         self.skipped += done - self.done
         self.done = done
 
-    def advance(self, count: int = 1, note: str = "", work_left: float | None = None) -> None:
+    def advance(self, count: int = 1, remark: str = "", work_left: float | None = None) -> None:
         """Where things differ in cost, `work_left` gives what remains as a multiple of what has been done."""
         now = time.monotonic()
         self.done += count
         if work_left is None:
             work_left = (self.total - self.done) / max(1, self.done - self.skipped)
         left = f"about {duration((now - self.start) * work_left)} left"
-        left += f", {note}" if note else ""
+        left += f", {remark}" if remark else ""
         self.bar.update(self.task, completed=self.done, description=left)
         if not console.is_terminal and now - self.logged > _LOG_EVERY:
             say(f"{self.title}: {self.done:,}/{self.total:,} {self.things}, {left}")

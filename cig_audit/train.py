@@ -70,7 +70,7 @@ def train(settings: TrainSettings) -> Path:
 
         def report(step: int, loss: float) -> None:
             progress.skip_to(step - 1)
-            progress.advance(note=f"loss {loss:.4f}")
+            progress.advance(remark=f"loss {loss:.4f}")
 
         plan = TrainingPlan(
             out=settings.out,

@@ -16,7 +16,7 @@ from cig_audit.audit.query import Auditor, work_for
 from cig_audit.checks.fingerprint import answers_as_before
 from cig_audit.pipeline.gallery import gallery_blobs
 from cig_audit.pipeline.inputs import read_inputs
-from cig_audit.progress import Progress, say
+from cig_audit.progress import Progress, note, say
 from cig_audit.settings.files import file_digests
 from cig_audit.settings.plans import Plan
 from cig_audit.settings.run import Settings
@@ -52,8 +52,7 @@ def audit(asked: Settings, plan: Plan | None = None, report: bool = True) -> Non
             run = PreparedRun.open(settings, inputs)
             record = provenance.with_fingerprint(run, provenance.describe(run))
         notices = tuple(dict.fromkeys((*plan.notices, *record.notices)))
-        for notice in notices:
-            say(f"Note: {notice}")
+        note(*notices)
         here, label = provenance.as_seen_from_here(folder), settings.machine.label or record.label
         record = record.model_copy(update={"flags": plan.flags, "folder": here, "label": label, "notices": notices})
         files = files if record.files is None else record.files
@@ -215,8 +214,7 @@ class _Driver:
         given_up = tuple(forecast.given_up(results, untried, n, asked_n))
         self.record = record.model_copy(update={"planned": len(results), "untried": untried, "given_up": given_up})
         self.store.describe(*self.header())
-        for cut in given_up:
-            say(f"Note: {cut}")
+        note(*given_up)
 
 
 class Watch:

@@ -15,7 +15,7 @@ import typer
 from cig_audit.cli.flags import BROKEN, FAILED, StrictCommand, resumable, with_flags
 from cig_audit.gate.checks import judge
 from cig_audit.gate.rules import BASELINE_KEYS, Rule, read_rules
-from cig_audit.progress import say
+from cig_audit.progress import note, say
 from cig_audit.settings import commands
 from cig_audit.settings.plans import Plan, demo_plan, run_plan, search_settings
 from cig_audit.settings.reading import combine, given, of_command, validated
@@ -281,8 +281,7 @@ def scan(
 
     with resumable():
         found = scan_into(out, new, config, flags)
-    for notice in found.notices:
-        say(f"Note: {notice}")
+    note(*found.notices)
     for item in found.flagged[:_MOST_PRINTED]:
         typer.echo(f"{found.severity(item):8} {item.score:6.1f}  {item.id!r}: {item.reasons[0]}")
     typer.echo(f"{found.verdict}\n{found.expectation}\nPage: {out / HTML}")

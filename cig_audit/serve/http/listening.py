@@ -12,7 +12,7 @@ import uvicorn
 from fastapi import FastAPI
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from cig_audit.progress import say
+from cig_audit.progress import note, say
 from cig_audit.settings.commands import TOKEN_VARIABLE, Limits
 from cig_core.errors import InputError, refusing
 
@@ -85,7 +85,7 @@ def listen(server: uvicorn.Server, reserved: socket.socket, has_token: bool) -> 
     """SIGTERM and Ctrl-C let running requests finish, and then it returns."""
     host, port = reserved.getsockname()[:2]
     if not (has_token or is_loopback(reserved)):
-        say(f"Note: anyone who reaches this port can search, and see the gallery. {TOKEN_VARIABLE} sets a token.")
+        note(f"anyone who reaches this port can search, and see the gallery. {TOKEN_VARIABLE} sets a token.")
     # uvicorn raises its signal again once it has finished, which must not turn a clean stop into a failure.
     earlier = {number: signal.signal(number, server.handle_exit) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
