@@ -39,7 +39,6 @@ from reports.records import RetrieverName
 _GRID = (0.25, 0.5, 1, 2, 4, 8)  # the default ℓ2 budgets, in units of the largest σ, or else of two steps
 _MOST_QUERIES_WITH_INPUTS_KEPT = 100  # at 224 pixels, each winning input is a file of 0.6 MB
 MADE_FOR = slice(0, 32, 2)  # of the run's order. The others are held out, in any sample of it
-
 _LONGER = 8  # than the attack on one query
 
 

@@ -22,12 +22,11 @@ def slug(name: str) -> str:
 
 def as_csv(records: Iterable[Mapping[str, Any]]) -> bytes:
     """With a byte-order mark, which Excel needs to read UTF-8."""
-    file, writer = io.StringIO(), None
-    for record in records:
-        if writer is None:
-            writer = csv.DictWriter(file, list(record))
-            writer.writeheader()
-        writer.writerow({name: _cell(value) for name, value in record.items()})
+    rows = [{name: _cell(value) for name, value in record.items()} for record in records]
+    file = io.StringIO()
+    writer = csv.DictWriter(file, list(rows[0]) if rows else [])
+    writer.writeheader()
+    writer.writerows(rows)
     return file.getvalue().encode("utf-8-sig")
 
 
