@@ -47,17 +47,15 @@ def failed(ran):
 
 def test_an_honest_server_passes_and_gets_no_noise(check, retriever, world, monkeypatch):
     before, sent, answer = (world.root / "run" / "results.json").read_bytes(), [], retriever.answer
-    monkeypatch.setattr(
-        retriever, "answer", lambda *request, **named: sent.append((*request, named)) or answer(*request, **named)
-    )
+    monkeypatch.setattr(retriever, "answer", lambda **request: sent.append(request) or answer(**request))
     monkeypatch.setenv("CIG_AUDIT_TOKEN", "s3cret")
     with serving(retriever, "s3cret") as client:
         ran = check(client, "--queries", world.queries)
     assert (ran.code, ran.out.count("PASS")) == (0, 4), ran.err + ran.out
     certified = [row for row in final(world.results(), method="served", k=5) if row["radius"]]
     pictures = len(certified) + sum(row["upload_steps"] >= 1 for row in certified)
-    assert (len({upload for upload, *_ in sent[1:]}), len(sent[1:])) == (pictures, 4 * pictures)
-    assert {tuple(named["exclude"]) for _, texts, named in sent if texts == ["text"]} == {("item-04.png",)}
+    assert (len({request["image"] for request in sent[1:]}), len(sent[1:])) == (pictures, 4 * pictures)
+    assert {tuple(request["exclude"]) for request in sent if request["text"] == ["text"]} == {("item-04.png",)}
     assert (world.root / "run" / "results.json").read_bytes() == before
     assert json.loads((world.root / "run" / "deployment.json").read_text())["passed"]
 
@@ -78,9 +76,7 @@ def test_the_uploads_that_broke_the_plain_retriever_are_sent_and_answered_rightl
     assert broken
     retriever, sent = served_by(run), []
     answer = retriever.answer
-    monkeypatch.setattr(
-        retriever, "answer", lambda upload, *rest, **named: sent.append(upload) or answer(upload, *rest, **named)
-    )
+    monkeypatch.setattr(retriever, "answer", lambda **request: sent.append(request["image"]) or answer(**request))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with serving(retriever) as client:
         ran = check(client, out=method)
