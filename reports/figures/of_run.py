@@ -148,7 +148,6 @@ def majority(view: View) -> Chart:
 
 
 def in_steps(view: View) -> Chart:
-
     def series(smoothing: SmoothingKey, k: int) -> list[Series]:
         found = []
         for method in view.methods:
