@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
@@ -110,8 +108,8 @@ def _plants_by_gradient(models: Models, start: Image.Image) -> bool:
 class Surrogate:
     """--transfer-from, bound to one query. It reads the victim's input, resized to its own size."""
 
-    def __init__(self, model: Model, vectors: NDArray[np.float32], job: Job) -> None:
-        self.model, self.gallery = model, Vectors(torch.as_tensor(vectors, device=model.device))
+    def __init__(self, model: Model, gallery: Vectors, job: Job) -> None:
+        self.model, self.gallery = model, gallery
         self.reference = model.preprocess(job.upload).to(model.device)
 
     def __call__(self, victim: Victim, goal: Goal) -> Loss:

@@ -91,7 +91,7 @@ class Attacker:
     @cached_property
     def _threats(self) -> list[Threat]:
         job, context, kinds = self.job, self.context, threats_of(self.context.settings)
-        model, vectors = self.parts.models.surrogate, context.surrogate_vectors
+        model, vectors = self.parts.models.surrogate, self.parts.surrogate_vectors
         surrogate = None if model is None or vectors is None else Surrogate(model, vectors, job)
         planters = planters_of(self.parts, context.settings, job.upload) if any(kind.plants for kind in kinds) else {}
         given = context.attack_options, job.query, job.upload, self._setup.stream, surrogate, planters

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
@@ -30,7 +28,6 @@ class RunContext:
     planned: int
     differentiable: dict[str, bool]  # by retriever: plain, smoothed
     attack_options: AttackOptions
-    surrogate_vectors: NDArray[np.float32] | None = None  # the gallery's, by --transfer-from
     users_bounds: tuple[UsersFunction, ...] = ()
 
     @property

@@ -91,7 +91,7 @@ class PreparedRun:
         if other := attack_plan.surrogate_settings(settings.changed(device="cpu") if far_gpus else settings):
             models = replace(models, surrogate=(surrogate := attack_plan.load_surrogate(other)))
             seen = attack_plan.surrogate_vectors(surrogate, source, examples[0], settings)
-            context = replace(context, surrogate_vectors=seen.cpu().numpy())
+            context = replace(context, catalogue=replace(catalogue, surrogate_vectors=seen.cpu().numpy()))
         if plants and not settings.machine.dry_run:
             hub = attack_plan.make_hub(pipeline.parts, settings, _jobs_for_hub(inputs))
             context = replace(context, attack_options=replace(options, hub=hub))

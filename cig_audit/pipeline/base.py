@@ -116,6 +116,11 @@ class Parts:
             return vectors
         return vectors.with_looks(GalleryLooks.columns(torch.as_tensor(catalogue.looks, device=vectors.raw.device)))
 
+    @cached_property
+    def surrogate_vectors(self) -> Vectors | None:
+        model, vectors = self.models.surrogate, self.catalogue.surrogate_vectors
+        return None if model is None or vectors is None else Vectors(torch.as_tensor(vectors, device=model.device))
+
     @property
     def defended_index(self) -> SearchIndex | None:
         """The user's index holds the plain model's vectors, so a guard with its own has no use for it."""

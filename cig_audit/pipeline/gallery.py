@@ -50,6 +50,7 @@ class Catalogue:
     defended_lacking: Problems = field(default_factory=dict)
     looks: NDArray[np.float32] | None = None  # of each item's picture, where the student's weighing counts them
     text_vectors: Mapping[Texts, NDArray[np.floating]] = field(default_factory=dict)  # the audit's; see `as_audited`
+    surrogate_vectors: NDArray[np.float32] | None = None  # the attacker's, by --transfer-from
 
     @property
     def problems(self) -> Problems:
